@@ -1,0 +1,148 @@
+"""The folder of compiled libraries, which any number of processes share without a lock.
+
+An entry is a shared library followed by a checksum, which the dynamic loader ignores. It appears
+by atomic rename and is never changed in place. It is verified before each load, because loading
+a truncated library kills the process with SIGBUS.
+"""
+
+import hashlib
+import os
+import platform
+import re
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from gorgo_native.toolchain import ToolchainError, scratch_folder
+
+T = TypeVar("T")
+
+DEFAULT_SIZE = "128M"
+
+_DIGEST_BYTES = 16
+_OUR_FILES = re.compile(r"[0-9a-f]{32}\.(so|[0-9a-f]{16}\.tmp)")
+_ABANDONED_SECONDS = 3600
+_warned: dict[Path, object] = {}
+
+
+def folder() -> Path:
+    """GORGO_CACHE_DIR, or else `gorgo` in the user's cache folder."""
+    if chosen := os.environ.get("GORGO_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen)).absolute()
+    if os.path.isabs(caches := os.environ.get("XDG_CACHE_HOME", "")):
+        return Path(caches, "gorgo")
+    # Anchored at the root, since "~" stays as it is for a user with no home.
+    home = Path("/", os.path.expanduser("~"))
+    return home / ("Library/Caches" if sys.platform == "darwin" else ".cache") / "gorgo"
+
+
+def size_limit() -> int:
+    """GORGO_CACHE_SIZE, in bytes."""
+    text = os.environ.get("GORGO_CACHE_SIZE") or DEFAULT_SIZE
+    size = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT]?)(?:I?B)?", text.strip().upper())
+    if not size:
+        raise ValueError(f"GORGO_CACHE_SIZE is {text!r}. Give a size such as 500000, 200M or 2G.")
+    return int(float(size[1]) * 1024 ** ["", "K", "M", "G", "T"].index(size[2]))
+
+
+def make_key(*parts: str | bytes) -> str:
+    """The name of the entry that is built from these parts on this kind of machine."""
+    return _digest(sys.platform, platform.machine(), *parts).hex()
+
+
+def find(key: str, load: Callable[[Path], T]) -> T | None:
+    """Load an entry, or return None if it is missing, damaged or will not load."""
+    path = folder() / f"{key}.so"
+    try:
+        contents = path.read_bytes()
+        if contents[-_DIGEST_BYTES:] != _digest(key, contents[:-_DIGEST_BYTES]):
+            return None
+        loaded = load(path)
+    except (OSError, ImportError):
+        return None
+    with suppress(OSError):  # a read-only cache still serves what it has
+        os.utime(path)
+    return loaded
+
+
+def add(key: str, library: bytes, load: Callable[[Path], T]) -> T:
+    """Load a newly built library, and keep it if the cache can."""
+    cache = folder()
+    draft = cache / f"{key}.{os.urandom(8).hex()}.tmp"
+    try:
+        cache.mkdir(mode=0o700, parents=True, exist_ok=True)
+        draft.write_bytes(library + _digest(key, library))
+        # Loading comes first: once published, the file may be evicted by another process.
+        loaded = load(draft)
+        with suppress(OSError):
+            draft.replace(cache / f"{key}.so")
+        return loaded
+    except (OSError, ImportError) as error:
+        loaded = _load_from_scratch(library, load)
+        _warn_once(cache, error)
+        return loaded
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+def trim() -> None:
+    """Remove the least recently used entries until the cache is within its size limit."""
+    room = size_limit()
+    for path, status in sorted(_our_files(), key=lambda file: -file[1].st_mtime_ns):
+        if path.endswith(".tmp"):  # being written, or left by a process that was killed
+            unwanted = time.time() - status.st_mtime > _ABANDONED_SECONDS
+        else:
+            room -= status.st_size
+            unwanted = room < 0
+        if unwanted:
+            with suppress(OSError):
+                os.unlink(path)
+
+
+def _our_files() -> list[tuple[str, os.stat_result]]:
+    """The folder is the user's choice, so it may hold files that are not ours to remove."""
+    files = []
+    with suppress(OSError), os.scandir(folder()) as entries:
+        for entry in entries:
+            if _OUR_FILES.fullmatch(entry.name):
+                with suppress(OSError):
+                    files.append((entry.path, entry.stat()))
+    return files
+
+
+def _load_from_scratch(library: bytes, load: Callable[[Path], T]) -> T:
+    with scratch_folder() as scratch:  # a loaded library outlives its file
+        path = scratch / "library.so"
+        path.write_bytes(library)
+        try:
+            return load(path)
+        except (OSError, ImportError) as error:
+            raise ToolchainError(
+                f"Cannot load compiled code: {error}. If the file system forbids running code, "
+                "set GORGO_CACHE_DIR to a folder on one that allows it."
+            ) from None
+
+
+def _warn_once(cache: Path, error: Exception) -> None:
+    token = object()
+    if _warned.setdefault(cache, token) is token:  # atomic, so one thread wins
+        warnings.warn(
+            f"gorgo cannot use its cache in {cache} ({error}), so it is using a temporary folder "
+            "and will compile again on each run. Set GORGO_CACHE_DIR to a writable folder.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+def _digest(*parts: str | bytes) -> bytes:
+    digest = hashlib.blake2b(digest_size=_DIGEST_BYTES)
+    for part in parts:
+        data = part.encode(errors="surrogatepass") if isinstance(part, str) else part
+        digest.update(b"%d:" % len(data))  # so that ("ab", "c") differs from ("a", "bc")
+        digest.update(data)
+    return digest.digest()

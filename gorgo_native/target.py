@@ -1,0 +1,116 @@
+"""What this machine offers to kernels: an instruction set and a number of cores."""
+
+import importlib
+import math
+import os
+import platform
+import sys
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+
+@dataclass(frozen=True)
+class Target:
+    """An instruction set that kernels are generated and compiled for."""
+
+    name: str
+    vector_bytes: int
+    registers: int
+    flags: tuple[str, ...]  # as gcc and clang spell them
+    fma: bool
+
+
+# Levels rather than -march=native: a compiler older than the CPU guesses badly, and code for a
+# level is valid on every machine that shares the cache. Without the preferred width, clang
+# splits 64-byte vectors in two.
+AVX512 = Target("avx512", 64, 32, ("-march=x86-64-v4", "-mprefer-vector-width=512"), fma=True)
+AVX2 = Target("avx2", 32, 16, ("-march=x86-64-v3",), fma=True)
+BASELINE = Target("baseline", 16, 16, ("-march=x86-64",), fma=False)
+NEON = Target("neon", 16, 32, (), fma=True)
+GENERIC = Target("generic", 16, 16, (), fma=False)
+
+_AVX2_FEATURES = {"AVX2", "FMA3", "F16C"}
+_AVX512_FEATURES = _AVX2_FEATURES | {"AVX512F", "AVX512BW", "AVX512CD", "AVX512DQ", "AVX512VL"}
+
+
+def current() -> Target:
+    """The best target for this CPU, or the one that GORGO_ISA names."""
+    targets = supported()
+    wanted = os.environ.get("GORGO_ISA", "").strip().lower()
+    if not wanted:
+        return targets[0]
+    choices = {target.name: target for target in targets} | {"baseline": targets[-1]}
+    if wanted not in choices:
+        known = wanted in (AVX512.name, AVX2.name, NEON.name)
+        problem = "this CPU does not support it" if known else "no instruction set has that name"
+        raise ValueError(
+            f"GORGO_ISA is {wanted!r}, but {problem}. Unset it, or choose from: "
+            f"{', '.join(choices)}."
+        )
+    return choices[wanted]
+
+
+def supported() -> list[Target]:
+    """Every target that this CPU runs, best first."""
+    machine = platform.machine().lower() if sys.maxsize > 2**32 else "32-bit"
+    if machine in ("aarch64", "arm64"):
+        return [NEON]
+    if machine not in ("x86_64", "amd64"):
+        return [GENERIC]
+    features = _cpu_features()
+    levels = [(AVX512, _AVX512_FEATURES), (AVX2, _AVX2_FEATURES)]
+    return [target for target, needs in levels if needs <= features] + [BASELINE]
+
+
+def _cpu_features() -> set[str]:
+    # NumPy has already asked the CPU, and has checked that the system saves the wide registers.
+    module = importlib.import_module("numpy._core._multiarray_umath")
+    features: dict[str, bool] = getattr(module, "__cpu_features__", {})
+    return {name for name, present in features.items() if present}
+
+
+def usable_cores() -> int:
+    """How many threads can run at once, given the CPU affinity and any container's quota."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    # Rounding down keeps a pool of busy threads from being throttled in mid-kernel.
+    return max(1, int(min(cores, _cgroup_quota(Path("/proc/self")))))
+
+
+def _cgroup_quota(process: Path) -> float:
+    """The tightest quota, in cores, on the control groups of a process and on their ancestors."""
+    groups: dict[str, PurePosixPath] = {}  # by controller, which is "" in version 2
+    for line in _read(process / "cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        groups |= dict.fromkeys(controllers.split(","), PurePosixPath(path))
+
+    quota = math.inf
+    for line in _read(process / "mountinfo").splitlines():
+        match line.split(" "):
+            case [_, _, _, root, mount, *_, "-", "cgroup2", _, _]:
+                group = groups.get("")
+            case [_, _, _, root, mount, *_, "-", "cgroup", _, opts] if "cpu" in opts.split(","):
+                group = groups.get("cpu")
+            case _:
+                continue
+        # A container may mount its own group as the root, yet report the host's path for it.
+        inner = group.relative_to(root) if group and group.is_relative_to(root) else PurePosixPath()
+        quota = min(quota, *(_quota_of(Path(mount, level)) for level in (inner, *inner.parents)))
+    return quota
+
+
+def _quota_of(group: Path) -> float:
+    words = _read(group / "cpu.max").split() or [
+        _read(group / "cpu.cfs_quota_us").strip(),
+        _read(group / "cpu.cfs_period_us").strip(),
+    ]
+    match words:
+        case [quota, period] if quota.isdigit() and period.isdigit():  # no limit is "max" or -1
+            return int(quota) / int(period)
+    return math.inf
+
+
+def _read(path: Path) -> str:
+    try:
+        return os.fsdecode(path.read_bytes())
+    except OSError:
+        return ""

@@ -1,0 +1,171 @@
+"""Find a C compiler, and run it."""
+
+import importlib.util
+import os
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from gorgo_native.target import Target
+
+INCLUDE = Path(__file__).absolute().with_name("include")
+
+# These fix what the C means: no implicit FMA, integers that wrap, buffers read as any type.
+COMMON_FLAGS = (
+    "-O2",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-fwrapv",
+    "-fno-strict-aliasing",
+    "-fPIC",
+    "-shared",
+    "-pipe",
+    # An undeclared maths function would be taken to return an int, and give wrong numbers.
+    "-Werror=implicit-function-declaration",
+)
+
+
+class ToolchainError(RuntimeError):
+    """C code could not be compiled or loaded."""
+
+
+class CompilerNotFound(ToolchainError):
+    """There is no C compiler to run."""
+
+
+@dataclass(frozen=True)
+class Compiler:
+    """A command that takes gcc's options."""
+
+    command: tuple[str, ...]  # the first word is an absolute path
+
+    @property
+    def is_zig(self) -> bool:
+        return any(Path(word).name in ("zig", "ziglang", "python-zig") for word in self.command)
+
+    @property
+    def identity(self) -> str:
+        """Text that changes when the compiler does, found without running it."""
+        # Every program in the command counts, since the first may be a wrapper such as ccache.
+        programs = filter(None, map(_which, self.command))
+        files = [(os.path.realpath(program), os.stat(program)) for program in programs]
+        return ascii([self.command, [(path, s.st_size, s.st_mtime_ns) for path, s in files]])
+
+    def flags(self, target: Target, extra: Sequence[str] = ()) -> tuple[str, ...]:
+        """The options for a shared library. GORGO_CFLAGS comes last, so that it wins."""
+        machine = target.flags
+        if self.is_zig:
+            machine = _zig_flags(machine)
+        return (*COMMON_FLAGS, *machine, *extra, *_words("GORGO_CFLAGS"))
+
+    def build(self, sources: Sequence[str | Path], flags: Sequence[str]) -> bytes:
+        """Compile C texts and C files into one shared library, and return its contents."""
+        with scratch_folder() as folder:
+            files = []
+            for number, source in enumerate(sources):
+                file = source if isinstance(source, Path) else folder / f"kernel{number}.c"
+                if isinstance(source, str):
+                    file.write_text(source, encoding="utf-8")
+                files.append(str(file))
+            library, log = folder / "library.so", folder / "log"
+            command = [*self.command, *flags, f"-I{INCLUDE}", *files, "-o", str(library), "-lm"]
+            # Left alone, zig keeps every object file that it has ever made.
+            status = _run(command, {**os.environ, "ZIG_LOCAL_CACHE_DIR": str(folder)}, log)
+            if status != 0 or not library.exists():
+                outcome = f"failed with status {status}" if status else "wrote no library"
+                output = log.read_text(encoding="utf-8", errors="replace")
+                raise ToolchainError(f"The C compiler {outcome}:\n{shlex.join(command)}\n{output}")
+            return library.read_bytes()
+
+
+def find_compiler() -> Compiler:
+    """The compiler that $CC names, or else `cc`, or else the one in the ziglang package."""
+    if os.name != "posix":
+        raise CompilerNotFound("Native kernels need Linux or macOS. On Windows, install WSL.")
+    if words := _words("CC"):
+        if program := _which(words[0]):
+            return Compiler((program, *words[1:]))
+        raise CompilerNotFound(
+            f"The environment variable CC names {words[0]!r}, and there is no such program. "
+            "Install it, set CC to another C compiler, or unset CC."
+        )
+    if program := _which("cc"):
+        return Compiler((program,))
+    if program := _bundled_zig():
+        return Compiler((program, "cc"))
+    raise CompilerNotFound(
+        "No C compiler was found. Install one with `pip install ziglang`, `apt install gcc` or "
+        "`xcode-select --install`, or name yours in the environment variable CC."
+    )
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A temporary folder. Unlike TemporaryDirectory, it survives the exit of a forked child."""
+    # Imported here because a warm cache needs neither.
+    import shutil
+    import tempfile
+
+    folder = None
+    try:
+        folder = tempfile.mkdtemp(prefix="gorgo-")
+        yield Path(folder).absolute()
+    except OSError as error:
+        raise ToolchainError(
+            f"Cannot use a temporary folder: {error}. Set TMPDIR to a folder with free space."
+        ) from error
+    finally:
+        if folder:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _run(command: list[str], environment: dict[str, str], log: Path) -> int:
+    """Run a command with its output in a file, and return its exit status.
+
+    subprocess would use pipes. A process that another thread forks meanwhile would inherit
+    them, and we would wait for as long as it lived.
+    """
+    streams = [
+        (os.POSIX_SPAWN_OPEN, 1, str(log), os.O_WRONLY | os.O_CREAT, 0o600),
+        (os.POSIX_SPAWN_DUP2, 1, 2),
+    ]
+    try:
+        process = os.posix_spawn(command[0], command, environment, file_actions=streams)
+    except OSError as error:
+        raise ToolchainError(f"Cannot run the C compiler {command[0]}: {error.strerror}.") from None
+    try:
+        return os.waitstatus_to_exitcode(os.waitpid(process, 0)[1])
+    except ChildProcessError:  # it has ended, but a program that ignores SIGCHLD gets no status
+        return 0
+
+
+def _zig_flags(flags: Sequence[str]) -> tuple[str, ...]:
+    """zig writes CPU names with underscores. Given none, it would build for this very CPU."""
+    names = [flag.removeprefix("-march=") for flag in flags if flag.startswith("-march=")]
+    cpu = names[-1].replace("-", "_") if names else "baseline"
+    return (f"-mcpu={cpu}", *(flag for flag in flags if not flag.startswith("-march=")), "-g0")
+
+
+def _bundled_zig() -> str | None:
+    """The program behind `python -m ziglang`; running it directly saves starting Python."""
+    spec = importlib.util.find_spec("ziglang")
+    return _which(str(Path(spec.origin).with_name("zig"))) if spec and spec.origin else None
+
+
+def _which(name: str) -> str | None:
+    """Like shutil.which, whose module takes longer to import than a cached kernel to load."""
+    for folder in [""] if os.sep in name else os.get_exec_path():
+        path = os.path.join(folder, name)
+        if os.path.isfile(path) and os.access(path, os.X_OK):
+            return os.path.abspath(path)
+    return None
+
+
+def _words(variable: str) -> list[str]:
+    value = os.environ.get(variable, "")
+    try:
+        return shlex.split(value)
+    except ValueError as error:
+        raise ToolchainError(f"Cannot split {variable}={value!r} into words: {error}.") from None
