@@ -1,0 +1,89 @@
+/* Opens one variant: declares its types, and the short names that the templates are written in.
+   end.h removes the names again.
+
+   The includer defines GG_TAG, GG_LANES, GG_BITS (of one real element) and GG_KIND (the tag's first
+   letter, as a character). FN(name) is a public function and HELPER(name) a private one. */
+
+#define S GG_TAG                        /* one element */
+#define V GG_JOIN(GG_TAG, x, GG_LANES, ) /* the variant's own type */
+#define M GG_JOIN(gg_mask_, V, , )      /* what comparing two V gives */
+#define U GG_JOIN(gg_bits_, V, , )      /* V's bits, unsigned */
+#define SI GG_JOIN(i, GG_BITS, , )
+#define SU GG_JOIN(u, GG_BITS, , )
+#define BYTES (GG_LANES * GG_BITS / 8)
+#define INDICES(k) GG_JOIN(GG_INDICES_, GG_LANES, , )(k)
+
+#define FN(name) GG_PASTE_NAME(gg_##name##_, V)
+#define HELPER(name) GG_PASTE_NAME(gg_helper_##name##_, V)
+#define GG_PASTE_NAME(prefix, type) GG_PASTE(prefix, type, , )
+#define SELECT FN(select)
+#define FMA FN(fma)
+
+#if GG_LANES == 1
+typedef S V;
+typedef int M;
+typedef SU U;
+#define K(x) ((S)(x))
+#define LANE(v) (v)
+#define TO_BITS(x) ((union { S value; U bits; }){.value = (x)}.bits)
+#define FROM_BITS(x) ((union { S value; U bits; }){.bits = (x)}.value)
+#else
+typedef S V __attribute__((vector_size(BYTES)));
+typedef SI M __attribute__((vector_size(BYTES)));
+typedef SU U __attribute__((vector_size(BYTES)));
+#define K(x) ((S)(x) - (V){0}) /* x - 0 is x even for -0.0; x + 0 is not */
+#define LANE(v) (v)[lane]
+#define TO_BITS(x) ((U)(x))
+#define FROM_BITS(x) ((V)(x))
+#endif
+
+/* A function body that computes each lane from an expression in LANE(argument). */
+#define RETURN_LANEWISE(expression)                                                                \
+    V result = {0};                                                                                \
+    for (int lane = 0; lane < GG_LANES; lane++)                                                    \
+        LANE(result) = (expression);                                                               \
+    return result
+
+#if GG_BITS == 32
+#define BY_WIDTH(narrow, wide) narrow
+#define LIBM(name) __builtin_##name##f
+#define X86_TYPE ps
+#else
+#define BY_WIDTH(narrow, wide) wide
+#define LIBM(name) __builtin_##name
+#define X86_TYPE pd
+#endif
+
+/* x86 builtins, for variants that fill a register. X86(op) is the SSE or AVX form. AVX512(op, ...)
+   is the masked form, where only the 512-bit one takes a rounding mode (4 is the current one). */
+#if defined(__SSE2__) && BYTES >= 16 && BYTES <= GG_VECTOR_BYTES
+#define ON_X86 1
+#else
+#define ON_X86 0
+#endif
+#define ON_AVX512 (ON_X86 && GG_HAS_AVX512)
+
+#if BYTES == 64
+#define X86_WIDTH 512
+#define AVX512(op, ...) GG_JOIN(__builtin_ia32_##op, X86_TYPE, 512, _mask)(__VA_ARGS__, 4)
+#elif BYTES == 32
+#define X86_WIDTH 256
+#define X86(op) GG_JOIN(__builtin_ia32_##op, X86_TYPE, 256, )
+#define AVX512(op, ...) GG_JOIN(__builtin_ia32_##op, X86_TYPE, 256, _mask)(__VA_ARGS__)
+#else
+#define X86_WIDTH 128
+#define X86(op) GG_JOIN(__builtin_ia32_##op, X86_TYPE, , )
+#define AVX512(op, ...) GG_JOIN(__builtin_ia32_##op, X86_TYPE, 128, _mask)(__VA_ARGS__)
+#endif
+
+/* The floating-point format. */
+#define MANTISSA_BITS BY_WIDTH(23, 52)
+#define EXPONENT_BIAS BY_WIDTH(127, 1023)
+#define SIGN_BIT ((SU)1 << (GG_BITS - 1))
+#define ONE_BITS ((SU)EXPONENT_BIAS << MANTISSA_BITS)
+#define INF_BITS ((SU)(2 * EXPONENT_BIAS + 1) << MANTISSA_BITS)
+#define INTEGRAL BY_WIDTH(0x1p23f, 0x1p52) /* every number from here up is an integer */
+
+/* A polynomial from coefficients.h. */
+#define POLYNOMIAL(name, x) POLYNOMIAL_OF(GG_JOIN(gg_##name##_, GG_TAG, , ), x)
+#define POLYNOMIAL_OF(table, x) HELPER(polynomial)(x, table, sizeof table / sizeof(S))
