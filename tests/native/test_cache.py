@@ -99,6 +99,18 @@ def test_kernels_can_call_libm_and_get_no_implicit_fma():
     assert call(*cache.load([text])) == 24
 
 
+def test_complex_product_gets_no_implicit_fma():
+    text = """
+        double a[] = {0.1, 1}, b[] = {10, 1}, product[2];
+        __attribute__((noinline)) void multiply(void) {
+            product[0] = a[0] * b[0] - a[1] * b[1];
+            product[1] = a[0] * b[1] + a[1] * b[0];
+        }
+        int answer(void) { multiply(); return product[0] == 0; }
+    """
+    assert call(*cache.load([text])) == 1
+
+
 def test_key_follows_the_flags(monkeypatch):
     for value in (1, 2):
         monkeypatch.setenv("GORGO_CFLAGS", f"-DVALUE={value}")
