@@ -20,11 +20,16 @@ class Target:
     fma: bool
 
 
+# On x86, gcc 12's vectoriser turns anything shaped like a complex product into an FMA, even under
+# -ffp-contract=off. It stays on elsewhere, where lane-by-lane helpers rely on it.
+_UNFUSED = "-fno-tree-vectorize"
+# Without this, clang splits 64-byte vectors in two.
+_FULL_WIDTH = "-mprefer-vector-width=512"
+
 # Levels rather than -march=native: a compiler older than the CPU guesses badly, and code for a
-# level is valid on every machine that shares the cache. Without the preferred width, clang
-# splits 64-byte vectors in two.
-AVX512 = Target("avx512", 64, 32, ("-march=x86-64-v4", "-mprefer-vector-width=512"), fma=True)
-AVX2 = Target("avx2", 32, 16, ("-march=x86-64-v3",), fma=True)
+# level is valid on every machine that shares the cache.
+AVX512 = Target("avx512", 64, 32, ("-march=x86-64-v4", _FULL_WIDTH, _UNFUSED), fma=True)
+AVX2 = Target("avx2", 32, 16, ("-march=x86-64-v3", _UNFUSED), fma=True)
 BASELINE = Target("baseline", 16, 16, ("-march=x86-64",), fma=False)
 NEON = Target("neon", 16, 32, (), fma=True)
 GENERIC = Target("generic", 16, 16, (), fma=False)

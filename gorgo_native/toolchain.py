@@ -16,8 +16,6 @@ INCLUDE = Path(__file__).absolute().with_name("include")
 COMMON_FLAGS = (
     "-O2",
     "-ffp-contract=off",
-    # gcc 12's vectoriser fuses anything shaped like a complex product, despite the flag above.
-    "-fno-tree-vectorize",
     "-fno-math-errno",
     "-fwrapv",
     "-fno-strict-aliasing",
