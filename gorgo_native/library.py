@@ -12,35 +12,40 @@ from pathlib import Path
 INCLUDE: Path = Path(__file__).parent / "include"
 
 _INTEGER = ("lanes.h", "ordered.h", "integers.h")
-_REAL = (
-    "lanes.h",
-    "ordered.h",
-    "reals.h",
-    "exponential.h",
-    "logarithm.h",
-    "trigonometric.h",
-    "normal.h",
-    "gamma.h",
-)
+_REAL = ("lanes.h", "ordered.h", "reals.h")
 _COMPLEX = ("lanes.h", "complexes.h")
+
+# These take most of the time to parse, and most kernels need few of them.
+_TRANSCENDENTAL = ("exponential.h", "logarithm.h", "trigonometric.h", "normal.h", "gamma.h")
 
 # Each template may use the ones before it.
 _TEMPLATES: dict[str, tuple[str, ...]] = {
     **{f"{kind}{bits}": _INTEGER for kind in "iu" for bits in (8, 16, 32, 64)},
-    "f32": _REAL,
-    "f64": _REAL,
+    "f32": _REAL + _TRANSCENDENTAL,
+    "f64": _REAL + _TRANSCENDENTAL,
     "c64": _COMPLEX,
     "c128": _COMPLEX,
 }
 _WIDEST_BITS = 512
-_DEFINITION = re.compile(r"^GG_(?:INLINE|STATIC) \w+ FN\((\w+)\)", re.MULTILINE)
+
+_DEFINITION = re.compile(r"^GG_(?:INLINE|STATIC) \w+ (FN|HELPER)\((\w+)\)", re.MULTILINE)
+_MENTION = re.compile(r"\b(FN|HELPER)\((\w+)\)")
+_CALL = re.compile(r"\bgg_(\w+)_(f32|f64)x(\d+)\b")
 
 
-def preamble(variants: Iterable[tuple[str, int]]) -> str:
-    """Return C text that defines the scalar types and each of these variants once."""
+def preamble(variants: Iterable[tuple[str, int]], source: str | None = None) -> str:
+    """Return C text that defines the scalar types and each of these variants once.
+
+    Given the `source` that will follow, it leaves out the families of transcendental functions
+    that the source never names, so that it compiles sooner.
+    """
+    calls = set(_CALL.findall(source or ""))
     lines = ['#include "base.h"']
     for tag, lanes in sorted(set(variants)):
         templates = _templates(tag, lanes)
+        if source is not None:
+            names = [name for name, *variant in calls if variant == [tag, str(lanes)]]
+            templates = _needed(templates, names)
         part_bits = int(tag[1:]) // (2 if tag[0] == "c" else 1)
         lines += [
             f"#define GG_TAG {tag}",
@@ -55,12 +60,24 @@ def preamble(variants: Iterable[tuple[str, int]]) -> str:
 @cache
 def functions(tag: str, lanes: int) -> frozenset[str]:
     """Return every name for which the variant has a function ``gg_<name>_<tag>x<lanes>``."""
-    return frozenset(name for header in _templates(tag, lanes) for name in _defined_in(header))
+    found = (_scan(header, _DEFINITION) for header in _templates(tag, lanes))
+    return frozenset(name for pairs in found for macro, name in pairs if macro == "FN")
+
+
+def _needed(templates: tuple[str, ...], names: Iterable[str]) -> tuple[str, ...]:
+    wanted = {("FN", name) for name in names}
+    kept: tuple[str, ...] = ()
+    for header in reversed(templates):
+        if header not in _TRANSCENDENTAL or wanted & _scan(header, _DEFINITION):
+            wanted |= _scan(header, _MENTION)
+            kept = (header, *kept)
+    return kept
 
 
 @cache
-def _defined_in(header: str) -> tuple[str, ...]:
-    return tuple(_DEFINITION.findall((INCLUDE / header).read_text(encoding="utf-8")))
+def _scan(header: str, pattern: re.Pattern[str]) -> frozenset[tuple[str, str]]:
+    """Return the (macro, name) pairs that `pattern` finds in a header."""
+    return frozenset(pattern.findall((INCLUDE / header).read_text(encoding="utf-8")))
 
 
 def _templates(tag: str, lanes: int) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 #define R BY_WIDTH(f32, f64)
 #define RE __real__
 #define IM __imag__
+#define PRODUCT HELPER(product)
 
 GG_INLINE V FN(make)(R re, R im) {
     V z;
@@ -22,9 +23,22 @@ GG_INLINE M FN(isnan)(V z) { return __builtin_isnan(RE z) || __builtin_isnan(IM 
 GG_INLINE M FN(isinf)(V z) { return __builtin_isinf(RE z) || __builtin_isinf(IM z); }
 GG_INLINE M FN(isfinite)(V z) { return __builtin_isfinite(RE z) && __builtin_isfinite(IM z); }
 
+/* A product that is rounded before it is used. GCC 12's vectoriser fuses a sum and a difference of
+   products into one instruction, even under -ffp-contract=off, unless it cannot see the product. */
+GG_INLINE R HELPER(product)(R a, R b) {
+    R product = a * b;
+#if !defined(__clang__) && defined(__FMA__)
+    __asm__("" : "+x"(product));
+#elif !defined(__clang__) && defined(__aarch64__)
+    __asm__("" : "+w"(product));
+#endif
+    return product;
+}
+
 /* C's own product calls a library routine to rescue infinities; NumPy's does not. */
 GG_INLINE V FN(mul)(V a, V b) {
-    return FN(make)(RE a * RE b - IM a * IM b, RE a * IM b + IM a * RE b);
+    return FN(make)(PRODUCT(RE a, RE b) - PRODUCT(IM a, IM b),
+                    PRODUCT(RE a, IM b) + PRODUCT(IM a, RE b));
 }
 
 GG_INLINE V FN(fma)(V a, V b, V c) { return FN(mul)(a, b) + c; }
@@ -35,10 +49,11 @@ GG_STATIC V FN(div)(V a, V b) {
         return FN(make)(RE a / (R)0, IM a / (R)0);
     if (LIBM(fabs)(RE b) >= LIBM(fabs)(IM b)) {
         R ratio = IM b / RE b, scale = 1 / (RE b + IM b * ratio);
-        return FN(make)((RE a + IM a * ratio) * scale, (IM a - RE a * ratio) * scale);
+        return FN(make)((RE a + PRODUCT(IM a, ratio)) * scale,
+                        (IM a - PRODUCT(RE a, ratio)) * scale);
     }
     R ratio = RE b / IM b, scale = 1 / (IM b + RE b * ratio);
-    return FN(make)((RE a * ratio + IM a) * scale, (IM a * ratio - RE a) * scale);
+    return FN(make)((PRODUCT(RE a, ratio) + IM a) * scale, (PRODUCT(IM a, ratio) - RE a) * scale);
 }
 
 GG_INLINE V FN(div_no_nan)(V a, V b) { return b == 0 ? 0 : FN(div)(a, b); }
@@ -120,3 +135,4 @@ GG_STATIC V FN(pow)(V a, V b) {
 #undef R
 #undef RE
 #undef IM
+#undef PRODUCT

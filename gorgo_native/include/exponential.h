@@ -31,6 +31,7 @@ GG_INLINE V HELPER(power_of_two)(V rounded, int offset) {
    because a product that underflows takes a slow path on many processors. */
 GG_INLINE V HELPER(scale)(V y, V rounded, V x, S lowest) {
 #if ON_AVX512
+    /* 21 is "not less than", which keeps a NaN. */
     return AVX512(scalef, y, rounded - ROUNDER, K(0), AVX512(cmp, x, K(lowest), 21, -1));
 #else
     /* 2^n may be out of range, but its two halves are not. */

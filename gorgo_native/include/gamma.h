@@ -11,9 +11,9 @@ GG_INLINE V HELPER(sine_pi)(V x, SU shift) {
 /* For x >= 0. The zeros at 1 and 2 are factors, so the error is relative even there. */
 GG_STATIC V HELPER(gammaln_positive)(V x) {
     V log_x = FN(log)(x), t = SELECT(x < (S)0.5, x, x - 1);
-    V bend = POLYNOMIAL(gammaln_p, t) / POLYNOMIAL(gammaln_q, t);
+    V u = t + (S)0.5, bend = POLYNOMIAL(gammaln_p, u) / POLYNOMIAL(gammaln_q, u);
     V product = GG_HAS_FMA ? FMA(t, t, -t) : t * (t - 1);
-    V near = product / FMA(t, K(0.5), (S)1.5 + bend) - SELECT(x < (S)0.5, log_x, K(0));
+    V near = product / FMA(t, K(0.5), (S)1.5 + bend) + SELECT(x < (S)0.5, -log_x, K(0));
     V inverse = 1 / x;
     V tail = FMA(inverse, POLYNOMIAL(stirling_p, inverse * inverse), K(0.41893853320467274));
     return SELECT(x < ASYMPTOTIC, near, FMA(x - (S)0.5, log_x - 1, tail));

@@ -16,7 +16,9 @@ GG_INLINE V HELPER(log_tail)(V f) {
 GG_INLINE V HELPER(log_combine)(V k, V f) { return FMA(k, K(GG_LN2), f + HELPER(log_tail)(f)); }
 
 /* The bits of 2^k, for a positive normal x. */
-GG_INLINE U HELPER(log_power)(V x) { return (TO_BITS(x) + ((SU)1 << (MANTISSA_BITS - 1))) & INF_BITS; }
+GG_INLINE U HELPER(log_power)(V x) {
+    return (TO_BITS(x) + ((SU)1 << (MANTISSA_BITS - 1))) & INF_BITS;
+}
 
 /* k, from the bits of 2^k. Before AVX-512, x86 cannot convert 64-bit integer vectors. */
 GG_INLINE V HELPER(log_exponent)(U power) {

@@ -44,7 +44,7 @@ GG_INLINE V HELPER(larger)(V a, V b) { return SELECT(a > b, a, b); }
 GG_INLINE V HELPER(smaller)(V a, V b) { return SELECT(a < b, a, b); }
 #endif
 
-/* Only a is tested for NaN, so a reduction is quickest with its accumulator as b. */
+/* Only a is tested for NaN (7 is x86's "ordered"), so an accumulator is quickest as b. */
 #if GG_KIND != 'f'
 GG_INLINE V FN(maximum)(V a, V b) { return HELPER(larger)(a, b); }
 GG_INLINE V FN(minimum)(V a, V b) { return HELPER(smaller)(a, b); }
