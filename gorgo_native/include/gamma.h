@@ -55,7 +55,11 @@ GG_STATIC V FN(digamma)(V x) {
 #ifndef GG_HAS_POLYGAMMA /* these are scalar, and serve every variant */
 #define GG_HAS_POLYGAMMA
 
-GG_INLINE f64 gg_inverse_power(f64 x, f64 s) { return s == 2 ? 1 / x / x : __builtin_pow(x, -s); }
+/* (x + k)^-s. The power would magnify the sum's rounding error s times, so that is taken out. */
+GG_STATIC f64 gg_inverse_power(f64 x, int k, f64 s) {
+    f64 sum = x + k, power = s == 1 ? 1 / sum : s == 2 ? 1 / sum / sum : __builtin_pow(sum, -s);
+    return k == 0 ? power : power - power * s * (x - (sum - k)) / sum;
+}
 
 /* Hurwitz's zeta function, the sum of (x + k)^-s over k >= 0, for s >= 2 and x > 0.
    The first terms are added as they are, and the rest by the Euler-Maclaurin formula. */
@@ -68,10 +72,10 @@ GG_STATIC f64 gg_hurwitz_zeta(f64 s, f64 x) {
         correction += bernoulli[j - 1] * factor;
         factor *= (s + 2 * j - 1) * (s + 2 * j) / ((2 * j + 1) * (2 * j + 2) * end * end);
     }
-    f64 lead = s == 2 ? 1 / end : __builtin_pow(end, 1 - s);
+    f64 lead = gg_inverse_power(x, direct, s - 1);
     f64 sum = lead / (s - 1) + lead * (0.5 + correction) / end;
     while (direct--)
-        sum += gg_inverse_power(x + direct, s);
+        sum += gg_inverse_power(x, direct, s);
     return sum;
 }
 

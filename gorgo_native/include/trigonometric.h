@@ -49,10 +49,17 @@ GG_INLINE V FN(cos)(V x) {
     return y;
 }
 
+/* Above 1, atan(a) = pi/2 - atan(1 / a). `lost` is what rounding pi/2 leaves out. */
+GG_INLINE V FN(atan)(V x) {
+    const S lost = BY_WIDTH(-4.371139e-8, 6.123233995736766e-17);
+    V a = FN(abs)(x), r = SELECT(a > 1, -1 / a, a), z = r * r;
+    V y = FMA(r * z, POLYNOMIAL(atan_p, z), SELECT(a > 1, K(lost), K(0)));
+    return FN(copysign)(SELECT(a > 1, (S)(GG_PI / 2) + (r + y), r + y), x);
+}
+
 GG_STATIC V FN(tan)(V x) { RETURN_LANEWISE(LIBM(tan)(LANE(x))); }
 GG_STATIC V FN(asin)(V x) { RETURN_LANEWISE(LIBM(asin)(LANE(x))); }
 GG_STATIC V FN(acos)(V x) { RETURN_LANEWISE(LIBM(acos)(LANE(x))); }
-GG_STATIC V FN(atan)(V x) { RETURN_LANEWISE(LIBM(atan)(LANE(x))); }
 GG_STATIC V FN(atan2)(V y, V x) { RETURN_LANEWISE(LIBM(atan2)(LANE(y), LANE(x))); }
 
 #undef QUARTER_TURN

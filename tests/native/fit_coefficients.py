@@ -88,6 +88,12 @@ FITS = {
         lambda z: z / mp.cos(mp.sqrt(z)),
         {"f32": (0, 0.63, 4, 0), "f64": (0, 0.617, 7, 0)},
     ),
+    "atan": Fit(
+        "atan(r) = r + r z P(z), z = r^2",
+        lambda z: (mp.atan(mp.sqrt(z)) / mp.sqrt(z) - 1) / z,
+        lambda z: z * mp.sqrt(z) / mp.atan(mp.sqrt(z)),
+        {"f32": (0, 1, 9, 0), "f64": (0, 1, 20, 0)},
+    ),
     "erf_near": Fit(
         "erf(a) = a + a P(z), z = a^2",
         lambda z: mp.erf(mp.sqrt(z)) / mp.sqrt(z) - 1,
