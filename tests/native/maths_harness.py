@@ -19,6 +19,7 @@ import pytest
 
 from gorgo_native import library
 
+COMPILER = os.environ.get("CC", "cc")
 SWEEP = bool(os.environ.get("GORGO_MATHS_SWEEP"))
 FLAGS = ["-O2", "-ffp-contract=off", "-fno-math-errno", "-fwrapv", "-fno-strict-aliasing"]
 
@@ -29,10 +30,11 @@ DTYPES = REALS | COMPLEXES | INTEGERS
 
 # Level: its flags, its vector bytes, and the CPU feature that it needs.
 if platform.machine().lower() in ("x86_64", "amd64"):
+    DASH = "_" if "zig" in COMPILER else "-"  # Zig spells processor names its own way
     LEVELS = {
-        "avx512": (["-march=x86-64-v4"], 64, "AVX512_SKX"),
-        "avx2": (["-march=x86-64-v3"], 32, "AVX2"),
-        "sse2": (["-march=x86-64"], 16, "SSE2"),
+        "avx512": ([f"-march=x86{DASH}64{DASH}v4"], 64, "AVX512_SKX"),
+        "avx2": ([f"-march=x86{DASH}64{DASH}v3"], 32, "AVX2"),
+        "sse2": ([f"-march=x86{DASH}64"], 16, "SSE2"),
     }
 else:
     LEVELS = {"baseline": ([], 16, None)}
@@ -117,7 +119,7 @@ def loops(tag, lanes):
 
 
 def run_compiler(level, source, *arguments):
-    command = [*shlex.split(os.environ.get("CC", "cc")), "-std=c11", "-Wall", "-Werror", *FLAGS]
+    command = [*shlex.split(COMPILER), "-std=c11", "-Wall", "-Werror", *FLAGS]
     command += [*LEVELS[level][0], *shlex.split(os.environ.get("CFLAGS", ""))]
     command += ["-I", str(library.INCLUDE), "-x", "c", "-", *arguments]
     done = subprocess.run(command, input=source, capture_output=True, text=True, check=False)

@@ -6,8 +6,6 @@ from typing import NamedTuple
 import mpmath as mp
 import numpy as np
 import pytest
-from scipy import special
-
 from native.maths_harness import (
     REALS,
     SWEEP,
@@ -17,6 +15,7 @@ from native.maths_harness import (
     special_values,
     variants,
 )
+from scipy import special
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

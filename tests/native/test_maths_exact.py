@@ -6,8 +6,6 @@ import os
 
 import numpy as np
 import pytest
-
-from gorgo_native import library
 from native import maths_harness as harness
 from native import test_maths
 from native.maths_harness import (
@@ -23,6 +21,8 @@ from native.maths_harness import (
     special_values,
     variants,
 )
+
+from gorgo_native import library
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
