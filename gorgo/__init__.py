@@ -1,0 +1,89 @@
+"""gorgo: computation graphs with automatic differentiation, compiled to native kernels."""
+
+import importlib as _importlib
+import typing as _typing
+
+from gorgo.autodiff.batching import vmap as vmap
+from gorgo.autodiff.derivatives import (
+    grad as grad,
+    hessian as hessian,
+    hvp as hvp,
+    jacobian as jacobian,
+    jvp as jvp,
+    params as params,
+    replace as replace,
+    vjp as vjp,
+)
+from gorgo.binding import bind as _bind
+from gorgo.compiler.tape import Tape as Tape, lower as lower
+from gorgo.control.branching import cond as cond
+from gorgo.control.custom import custom_gradient as custom_gradient
+from gorgo.control.repeating import while_loop as while_loop
+from gorgo.control.scanning import scan as scan
+from gorgo.errors import (
+    ArgumentError as ArgumentError,
+    AxisError as AxisError,
+    BackendError as BackendError,
+    DTypeError as DTypeError,
+    FormatError as FormatError,
+    GorgoError as GorgoError,
+    GraphError as GraphError,
+    IndexingError as IndexingError,
+    NonFiniteError as NonFiniteError,
+    RangeError as RangeError,
+    ShapeError as ShapeError,
+    UnsupportedError as UnsupportedError,
+)
+from gorgo.graph.dims import Dim as Dim
+from gorgo.graph.leaves import Constant as Constant, Input as Input, Param as Param
+from gorgo.graph.node import Node as Node
+from gorgo.graph.origins import scope as scope
+from gorgo.ops.arithmetic import *
+from gorgo.ops.bitwise import *
+from gorgo.ops.complexes import *
+from gorgo.ops.contraction import *
+from gorgo.ops.creation import *
+from gorgo.ops.cumulative import *
+from gorgo.ops.elementwise import *
+from gorgo.ops.exponential import *
+from gorgo.ops.logic import *
+from gorgo.ops.manipulation import *
+from gorgo.ops.normalising import *
+from gorgo.ops.placing import *
+from gorgo.ops.products import *
+from gorgo.ops.reductions import *
+from gorgo.ops.shapes import *
+from gorgo.ops.sorting import *
+from gorgo.ops.special import *
+from gorgo.ops.statistics import *
+from gorgo.ops.trigonometric import *
+from gorgo.ops.views import *
+from gorgo.ops.watching import *
+from gorgo.vm import VM as VM, compile as compile
+
+if _typing.TYPE_CHECKING:
+    from gorgo import linalg as linalg, nn as nn, optim as optim, random as random
+    from gorgo.checking import check_grad as check_grad
+    from gorgo.drawing import draw as draw
+    from gorgo.storage import load as load, save as save
+
+__version__ = "0.1.0"
+
+# Loaded on first use, to keep `import gorgo` quick.
+_MODULES = ("linalg", "nn", "optim", "random")
+_FUNCTIONS = {"check_grad": "checking", "draw": "drawing", "load": "storage", "save": "storage"}
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name in _MODULES:
+        return _importlib.import_module(f"gorgo.{name}")
+    if name in _FUNCTIONS:
+        return getattr(_importlib.import_module(f"gorgo.{_FUNCTIONS[name]}"), name)
+    raise AttributeError(f"module 'gorgo' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_MODULES, *_FUNCTIONS]
+
+
+_bind()

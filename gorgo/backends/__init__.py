@@ -1,0 +1,1 @@
+"""What runs a tape. A backend is a `Runner`, and has kernels registered by op."""

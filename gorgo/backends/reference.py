@@ -1,0 +1,174 @@
+"""The NumPy backend, which defines what a tape means."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from gorgo.backends.registry import Timing, kernel, kernel_for
+from gorgo.compiler.tape import Tape, instructions_for
+from gorgo.control.branching import Cond
+from gorgo.control.repeating import While
+from gorgo.control.scanning import Scan
+from gorgo.errors import GraphError, IndexingError
+from gorgo.graph.bodies import Body, arguments_like
+from gorgo.graph.claims import Claim
+from gorgo.graph.dims import substitute
+from gorgo.graph.dtypes import Array
+from gorgo.graph.nests import unflatten
+from gorgo.graph.node import Composite, Multiple, Node
+from gorgo.graph.origins import Inheriting
+
+Sizes = Mapping[str, int]
+Run = Callable[[Sequence[Any], Sizes], Any]
+
+
+def prepared(node: Node) -> Run:
+    """The function that computes a node from its inputs' values and the named sizes."""
+    run: Run | None = kernel_for(node, "numpy")
+    assert run is not None
+    return run
+
+
+class Program:
+    """Instructions that run one by one. Each value is freed after its last use."""
+
+    def __init__(
+        self,
+        arguments: Sequence[Node],
+        outputs: Iterable[Node],
+        prepare: Callable[[Node], Run] = prepared,
+    ) -> None:
+        outputs = list(outputs)
+        instructions = instructions_for(arguments, outputs)
+        slot = {op: i for i, (op, _) in enumerate(instructions)}
+        self._outputs = [slot[y] for y in outputs]
+        self._steps: list[tuple[Node, Run, tuple[int, ...], set[int]]] = []
+        needed = set(self._outputs)
+        for op, slots in reversed(instructions[len(arguments) :]):
+            self._steps.append((op, prepare(op), slots, set(slots) - needed))
+            needed.update(slots)
+        self._steps.reverse()
+
+    def __call__(self, arrays: Sequence[Any], sizes: Sizes) -> list[Any]:
+        values = list(arrays)
+        for _, run, slots, finished in self._steps:
+            values.append(run([values[slot] for slot in slots], sizes))
+            for slot in finished:
+                values[slot] = None
+        return [values[slot] for slot in self._outputs]
+
+
+def _program(body: Body) -> Program:
+    return Program(body.arguments, body.outputs)
+
+
+def _concrete(shape: Iterable[Any], sizes: Sizes) -> tuple[int, ...]:
+    return tuple(int(substitute(size, sizes)) for size in shape)
+
+
+@kernel(Node, "numpy")
+def _by_definition(node: Node) -> Run:
+    types = node.types if isinstance(node, Multiple) else (node.type,)
+    trusted = type(node).__module__.startswith("gorgo.")
+
+    def run(arrays: Sequence[Any], sizes: Sizes) -> Any:
+        try:
+            result = node.evaluate(arrays, sizes)
+        except IndexingError as error:
+            raise IndexingError(f"indexing at {node.origin}: {error}") from None
+        results = result if isinstance(node, Multiple) else (result,)
+        values = [np.asarray(y, type_.dtype) for y, type_ in zip(results, types, strict=True)]
+        for value, type_ in () if trusted else zip(values, types, strict=True):
+            if value.shape != _concrete(type_.shape, sizes):
+                raise GraphError(f"{node.name}.numpy gave shape {value.shape}, not {type_.shape}.")
+        return values if isinstance(node, Multiple) else values[0]
+
+    return run
+
+
+@kernel(Composite, "numpy")
+def _by_expansion(node: Composite) -> Run:
+    arguments = arguments_like(node.inputs)
+    with Inheriting(node.origin):
+        program = Program(arguments, [node.with_inputs(arguments).expand()])
+    return lambda arrays, sizes: program(arrays, sizes)[0]
+
+
+def run_scan(node: Scan, body: Run, arrays: Sequence[Any], sizes: Sizes) -> list[Array]:
+    count, end = node.carries, node.carries + node.sequences
+    carry, steps = list(arrays[:count]), range(int(substitute(node.length, sizes)))
+    stacks = [np.empty(_concrete(shape, sizes), dtype) for shape, dtype in node.types[count:]]
+    for t in reversed(steps) if node.reverse else steps:
+        outputs = body([*carry, *(x[t, ...] for x in arrays[count:end]), *arrays[end:]], sizes)
+        carry = outputs[:count]
+        for stack, y in zip(stacks, outputs[count:], strict=True):
+            stack[t] = y
+    return [*carry, *stacks]
+
+
+def run_while(node: While, body: Run, arrays: Sequence[Any], sizes: Sizes) -> list[Array]:
+    carry = list(arrays[: node.carries])
+    while carry[0]:
+        carry = body([*carry, *arrays[node.carries :]], sizes)
+    return carry
+
+
+@kernel(Scan, "numpy")
+def _scan(node: Scan) -> Run:
+    return partial(run_scan, node, _program(node.body))
+
+
+@kernel(While, "numpy")
+def _while(node: While) -> Run:
+    return partial(run_while, node, _program(node.body))
+
+
+@kernel(Cond, "numpy")
+def _cond(node: Cond) -> Run:
+    then, otherwise = map(_program, node.bodies)
+    return lambda arrays, sizes: (then if arrays[0] else otherwise)(arrays[1:], sizes)
+
+
+class NumpyRunner:
+    """Runs the portable tape as it is."""
+
+    def __init__(self, tape: Tape, threads: int | None = None) -> None:
+        self.tape = tape
+        self._program = Program(tape.inputs, tape.results)
+        self._claim = Claim(tape.params.values(), tape.updates)
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        tape = self.tape
+        arrays = tape.signature.arrays(args, kwargs)
+        sizes = tape.signature.sizes(arrays)
+        with self._claim.held(), np.errstate(all="ignore"):
+            # Copied, since a result may be a view of an argument, a Param or a constant.
+            results = [np.array(y, order="C") for y in self._program(arrays, sizes)]
+            for param, value in zip(tape.updates, results[len(tape.outputs) :], strict=True):
+                param.storage[...] = value
+        return unflatten(tape.structure, (y if y.ndim else y[()] for y in results))
+
+    def timings(self, /, *args: Any, **kwargs: Any) -> list[Timing]:
+        found: list[Timing] = []
+
+        def timed(node: Node) -> Run:
+            run = prepared(node)
+
+            def measured(arrays: Sequence[Any], sizes: Sizes) -> Any:
+                start = time.perf_counter()
+                value = run(arrays, sizes)
+                found.append(Timing(repr(node)[1:-1], [node], time.perf_counter() - start))
+                return value
+
+            return measured if node.inputs else run
+
+        arrays = self.tape.signature.arrays(args, kwargs)
+        with self._claim.held(), np.errstate(all="ignore"):
+            program = Program(self.tape.inputs, self.tape.results, timed)
+            program(arrays, self.tape.signature.sizes(arrays))
+        return found

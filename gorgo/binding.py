@@ -1,0 +1,180 @@
+"""Gives Node and Dim their operators, methods and NumPy protocols.
+
+They are declared, for editors and type checkers, in `gorgo.graph.declarations`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+import gorgo as gg
+from gorgo.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
+from gorgo.graph.dims import Dim
+from gorgo.graph.leaves import Input
+from gorgo.graph.node import Node
+from gorgo.graph.traversal import toposort
+from gorgo.ops.indexing import At, index
+from gorgo.ops.operands import as_node
+
+_BINARY = {
+    "add": "add",
+    "sub": "subtract",
+    "mul": "multiply",
+    "truediv": "divide",
+    "floordiv": "floor_divide",
+    "mod": "remainder",
+    "pow": "power",
+    "matmul": "matmul",
+    "and": "bitwise_and",
+    "or": "bitwise_or",
+    "xor": "bitwise_xor",
+    "lshift": "left_shift",
+    "rshift": "right_shift",
+}
+_RENAMED = {
+    "__lt__": "less",
+    "__le__": "less_equal",
+    "__gt__": "greater",
+    "__ge__": "greater_equal",
+    "__neg__": "negative",
+    "__pos__": "positive",
+    "__abs__": "abs",
+    "__invert__": "invert",
+    "flatten": "ravel",
+}
+_METHODS = (
+    "sum prod max min any all mean var std argmax argmin cumsum cumprod swapaxes squeeze ravel "
+    "astype conj round clip dot take repeat diagonal trace argsort"
+)
+_PROPERTIES = {"T": "transpose", "mT": "matrix_transpose", "real": "real", "imag": "imag"}
+_UFUNC_NAMES = {"expit": "sigmoid", "psi": "digamma", "fabs": "abs"}
+
+
+def _method(name: str) -> Callable[..., Any]:
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return getattr(gg, name)(*args, **kwargs)
+
+    method.__name__ = name
+    method.__doc__ = f"See `gorgo.{name}`."
+    return method
+
+
+def _reflected(name: str) -> Callable[[Any, Any], Any]:
+    return lambda self, other: getattr(gg, name)(other, self)
+
+
+def _equality(name: str) -> Callable[[Node, Any], Any]:
+    def compare(self: Node, other: Any) -> Any:
+        return (
+            NotImplemented
+            if other is None or isinstance(other, str)
+            else getattr(gg, name)(self, other)
+        )
+
+    return compare
+
+
+def _packed(name: str) -> Callable[..., Any]:
+    """A method that takes a tuple, or its items as separate arguments."""
+    return lambda self, *items: getattr(gg, name)(
+        self, items[0] if len(items) == 1 else items or None
+    )
+
+
+def _length(self: Node) -> int:
+    if not self.shape:
+        raise DTypeError(f"{self!r} is a scalar, so it has no length and no items.")
+    if not isinstance(length := self.shape[0], int):
+        raise ShapeError(
+            f"the length of {self!r} is not known until the function is called. "
+            "Use .shape[0] for the size, and gorgo.scan or gorgo.vmap to go through the items."
+        )
+    return length
+
+
+def _items(self: Node) -> Iterator[Node]:
+    return iter([self[i] for i in range(_length(self))])
+
+
+def _no_value(self: Node, *_: Any, **__: Any) -> NoReturn:
+    raise DTypeError(
+        f"{self!r} has no value until the graph runs. Use gorgo's functions on it, and get "
+        "values from gorgo.compile(...) or .eval(...)."
+    )
+
+
+def _no_assignment(self: Node, key: Any, value: Any) -> NoReturn:
+    raise DTypeError("a Node is immutable. Write x = x.at[key].set(value) for a changed copy.")
+
+
+def _eval(self: Node, /, **inputs: Any) -> Any:
+    """The value, given the inputs by name: a quick look, on the NumPy backend."""
+    needed = [node for node in toposort([self]) if isinstance(node, Input)]
+    given = {x.name: inputs[x.name] for x in needed if x.name in inputs}
+    if len(given) < len({x.name for x in needed}):
+        given = inputs  # the call then names the misspelt or missing one
+    return gg.compile(needed, self, backend="numpy")(**given)
+
+
+def _counterpart(name: str, module: str) -> Callable[..., Any]:
+    found = getattr(gg.linalg if module.endswith("linalg") else gg, name, None)
+    if not callable(found) or name in ("save", "load"):
+        raise UnsupportedError(f"{module}.{name} cannot take a node: gorgo has no such function.")
+    return found  # type: ignore[no-any-return]
+
+
+def _array_ufunc(_: Any, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+    if method != "__call__" or kwargs:
+        raise UnsupportedError(
+            f"numpy.{ufunc.__name__} takes nodes only in a plain call, with no options. "
+            "For array += node, write array = array + node."
+        )
+    return _counterpart(_UFUNC_NAMES.get(ufunc.__name__, ufunc.__name__), "numpy")(*args)
+
+
+def _array_function(
+    _: Node, function: Callable[..., Any], __: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    if function in (np.shape, np.ndim, np.size) and len(args) == 1:
+        return getattr(args[0], function.__name__)
+    if kwargs.get("out") is not None:
+        raise ArgumentError(f"numpy.{function.__name__} cannot write a node into `out`.")
+    options = {key: value for key, value in kwargs.items() if key != "out"}
+    return _counterpart(function.__name__, function.__module__)(*args, **options)
+
+
+def _as_value(operation: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
+    return operation(*(as_node(x) if isinstance(x, Dim) else x for x in (a, b)))
+
+
+def bind() -> None:
+    """Set the attributes."""
+    members: dict[str, Any] = {name: _method(name) for name in _METHODS.split()}
+    members |= {name: _method(function) for name, function in _RENAMED.items()}
+    members |= {name: property(_method(function)) for name, function in _PROPERTIES.items()}
+    for name, function in _BINARY.items():
+        members |= {f"__{name}__": _method(function), f"__r{name}__": _reflected(function)}
+    members |= dict.fromkeys(["__array__", "__float__", "__int__", "__complex__"], _no_value)
+    members |= {
+        "__eq__": _equality("equal"),
+        "__ne__": _equality("not_equal"),
+        "__getitem__": index,
+        "__setitem__": _no_assignment,
+        "__len__": _length,
+        "__iter__": _items,
+        "__array_ufunc__": _array_ufunc,
+        "__array_function__": _array_function,
+        "at": property(At),
+        "reshape": _packed("reshape"),
+        "transpose": _packed("transpose"),
+        "eval": _eval,
+        "_repr_svg_": _method("draw"),
+    }
+    for name, member in members.items():
+        setattr(Node, name, member)
+    for name in ("__truediv__", "__rtruediv__", "__pow__", "__rpow__"):
+        setattr(Dim, name, members[name])
+    setattr(Dim, "_as_value", staticmethod(_as_value))  # noqa: B010

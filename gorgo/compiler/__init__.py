@@ -1,0 +1,1 @@
+"""Graph to tape, and tape to fused loop nests in planned memory."""

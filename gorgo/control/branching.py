@@ -1,0 +1,133 @@
+"""A choice between two computations, of which only one runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence, Set
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from gorgo.autodiff.batching import vectorise, with_batch
+from gorgo.autodiff.forward import push_forward
+from gorgo.autodiff.reverse import backpropagate, differentiable
+from gorgo.control.carrying import or_zeros, part_of, picked, scattered
+from gorgo.errors import ArgumentError, ShapeError
+from gorgo.graph.bodies import Body, Control, Recording, arguments_like
+from gorgo.graph.dtypes import BOOL
+from gorgo.graph.nests import flatten, flatten_like, unflatten
+from gorgo.graph.node import Node
+from gorgo.graph.traversal import rebound
+from gorgo.ops.elementwise import Where
+from gorgo.ops.operands import as_node, fitted, promoted, with_dtype
+from gorgo.ops.views import reshaped
+
+if TYPE_CHECKING:
+    from gorgo.ops.operands import Operand
+
+
+class Cond(Control):
+    """Runs its first body if its first input is true, else its second, on the other inputs."""
+
+    def __init__(self, *inputs: Node, bodies: tuple[Body, ...]) -> None:
+        super().__init__(inputs, [y.type for y in bodies[0].outputs], bodies=bodies)
+
+    @property
+    def captures(self) -> int:
+        return len(self.inputs) - 1
+
+    @property
+    def repeats(self) -> bool:
+        return False
+
+    def pruned(self, used: Set[int]) -> tuple[Control, dict[int, int]]:
+        outputs = sorted(used)
+        arguments = sorted(set().union(*(body.needed(outputs) for body in self.bodies)))
+        inputs = [self.inputs[0], *picked(self.inputs[1:], arguments)]
+        new = self.changed(inputs, (part_of(body, arguments, outputs) for body in self.bodies))
+        return new, {old: i for i, old in enumerate(outputs)}
+
+    def _derived(self, derive: Callable[[list[Node], list[Node]], list[Node]]) -> list[Node]:
+        """A cond on the same condition, of `derive(arguments, outputs)` for each branch."""
+
+        def branch(body: Body) -> list[Node]:
+            arguments = arguments_like(body.arguments)
+            return rebound(derive(arguments, body(*arguments)), arguments, self.inputs[1:])
+
+        results: list[Node] = cond(self.inputs[0], *(partial(branch, b) for b in self.bodies))
+        return results
+
+    def pullback(self, grads: Sequence[Node | None], wanted: Sequence[bool]) -> list[Node | None]:
+        positions = [i for i, flag in enumerate(wanted[1:]) if flag]
+
+        def derive(arguments: list[Node], outputs: list[Node]) -> list[Node]:
+            seeds = [(y, g) for y, g in zip(outputs, grads, strict=True) if g is not None]
+            wrt = picked(arguments, positions)
+            return list(map(or_zeros, backpropagate(seeds, wrt), (x.type for x in wrt)))
+
+        return [None, *scattered(self.captures, positions, self._derived(derive))]
+
+    def pushforward(self, tangents: Sequence[Node | None]) -> list[Node | None]:
+        positions = [i for i, y in enumerate(self.results) if differentiable(y)]
+
+        def derive(arguments: list[Node], outputs: list[Node]) -> list[Node]:
+            seeds = {x: t for x, t in zip(arguments, tangents[1:], strict=True) if t is not None}
+            found = push_forward(picked(outputs, positions), seeds)
+            return list(map(or_zeros, found, picked(self.types, positions)))
+
+        return scattered(len(self.types), positions, self._derived(derive))
+
+    def vectorised(
+        self, inputs: Sequence[Node], mapped: Sequence[bool]
+    ) -> tuple[list[Node], list[bool]]:
+        size = inputs[list(mapped).index(True)].shape[0]
+        then, otherwise = (
+            partial(mapped_call, b, inputs[1:], mapped[1:], size) for b in self.bodies
+        )
+        if mapped[0]:  # the members of a batch disagree, so both branches run
+            results = list(map(partial(chosen, inputs[0]), then(), otherwise()))
+        else:
+            results = cond(inputs[0], then, otherwise)
+        return results, [True] * len(results)
+
+
+def mapped_call(
+    body: Body, inputs: Sequence[Node], mapped: Sequence[bool], size: Any
+) -> list[Node]:
+    """A body's outputs, all with the leading axis that the `mapped` inputs have."""
+    stand_ins = arguments_like(body.arguments)
+    triples = list(zip(stand_ins, inputs, mapped, strict=True))
+    outputs = body(*(stand_in if flag else x for stand_in, x, flag in triples))
+    results, flags = vectorise(outputs, {stand_in: x for stand_in, x, flag in triples if flag})
+    return [with_batch(y, flag, size) for y, flag in zip(results, flags, strict=True)]
+
+
+def chosen(condition: Node, a: Node, b: Node) -> Node:
+    """`where`, with a condition for each member of a batch."""
+    return Where(reshaped(condition, condition.shape + (1,) * (a.ndim - 1)), a, b)
+
+
+def as_condition(op: str, value: Operand) -> Node:
+    """A single truth value."""
+    node = as_node(value)
+    if node.size != 1:
+        raise ShapeError(
+            f"{op}: the condition must be one value, but {node.name} has shape {node.shape}. "
+            "Reduce it with gorgo.any or gorgo.all, or choose by element with gorgo.where."
+        )
+    return reshaped(with_dtype(node, BOOL), ())
+
+
+def cond(pred: Operand, then_fn: Callable[[], Any], else_fn: Callable[[], Any]) -> Any:
+    """`then_fn()` if `pred` is true, else `else_fn()`. Only the branch that is taken runs.
+
+    Both must return the same nest, with the same shapes; their dtypes are promoted.
+    """
+    if not callable(then_fn) or not callable(else_fn):
+        raise ArgumentError("cond: each branch must be a function, such as lambda: x + 1.")
+    condition = as_condition("cond", pred)
+    recording = Recording()
+    then = then_fn()
+    others = flatten_like(then, else_fn(), "cond: what else_fn returns")
+    pairs = [promoted(pair) for pair in zip(flatten(then), others, strict=True)]
+    otherwise = [fitted(b, a.type, "cond: a result of else_fn, like then_fn's,") for a, b in pairs]
+    bodies, captured = recording.close([], [a for a, _ in pairs], otherwise)
+    return unflatten(then, Cond(condition, *captured, bodies=tuple(bodies)).results)

@@ -1,0 +1,115 @@
+"""What `scan` and `while_loop` share: tracing a body that carries values from step to step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+from gorgo.autodiff.reverse import differentiable
+from gorgo.graph.bodies import Body, Recording, arguments_like
+from gorgo.graph.nests import flatten, flatten_like, unflatten
+from gorgo.graph.node import Node, Type
+from gorgo.graph.traversal import dependents, toposort
+from gorgo.ops.operands import as_node, fitted, node_or_number, promotable, promote, with_dtype
+from gorgo.ops.views import filled
+
+T = TypeVar("T")
+_STEPS: ContextVar[tuple[Node, ...]] = ContextVar("steps", default=())
+
+
+def loop_steps() -> tuple[Node, ...]:
+    """The step counters of the loops whose bodies are being built, outermost first."""
+    return _STEPS.get()
+
+
+@contextmanager
+def counting(step: Node) -> Iterator[None]:
+    """Build a loop's body, within which `loop_steps` ends with `step`."""
+    token = _STEPS.set((*_STEPS.get(), step))
+    try:
+        yield
+    finally:
+        _STEPS.reset(token)
+
+
+def trace_carry(
+    op: str, init: Any, run: Callable[[Any], tuple[Any, T]]
+) -> tuple[list[Node], Recording, list[Node], list[Node], T]:
+    """Call `run(carry)`, which gives the next carry and something else.
+
+    Returns the first carry, the recording, the carry's arguments, the next carry, and the rest.
+    A Python number in `init` starts weak; if the body gives it a dtype, the body is traced again.
+    """
+    given = [node_or_number(leaf) for leaf in flatten(init)]
+    weak = [isinstance(promotable(value), type) for value in given]
+    dtypes = [promote([promotable(value)]) for value in given]
+    while True:
+        first = list(map(with_dtype, given, dtypes))
+        recording = Recording()
+        arguments = arguments_like(first)
+        for argument, is_weak in zip(arguments, weak, strict=True):
+            argument.__dict__["weak"] = is_weak
+        carry, rest = run(unflatten(init, arguments))
+        values = [node_or_number(x) for x in flatten_like(init, carry, f"{op}: the next carry")]
+        settled = True
+        for i, value in enumerate(values):
+            kind = promotable(value)
+            dtype = promote([kind, promotable(arguments[i])])
+            if weak[i] and (dtype != dtypes[i] or not isinstance(kind, type)):
+                dtypes[i], weak[i], settled = dtype, isinstance(kind, type), False
+        if settled:
+            what = f"{op}: a carry keeps its type, so the next value of carry"
+            pairs = enumerate(zip(values, arguments, strict=True))
+            new = [fitted(value, argument.type, f"{what} {i}") for i, (value, argument) in pairs]
+            return first, recording, arguments, new, rest
+
+
+def reached(body: Body, carries: int, start: Iterable[int], slopes: bool = False) -> set[int]:
+    """The arguments that depend on those in `start` after any number of steps.
+
+    With `slopes`, only paths that derivatives can take count.
+    """
+    found = set(start)
+    order = toposort(body.outputs)
+    order = list(filter(differentiable, order)) if slopes else order
+    while True:
+        nodes = dependents(order, (body.arguments[i] for i in found))
+        if not (more := {i for i in range(carries) if body.outputs[i] in nodes} - found):
+            return found
+        found |= more
+
+
+def kept_for(body: Body, carries: int, used: Set[int]) -> tuple[list[int], list[int]]:
+    """The positions of the arguments and of the outputs that the used outputs need."""
+    outputs = set(used)
+    while more := {i for i in body.needed(outputs) if i < carries} - outputs:
+        outputs |= more
+    return sorted(body.needed(outputs) | {i for i in outputs if i < carries}), sorted(outputs)
+
+
+def part_of(body: Body, arguments: Sequence[int], outputs: Sequence[int]) -> Body:
+    """A body with only some of its arguments and outputs."""
+    return Body(tuple(picked(body.arguments, arguments)), tuple(picked(body.outputs, outputs)))
+
+
+def picked(items: Sequence[T], positions: Iterable[int]) -> list[T]:
+    """The items at some positions."""
+    return [items[i] for i in positions]
+
+
+def scattered(count: int, positions: Iterable[int], items: Iterable[T]) -> list[T | None]:
+    """A list with the items at some positions, and None elsewhere."""
+    found = dict(zip(positions, items, strict=True))
+    return [found.get(i) for i in range(count)]
+
+
+def or_zeros(value: Node | None, type_: Type) -> Node:
+    """A derivative, with zeros for None."""
+    return filled(type_, 0) if value is None else value
+
+
+def node_leaves(nest: Any) -> list[Node]:
+    """A nest's leaves as nodes."""
+    return [as_node(leaf) for leaf in flatten(nest)]

@@ -1,0 +1,66 @@
+"""A hand-written gradient for any part of a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gorgo.autodiff.derivatives import nodes_of
+from gorgo.control.branching import mapped_call
+from gorgo.errors import ArgumentError
+from gorgo.graph.bodies import Body, Recording, arguments_like
+from gorgo.graph.leaves import Argument
+from gorgo.graph.nests import flatten_like
+from gorgo.graph.node import Composite, Node
+from gorgo.graph.traversal import substituted
+from gorgo.ops.elementwise import StopGradient
+from gorgo.ops.operands import fitted
+
+
+class CustomGradient(Composite):
+    """Its first input, with a body that gives the gradients of the next few.
+
+    The body takes the gradient, the value, and then all the inputs but the first.
+    """
+
+    body: Body
+
+    def __init__(self, *inputs: Node, body: Body) -> None:
+        super().__init__(inputs, inputs[0].type, body=body)
+
+    def expand(self) -> Node:
+        return self.inputs[0]
+
+    def vjp(self, grad: Node) -> Sequence[Node | None]:
+        shares = self.body(grad, self, *self.inputs[1:])
+        return [grad, *shares, *[None] * (len(self.inputs) - 1 - len(shares))]
+
+    def batched(self, *inputs: Node) -> Node:
+        arguments = arguments_like([inputs[0], *inputs])
+        outputs = mapped_call(self.body, arguments, [True] * len(arguments), inputs[0].shape[0])
+        return CustomGradient(*inputs, body=Body(tuple(arguments), tuple(outputs)))
+
+
+def custom_gradient(y: Node, x: Any, vjp: Callable[[Node], Any]) -> Node:
+    """`y`, whose gradient with respect to `x` (a node or a nest) is `vjp(gradient of y)`.
+
+    `vjp` may use any nodes, `y` among them, and should be linear in its argument if forward mode
+    is to use it too. Whatever else `y` depends on is differentiated as usual.
+    """
+    if not isinstance(y, Node) or not callable(vjp):
+        raise ArgumentError(
+            "custom_gradient takes a node y, the nodes x, and a function vjp(grad)."
+        )
+    variables = nodes_of(x, "custom_gradient: x")
+    cut = substituted([y], {variable: StopGradient(variable) for variable in variables})[0]
+    recording = Recording()
+    grad = Argument(y.type)
+    given = flatten_like(x, vjp(grad), "custom_gradient: what vjp returns")
+    shares = [
+        fitted(share, variable.type, f"custom_gradient: the gradient of {variable.name}")
+        for share, variable in zip(given, variables, strict=True)
+    ]
+    value, *stand_ins = arguments_like([y, *variables])
+    shares = substituted(shares, {y: value, **dict(zip(variables, stand_ins, strict=True))})
+    (body,), captured = recording.close([grad, value, *stand_ins], shares)
+    return CustomGradient(cut, *variables, *captured, body=body)

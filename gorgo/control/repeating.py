@@ -1,0 +1,136 @@
+"""A loop that runs for as long as a condition holds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence, Set
+from typing import TYPE_CHECKING, Any
+
+from gorgo.autodiff.batching import with_batch
+from gorgo.autodiff.derivatives import NoReverseMode
+from gorgo.autodiff.forward import push_forward
+from gorgo.control.branching import as_condition, chosen, mapped_call
+from gorgo.control.carrying import (
+    counting,
+    kept_for,
+    or_zeros,
+    part_of,
+    picked,
+    reached,
+    scattered,
+    trace_carry,
+)
+from gorgo.graph.bodies import Body, Control, Recording, arguments_like
+from gorgo.graph.dtypes import BOOL, INDEX
+from gorgo.graph.leaves import Argument, Constant
+from gorgo.graph.nests import unflatten
+from gorgo.graph.node import Node, Type
+from gorgo.graph.traversal import rebound
+
+if TYPE_CHECKING:
+    from gorgo.ops.operands import Operand
+
+
+class While(Control):
+    """Runs a body for as long as the first carry is true.
+
+    The inputs are the first carries and the captured values; the body gives the next carries.
+    """
+
+    def __init__(self, *inputs: Node, bodies: tuple[Body, ...]) -> None:
+        super().__init__(inputs, [y.type for y in bodies[0].outputs], bodies=bodies)
+
+    @property
+    def body(self) -> Body:
+        return self.bodies[0]
+
+    @property
+    def carries(self) -> int:
+        return len(self.types)
+
+    @property
+    def captures(self) -> int:
+        return len(self.inputs) - self.carries
+
+    def pruned(self, used: Set[int]) -> tuple[Control, dict[int, int]]:
+        arguments, outputs = kept_for(self.body, self.carries, {0, *used})
+        new = self.changed(picked(self.inputs, arguments), [part_of(self.body, arguments, outputs)])
+        return new, {old: i for i, old in enumerate(outputs)}
+
+    def pullback(self, grads: Sequence[Node | None], wanted: Sequence[bool]) -> list[Node | None]:
+        given = (i for i, flag in enumerate(wanted) if flag)
+        if all(
+            grads[i] is None
+            for i in reached(self.body, self.carries, given, slopes=True)
+            if i < self.carries
+        ):
+            return [None] * len(self.inputs)
+        raise NoReverseMode(
+            f"while_loop (at {self.origin}) has no reverse-mode gradient, as its length is not "
+            "known beforehand. Use scan with a fixed length, or jvp or jacobian."
+        )
+
+    def pushforward(self, tangents: Sequence[Node | None]) -> list[Node | None]:
+        count = self.carries
+        given = (i for i, tangent in enumerate(tangents) if tangent is not None)
+        moving = sorted(reached(self.body, count, given, slopes=True))
+        carried = [i for i in moving if i < count]
+        known = [or_zeros(tangents[i], self.inputs[i].type) for i in moving]
+
+        def step(carry: list[Node]) -> list[Node]:
+            arguments = [*carry[:count], *arguments_like(self.inputs[count:])]
+            outputs = self.body(*arguments)
+            seeds = zip(
+                picked(arguments, moving), carry[count:] + known[len(carried) :], strict=True
+            )
+            found = push_forward(picked(outputs, carried), dict(seeds))
+            new = [*outputs, *map(or_zeros, found, picked(self.types, carried))]
+            return rebound(new, arguments[count:], self.inputs[count:])
+
+        results = _loop(step, [*self.inputs[:count], *known[: len(carried)]])
+        return scattered(count, carried, results[count:])
+
+    def vectorised(
+        self, inputs: Sequence[Node], mapped: Sequence[bool]
+    ) -> tuple[list[Node], list[bool]]:
+        count, size = self.carries, inputs[list(mapped).index(True)].shape[0]
+
+        def step(carry: list[Node]) -> list[Node]:
+            old, flags = carry[1:], [True] * count + list(mapped[count:])
+            outputs = mapped_call(self.body, [*old, *inputs[count:]], flags, size)
+            new = [chosen(old[0], a, b) for a, b in zip(outputs, old, strict=True)]
+            return [new[0].any(), *new]  # those that have finished wait for the rest
+
+        first = [with_batch(inputs[i], mapped[i], size) for i in range(count)]
+        return _loop(step, [first[0].any(), *first])[1:], [True] * count
+
+
+def _built(
+    recording: Recording, first: Sequence[Node], carry: Sequence[Node], new: Sequence[Node]
+) -> list[Node]:
+    bodies, captured = recording.close(carry, new)
+    return list(While(*first, *captured, bodies=tuple(bodies)).results)
+
+
+def _loop(step: Callable[[list[Node]], list[Node]], first: Sequence[Node]) -> list[Node]:
+    recording = Recording()
+    carry = arguments_like(first)
+    return _built(recording, first, carry, step(carry))
+
+
+def while_loop(keep_going: Callable[[Any], Operand], body: Callable[[Any], Any], init: Any) -> Any:
+    """Run `carry = body(carry)` for as long as `keep_going(carry)` is true; return the last carry.
+
+    It differentiates in forward mode only (`jvp`, `jacobian`); for `grad`, use `scan`.
+    """
+
+    def run(carry: Any) -> tuple[Any, Node]:
+        with counting(step := Argument(Type((), INDEX))):
+            return body(carry), step
+
+    first, recording, carry, new, step = trace_carry("while_loop", init, run)
+    with counting(step):
+        again = as_condition("while_loop", keep_going(unflatten(init, new)))
+    arguments, outputs = [Argument(Type((), BOOL)), step, *carry], [again, step + 1, *new]
+    start = as_condition("while_loop", keep_going(unflatten(init, first)))
+    results = _built(recording, [start, Constant(0), *first], arguments, outputs)
+    return unflatten(init, results[2:])

@@ -1,0 +1,254 @@
+"""A loop of known length."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence, Set
+from typing import Any
+
+from gorgo.autodiff.batching import vectorise, with_batch
+from gorgo.autodiff.forward import push_forward
+from gorgo.autodiff.reverse import backpropagate, summed_gradients
+from gorgo.control.carrying import (
+    counting,
+    kept_for,
+    node_leaves,
+    or_zeros,
+    part_of,
+    picked,
+    reached,
+    scattered,
+    trace_carry,
+)
+from gorgo.errors import ArgumentError, ShapeError
+from gorgo.graph.bodies import Body, Control, Recording, arguments_like
+from gorgo.graph.dims import Size, SizeLike, as_shape
+from gorgo.graph.dtypes import INDEX
+from gorgo.graph.leaves import Argument, Iota
+from gorgo.graph.nests import unflatten
+from gorgo.graph.node import Node, Type
+from gorgo.graph.traversal import rebound
+from gorgo.ops.operands import common_size
+from gorgo.ops.shapes import swapaxes
+from gorgo.ops.views import filled, reshaped
+
+Step = Callable[[list[Node], list[Node]], tuple[Sequence[Node], Sequence[Node]]]
+
+
+class Scan(Control):
+    """Runs a body `length` times.
+
+    The inputs are the first carries, the sequences and the captured values. The body gives the next
+    carries and then the values to stack; the results are the last carries and the stacks. With
+    `reverse`, sequences are read and stacks are written from the end.
+    """
+
+    carries: int
+    sequences: int
+    length: Size
+    reverse: bool
+
+    def __init__(
+        self,
+        *inputs: Node,
+        bodies: tuple[Body, ...],
+        carries: int,
+        sequences: int,
+        length: Size,
+        reverse: bool,
+    ) -> None:
+        stacks = [Type((length, *y.shape), y.dtype) for y in bodies[0].outputs[carries:]]
+        types = [*(x.type for x in inputs[:carries]), *stacks]
+        settings = {"carries": carries, "sequences": sequences, "length": length}
+        super().__init__(inputs, types, bodies=bodies, reverse=reverse, **settings)
+
+    @property
+    def body(self) -> Body:
+        return self.bodies[0]
+
+    @property
+    def captures(self) -> int:
+        return len(self.inputs) - self.carries - self.sequences
+
+    def _split(self, positions: Set[int]) -> tuple[list[int], list[int], list[int]]:
+        """Positions among the inputs: those of carries, of sequences and of captured values."""
+        ordered, end = sorted(positions), self.carries + self.sequences
+        return (
+            [i for i in ordered if i < self.carries],
+            [i for i in ordered if self.carries <= i < end],
+            [i for i in ordered if end <= i],
+        )
+
+    def pruned(self, used: Set[int]) -> tuple[Control, dict[int, int]]:
+        arguments, outputs = kept_for(self.body, self.carries, used)
+        carries, sequences, _ = map(len, self._split(set(arguments)))
+        body = part_of(self.body, arguments, outputs)
+        new = self.changed(
+            picked(self.inputs, arguments), [body], carries=carries, sequences=sequences
+        )
+        return new, {old: i for i, old in enumerate(outputs)}
+
+    def _history(self) -> list[Node]:
+        """Each carry's value before each step, from this very loop wherever it keeps them."""
+        stacked = {y: i for i, y in enumerate(self.body.outputs) if i >= self.carries}
+        carries = self.body.arguments[: self.carries]
+        if all(carry in stacked for carry in carries):
+            return picked(self.results, (stacked[carry] for carry in carries))
+        longer = Body(self.body.arguments, self.body.outputs + carries)
+        return list(self.changed(self.inputs, [longer]).results[len(self.types) :])
+
+    def pullback(self, grads: Sequence[Node | None], wanted: Sequence[bool]) -> list[Node | None]:
+        body, count, end = self.body, self.carries, self.carries + self.sequences
+        seeded = [i for i, grad in enumerate(grads) if grad is not None]
+        varying = reached(body, count, (i for i, flag in enumerate(wanted) if flag), slopes=True)
+        carried, sliced, summed = self._split(varying & set(kept_for(body, count, set(seeded))[0]))
+        stacked = [i for i in seeded if i >= count]
+
+        def step(carry: list[Node], xs: list[Node]) -> tuple[list[Node], list[Node]]:
+            arguments = [*xs[:end], *arguments_like(self.inputs[end:])]
+            outputs = body(*arguments)  # computed again, so only the carries are stored
+            seeds = zip(
+                picked(outputs, carried + stacked), carry[: len(carried)] + xs[end:], strict=True
+            )
+            positions = carried + summed + sliced
+            found = backpropagate(seeds, picked(arguments, positions))
+            new = [or_zeros(g, arguments[i].type) for g, i in zip(found, positions, strict=True)]
+            for k in range(len(carried), len(carry)):
+                new[k] = carry[k] if found[k] is None else summed_gradients([carry[k], new[k]])
+            new = rebound(new, arguments[end:], self.inputs[end:])
+            return new[: len(carry)], new[len(carry) :]
+
+        first = [or_zeros(grads[i], self.types[i]) for i in carried]
+        first += [filled(self.inputs[i].type, 0) for i in summed]
+        xs = [*self._history(), *self.inputs[count:end]]
+        xs += [or_zeros(grads[i], self.types[i]) for i in stacked]
+        results = loop(step, first, xs, self.length, not self.reverse)
+        return scattered(len(self.inputs), carried + summed + sliced, results)
+
+    def pushforward(self, tangents: Sequence[Node | None]) -> list[Node | None]:
+        body, count, end = self.body, self.carries, self.carries + self.sequences
+        given = (i for i, tangent in enumerate(tangents) if tangent is not None)
+        carried, sliced, captured = self._split(reached(body, count, given, slopes=True))
+        known = [or_zeros(t, x.type) for t, x in zip(tangents, self.inputs, strict=True)]
+        stacked: list[int] = []
+
+        def step(carry: list[Node], xs: list[Node]) -> tuple[list[Node], list[Node]]:
+            arguments = [*carry[:count], *xs[: self.sequences], *arguments_like(self.inputs[end:])]
+            outputs = body(*arguments)
+            seeds = [*carry[count:], *xs[self.sequences :], *picked(known, captured)]
+            moving = picked(arguments, carried + sliced + captured)
+            found = push_forward(outputs, dict(zip(moving, seeds, strict=True)))
+            stacked.extend(i for i in range(count, len(outputs)) if found[i] is not None)
+            new = [
+                *outputs[:count],
+                *(or_zeros(found[i], outputs[i].type) for i in carried + stacked),
+            ]
+            new = rebound(new, arguments[end:], self.inputs[end:])
+            return new[: len(carry)], new[len(carry) :]
+
+        first = [*self.inputs[:count], *picked(known, carried)]
+        xs = [*self.inputs[count:end], *picked(known, sliced)]
+        results = loop(step, first, xs, self.length, self.reverse)
+        return scattered(len(self.types), carried + stacked, results[count:])
+
+    def vectorised(
+        self, inputs: Sequence[Node], mapped: Sequence[bool]
+    ) -> tuple[list[Node], list[bool]]:
+        body, count, end = self.body, self.carries, self.carries + self.sequences
+        given = [i for i, flag in enumerate(mapped) if flag]
+        size, batched = inputs[given[0]].shape[0], reached(body, count, given)
+        flags: list[bool] = []
+
+        def step(carry: list[Node], xs: list[Node]) -> tuple[list[Node], list[Node]]:
+            values = [*carry, *xs, *inputs[end:]]
+            arguments = [
+                Argument(x.type) if i in batched else values[i]
+                for i, x in enumerate(body.arguments)
+            ]
+            outputs, found = vectorise(body(*arguments), {arguments[i]: values[i] for i in batched})
+            flags.extend([i in batched for i in range(count)] + found[count:])
+            new = [with_batch(outputs[i], found[i] or not flags[i], size) for i in range(count)]
+            return new, outputs[count:]
+
+        first = [with_batch(inputs[i], mapped[i] or i not in batched, size) for i in range(count)]
+        xs = [swapaxes(inputs[i], 0, 1) if mapped[i] else inputs[i] for i in range(count, end)]
+        results = loop(step, first, xs, self.length, self.reverse)
+        return [
+            swapaxes(y, 0, 1) if flags[i] and i >= count else y for i, y in enumerate(results)
+        ], flags
+
+
+def _element(sequence: Node) -> Node:
+    return Argument(Type(sequence.shape[1:], sequence.dtype))
+
+
+def _built(
+    recording: Recording,
+    first: Sequence[Node],
+    xs: Sequence[Node],
+    arguments: Sequence[Node],
+    outputs: Sequence[Node],
+    length: Size,
+    reverse: bool,
+) -> list[Node]:
+    # The loop also stacks its carries. A gradient reads them; otherwise the compiler drops them.
+    bodies, captured = recording.close(arguments, [*outputs, *arguments[: len(first)]])
+    counts = {"carries": len(first), "sequences": len(xs)}
+    node = Scan(
+        *first, *xs, *captured, bodies=tuple(bodies), length=length, reverse=reverse, **counts
+    )
+    return list(node.results[: len(outputs)])
+
+
+def loop(
+    step: Step, first: Sequence[Node], xs: Sequence[Node], length: Size, reverse: bool
+) -> list[Node]:
+    """A scan over flat lists of settled types: the last carries, then the stacks."""
+    recording = Recording()
+    carry, elements = arguments_like(first), [_element(x) for x in xs]
+    new, ys = step(carry, elements)
+    return _built(recording, first, xs, carry + elements, [*new, *ys], length, reverse)
+
+
+def scan(
+    step: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any = None,
+    length: SizeLike | None = None,
+    *,
+    reverse: bool = False,
+) -> tuple[Any, Any]:
+    """Run `carry, y = step(carry, x)` for each `x` along the first axis of `xs`.
+
+    Returns the last carry and the stacked `y`s. All may be nests, and `y` may be None. Without
+    `xs`, give `length`; `x` is then None. With `reverse`, the loop starts from the end.
+    """
+    sequences = node_leaves(xs)
+    count = _length(sequences, length)
+    sequences = [reshaped(x, (count, *x.shape[1:])) for x in sequences]
+
+    def run(carry: Any) -> tuple[Any, tuple[list[Node], Any]]:
+        elements = [*map(_element, sequences), Argument(Type((), INDEX))]
+        with counting(elements[-1]):
+            pair = step(carry, unflatten(xs, elements))
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise ArgumentError("scan: step must return a pair (carry, y); y may be None.")
+        return pair[0], (elements, pair[1])
+
+    first, recording, carry, new, (elements, y) = trace_carry("scan", init, run)
+    outputs = [*new, *node_leaves(y)]
+    sequences.append(Iota(count))
+    results = _built(recording, first, sequences, carry + elements, outputs, count, bool(reverse))
+    return unflatten(init, results), unflatten(y, results[len(first) :])
+
+
+def _length(sequences: Sequence[Node], length: SizeLike | None) -> Size:
+    if any(x.ndim == 0 for x in sequences):
+        raise ShapeError("scan: each of xs needs a first axis to step along, but one is a scalar.")
+    lengths = [*(() if length is None else as_shape([length])), *(x.shape[0] for x in sequences)]
+    if not lengths:
+        raise ArgumentError("scan: give xs to step along, or a length.")
+    if any(common_size(lengths[0], other) is None for other in lengths):
+        raise ShapeError(
+            f"scan: xs and length must agree on the number of steps, but give {lengths}."
+        )
+    return lengths[0]

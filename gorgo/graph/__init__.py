@@ -1,0 +1,1 @@
+"""Nodes, dimensions, dtypes and traversal."""

@@ -1,0 +1,83 @@
+"""The dtypes that gorgo supports, and turning users' values into arrays of them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from gorgo.errors import DTypeError, RangeError, ShapeError
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+Array: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
+DType: TypeAlias = "np.dtype[Any]"
+
+_NAMES = (
+    "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float32 float64 complex64 complex128"
+)
+DTYPES: dict[DType, DType] = {np.dtype(name): np.dtype(name) for name in _NAMES.split()}
+BOOL: DType = np.dtype("bool")
+INDEX: DType = np.dtype("int64")
+
+
+def as_dtype(dtype: DTypeLike) -> DType:
+    """The supported dtype of that name, in this machine's byte order."""
+    try:
+        return DTYPES[np.dtype(dtype).newbyteorder("=")]
+    except (TypeError, KeyError, ValueError):
+        raise DTypeError(
+            f"the dtype {dtype!s} is not supported. Use one of: {', '.join(_NAMES.split())}."
+        ) from None
+
+
+def widened(dtype: DType) -> DType:
+    """A dtype that NumPy chose, with float32 where NumPy gives float16."""
+    return as_dtype("float32" if dtype == np.float16 else dtype)
+
+
+def inexact(dtype: DType) -> DType:
+    """The dtype in which `exp` and its like compute."""
+    return dtype if dtype.kind in "fc" else widened(np.promote_types(dtype, np.float16))
+
+
+def real_dtype(dtype: DType) -> DType:
+    """The dtype of a number's real part."""
+    return as_dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
+
+
+def as_array(value: object, what: str) -> Array:
+    """`value` as an array of numbers, copied only if it is not one yet."""
+    if isinstance(value, np.ndarray) and hasattr(value, "mask") and np.any(value.mask):
+        raise DTypeError(f"{what} has masked elements. Choose their value with .filled(...).")
+    try:
+        array = np.asarray(value)
+        if array.dtype == object and hasattr(value, "to_numpy"):  # a frame of mixed columns
+            array = np.array(array.tolist())
+    except ValueError as error:
+        raise ShapeError(f"{what} is not a rectangular array: {error}") from None
+    except (TypeError, RuntimeError) as error:
+        raise DTypeError(f"{what} cannot be read as an array: {error}") from None
+    if array.dtype.kind not in "biufc":
+        found = f"an array of {array.dtype}" if array.ndim else repr(value)[:60]
+        raise DTypeError(f"{what} must be made of numbers that fit a NumPy dtype, but is {found}.")
+    return array
+
+
+def cast_safely(value: object, dtype: DType, what: str) -> Array:
+    """`value` as a C-ordered array of `dtype`: by NumPy's same_kind rule, and integers by value."""
+    array = as_array(value, what)
+    if array.dtype != dtype and array.size:
+        if array.dtype.kind in "iu" and dtype.kind in "iu":
+            limits = np.iinfo(dtype)
+            for extreme in (int(array.min()), int(array.max())):
+                if not limits.min <= extreme <= limits.max:
+                    raise RangeError(f"{what} holds {extreme}, which does not fit {dtype}.")
+        elif not np.can_cast(array.dtype, dtype, "same_kind"):
+            raise DTypeError(
+                f"{what} must be {dtype}, but is {array.dtype}, and casting would lose "
+                "information. Convert it with .astype(...) if that is what you mean."
+            )
+    array = np.asarray(array, dtype, order="C")
+    return array if array.flags.aligned else array.copy()

@@ -1,0 +1,151 @@
+"""The nodes with no inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gorgo.errors import ArgumentError, ShapeError
+from gorgo.graph.claims import Claim
+from gorgo.graph.dims import ShapeLike, Size, as_shape
+from gorgo.graph.dtypes import INDEX, Array, as_array, as_dtype, cast_safely, widened
+from gorgo.graph.node import Node, Type
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, DTypeLike
+
+CACHE_LINE = 64
+
+
+def aligned_copy(array: Array) -> Array:
+    """A C-ordered copy that starts on a cache line, so that vector loads do not straddle two."""
+    memory = np.empty(array.nbytes + CACHE_LINE, np.uint8)
+    start = -memory.__array_interface__["data"][0] % CACHE_LINE
+    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def _own_copy(value: ArrayLike, dtype: DTypeLike | None, what: str) -> Array:
+    array = as_array(value, what)
+    chosen = widened(array.dtype.newbyteorder("=")) if dtype is None else as_dtype(dtype)
+    array = array.astype(chosen, copy=False)
+    if chosen.kind == "b":
+        array = np.asarray(array.view(np.uint8) != 0)  # kernels rely on True being 1
+    return aligned_copy(array) if array.nbytes > CACHE_LINE else array.copy()
+
+
+def _checked_name(op: str, name: object) -> str:
+    if not isinstance(name, str) or not name:
+        raise ArgumentError(f"{op}: the name must be a non-empty string, not {name!r:.60}.")
+    return name
+
+
+class Input(Node):
+    """An argument of the compiled function. Its shape may hold names, such as `"batch"`."""
+
+    def __init__(self, name: str, shape: ShapeLike = (), dtype: DTypeLike = "float64") -> None:
+        type_ = Type(as_shape(shape), as_dtype(dtype))
+        super().__init__((), type_, name=_checked_name("Input", name), **type_._asdict())
+
+    @property
+    def name(self) -> str:
+        return str(self.attrs["name"])
+
+
+class Param(Node):
+    """An array that keeps its value between calls, and that `updates` may change."""
+
+    storage: Array  # compiled functions hold its address, so it is only ever written in place
+    given_name: str | None
+    trainable = True  # whether `params` lists it
+
+    def __init__(self, value: ArrayLike, name: str | None = None) -> None:
+        array = _own_copy(value, None, "Param: the value")
+        super().__init__((), Type(array.shape, array.dtype))
+        given_name = None if name is None else _checked_name("Param", name)
+        self.__dict__.update(storage=array, given_name=given_name)
+
+    @property
+    def name(self) -> str:
+        return self.given_name or "Param"
+
+    @property
+    def value(self) -> Array:
+        """A snapshot of the value. Assigning keeps the shape and the dtype."""
+        with Claim([self]).held():
+            return self.storage.copy()
+
+    @value.setter
+    def value(self, value: ArrayLike) -> None:
+        array = cast_safely(value, self.dtype, f"the new value of {self.name}")
+        if array.shape != self.shape:
+            raise ShapeError(
+                f"{self.name} has shape {self.shape}, so it cannot take a value of shape "
+                f"{array.shape}."
+            )
+        with Claim([self], [self]).held():
+            self.storage[...] = array
+
+    def default_update(self) -> Node | None:
+        """The next value in every function that uses this Param and gives it no other."""
+        return None
+
+    def evaluate(self, arrays: Sequence[Array], sizes: Mapping[str, int]) -> Array:
+        return self.storage
+
+
+class Constant(Node):
+    """A fixed array. In a pattern, `Constant(1)` matches a 1 however it is broadcast."""
+
+    __match_args__ = ("scalar",)
+    value: Array
+
+    def __init__(self, value: ArrayLike, dtype: DTypeLike | None = None) -> None:
+        array = _own_copy(value, dtype, "Constant: the value")
+        array.flags.writeable = False
+        super().__init__((), Type(array.shape, array.dtype))
+        self.__dict__["value"] = array
+
+    @property
+    def scalar(self) -> Any:
+        """The value as a Python number, if there is only one."""
+        return self.value.item() if self.value.size == 1 else None
+
+    def evaluate(self, arrays: Sequence[Array], sizes: Mapping[str, int]) -> Array:
+        return self.value
+
+
+class SizeValue(Node):
+    """A dimension used as a number. It is weak, as a Python integer is."""
+
+    weak = True
+    of: Size
+
+    def __init__(self, of: Size) -> None:
+        super().__init__((), Type((), INDEX), of=of)
+
+    @staticmethod
+    def numpy(of: int) -> Array:
+        return np.array(of, INDEX)
+
+
+class Iota(Node):
+    """0, 1, ..., length - 1."""
+
+    def __init__(self, length: Size, dtype: DTypeLike = "int64") -> None:
+        type_ = Type(as_shape(length), as_dtype(dtype))
+        super().__init__((), type_, length=type_.shape[0], dtype=type_.dtype)
+
+    @staticmethod
+    def numpy(length: int, dtype: DTypeLike) -> Array:
+        return np.arange(length).astype(dtype)
+
+
+class Argument(Node):
+    """A stand-in for a value given later: a parameter of a loop's body or of a mapped function."""
+
+    def __init__(self, type_: Type) -> None:
+        super().__init__((), type_)

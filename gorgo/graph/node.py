@@ -1,0 +1,222 @@
+"""Node, the immutable vertex of a graph, and what every op provides."""
+
+from __future__ import annotations
+
+import builtins
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, NoReturn, Self
+
+from gorgo.errors import ArgumentError, GorgoError, ShapeError, UnsupportedError
+from gorgo.graph.declarations import NodeOperators
+from gorgo.graph.dims import Dim, Shape, Size, never_negative, product, substitute
+from gorgo.graph.dtypes import BOOL, Array, DType
+from gorgo.graph.origins import Origin, current_origin
+
+MAX_AXES = 32
+MAX_BYTES = 2**62
+next_serial = itertools.count().__next__
+
+
+class Type(NamedTuple):
+    """A shape and a dtype."""
+
+    shape: Shape
+    dtype: DType
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+class Requirement(NamedTuple):
+    """`margin >= 0` must hold once the names are bound; if not, the call raises `error`."""
+
+    margin: Size
+    error: type[GorgoError]
+    message: str
+
+
+class Node(NodeOperators):
+    """A value in a graph: an op applied to `inputs`, with fixed settings in `attrs`.
+
+    An op is a subclass. It keeps these conventions, on which every pass relies:
+
+    - `type(node)(*node.inputs, **node.attrs)` builds an equal node. Attrs are hashable, and are
+      made of numbers, strings, sizes, dtypes and tuples.
+    - `numpy(*arrays, **attrs)` gives its value, with the named sizes in attrs bound to integers.
+    - `vjp(grad)` gives its gradient, and `batched(*inputs)` maps it over a new leading axis.
+    """
+
+    ops: ClassVar[dict[str, builtins.type[Node]]] = {}
+    __match_args__: ClassVar[tuple[str, ...]] = ("first", "second", "third")
+    __hash__ = object.__hash__
+
+    inputs: tuple[Node, ...]
+    shape: Shape
+    dtype: DType
+    attrs: Mapping[str, Any]
+    origin: Origin
+    serial: int  # grows with the time of creation
+    pure: ClassVar[bool] = True  # false if running it has an effect, so that it is never folded
+    weak = False  # promotes as a Python number does
+    numpy: Any
+
+    def __init_subclass__(cls) -> None:
+        builtin = cls.__module__.startswith("gorgo.")
+        Node.ops[cls.__name__ if builtin else f"{cls.__module__}.{cls.__qualname__}"] = cls
+
+    def __init__(self, inputs: Iterable[Node], type_: Type, /, **attrs: Any) -> None:
+        self.__dict__.update(attrs)
+        self.__dict__.update(
+            inputs=tuple(inputs),
+            shape=type_.shape,
+            dtype=type_.dtype,
+            attrs=attrs,
+            origin=current_origin(),
+            serial=next_serial(),
+        )
+        known = product(size for size in type_.shape if isinstance(size, int) and size)
+        if len(type_.shape) > MAX_AXES or known * type_.dtype.itemsize > MAX_BYTES:  # type: ignore[operator]
+            raise ShapeError(
+                f"{type(self).__name__}: {type_} is too large: an array has at most "
+                f"{MAX_AXES} axes and 2**62 bytes."
+            )
+        for margin, error, message in self.requirements():
+            if never_negative(-margin - 1):
+                raise error(f"{type(self).__name__}: {message}.")
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if not isinstance(getattr(type(self), name, None), property):
+            raise AttributeError(f"a Node is immutable, so .{name} cannot be set.")
+        object.__setattr__(self, name, value)
+
+    @property
+    def name(self) -> str:
+        """What messages and pictures call this node: a leaf's name, or the op's."""
+        return type(self).__name__
+
+    @property
+    def source(self) -> str:
+        """The user's line that made this node, as `file:line`."""
+        return str(self.origin)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Size:
+        return product(self.shape)
+
+    @property
+    def type(self) -> Type:
+        return Type(self.shape, self.dtype)
+
+    @property
+    def first(self) -> Node:
+        """The first input; a pattern such as `Add(a, b)` reads the inputs through these."""
+        return self.inputs[0]._matched()
+
+    @property
+    def second(self) -> Node:
+        return self.inputs[1]._matched()
+
+    @property
+    def third(self) -> Node:
+        return self.inputs[2]._matched()
+
+    def _matched(self) -> Node:
+        return self
+
+    def requirements(self) -> Iterable[Requirement]:
+        """What must hold of the sizes. Those that involve names are checked at each call."""
+        return ()
+
+    def vjp(self, grad: Node) -> Sequence[Node | None]:
+        """Each input's share of the gradient `grad` of this node; None stands for zero."""
+        raise UnsupportedError(f"{self.name} (at {self.origin}) has no gradient: define its vjp.")
+
+    def batched(self, *inputs: Node) -> Node:
+        """This op over inputs that all have one more leading axis."""
+        raise UnsupportedError(f"{self.name} (at {self.origin}) has no rule for vmap.")
+
+    def evaluate(self, arrays: Sequence[Array], sizes: Mapping[str, int]) -> Any:
+        """The value by NumPy, given the inputs' values and the named sizes."""
+        attrs = {k: _bound(v, sizes) for k, v in self.attrs.items()} if sizes else self.attrs
+        return self.numpy(*arrays, **attrs)
+
+    def with_inputs(self, inputs: Iterable[Node]) -> Self:
+        """The same op on other inputs of the same types; this very node if they are its own."""
+        inputs = tuple(inputs)
+        same = all(new is old for new, old in zip(inputs, self.inputs, strict=True))
+        return self if same else self.copied(inputs)
+
+    def copied(self, inputs: Iterable[Node]) -> Self:
+        """A new node of the same op, on inputs of the same types."""
+        copy = object.__new__(type(self))
+        copy.__dict__.update(self.__dict__, inputs=tuple(inputs), serial=next_serial())
+        return copy
+
+    def __bool__(self) -> NoReturn:
+        raise ArgumentError(
+            f"{self!r} has no truth value until the graph runs. To choose between values use "
+            "gorgo.where, to choose between computations use gorgo.cond, and write & | ~ for "
+            "and, or, not."
+        )
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __repr__(self) -> str:
+        return f"<{self.name} {self.type}>"
+
+
+def _bound(value: Any, sizes: Mapping[str, int]) -> Any:
+    if type(value) is tuple:
+        return tuple(_bound(item, sizes) for item in value)
+    return substitute(value, sizes) if isinstance(value, Dim) else value
+
+
+class Composite(Node):
+    """An op with its own stable gradient, which backends run by expanding it into others."""
+
+    def expand(self) -> Node:
+        """An equal value, built from simpler ops on the same inputs."""
+        raise NotImplementedError
+
+
+class Multiple(Node):
+    """An op with several results. It has no value itself: `results` selects each of them."""
+
+    types: tuple[Type, ...]
+
+    def __init__(self, inputs: Iterable[Node], types: Iterable[Type], /, **attrs: Any) -> None:
+        self.__dict__["types"] = tuple(types)
+        super().__init__(inputs, Type((), BOOL), **attrs)
+
+    @property
+    def results(self) -> tuple[Node, ...]:
+        return tuple(Result(self, index) for index in range(len(self.types)))
+
+    def pullback(
+        self, grads: Sequence[Node | None], wanted: Sequence[bool]
+    ) -> Sequence[Node | None]:
+        """The `vjp` of an op with several results. Only the `wanted` inputs' shares are read."""
+        raise UnsupportedError(f"{self.name} (at {self.origin}) has no gradient.")
+
+    def __repr__(self) -> str:
+        return f"<{self.name} ({', '.join(map(str, self.types))})>"
+
+
+class Result(Node):
+    """One result of an op that has several."""
+
+    index: int
+    inputs: tuple[Multiple]
+
+    def __init__(self, op: Multiple, index: int) -> None:
+        super().__init__([op], op.types[index], index=index)
+
+    @staticmethod
+    def numpy(results: Sequence[Array], index: int) -> Array:
+        return results[index]

@@ -1,0 +1,74 @@
+"""Where a node comes from: the user's source line, its scope, and which pass made it."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, NamedTuple
+
+from gorgo.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from types import FrameType
+
+
+class Origin(NamedTuple):
+    """A source line, the names of the enclosing scopes, and whether differentiation made it."""
+
+    file: str
+    line: int
+    scope: tuple[str, ...] = ()
+    gradient: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    @property
+    def code(self) -> str:
+        """The text of the line, or nothing if its file cannot be read."""
+        import linecache
+
+        return linecache.getline(self.file, self.line).strip()
+
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_SCOPE: ContextVar[tuple[str, ...]] = ContextVar("scope", default=())
+_INHERITED: ContextVar[Origin | None] = ContextVar("inherited", default=None)
+
+
+def current_origin() -> Origin:
+    """The origin of a node made now: an inherited one, or the nearest line outside gorgo."""
+    if inherited := _INHERITED.get():
+        return inherited
+    frame: FrameType = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return Origin(frame.f_code.co_filename, frame.f_lineno, _SCOPE.get())
+
+
+class Inheriting:
+    """Within this block, new nodes take the given origin, as a pass's replacements should."""
+
+    def __init__(self, origin: Origin) -> None:
+        self._origin = origin
+
+    def __enter__(self) -> None:
+        self._token = _INHERITED.set(self._origin)
+
+    def __exit__(self, *_: object) -> None:
+        _INHERITED.reset(self._token)
+
+
+@contextmanager
+def scope(name: str) -> Iterator[None]:
+    """Group the nodes made within, so that `draw` puts them in a box. Scopes nest."""
+    if not isinstance(name, str):
+        raise ArgumentError(f"scope: the name must be a string, not {type(name).__name__}.")
+    token = _SCOPE.set((*_SCOPE.get(), name))
+    try:
+        yield
+    finally:
+        _SCOPE.reset(token)

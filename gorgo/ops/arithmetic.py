@@ -1,0 +1,406 @@
+"""Arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from gorgo.errors import ArgumentError, RangeError
+from gorgo.graph.dtypes import Array, DType
+from gorgo.graph.leaves import Constant
+from gorgo.graph.node import Node
+from gorgo.ops.elementwise import Elementwise, Flat, Where, masked, ufunc_dtypes
+from gorgo.ops.operands import as_integer, as_node
+
+if TYPE_CHECKING:
+    from gorgo.ops.operands import Operand, Promotable
+
+__all__ = [
+    "Add",
+    "add",
+    "Sub",
+    "subtract",
+    "Mul",
+    "multiply",
+    "Div",
+    "divide",
+    "true_divide",
+    "DivNoNan",
+    "div_no_nan",
+    "Neg",
+    "negative",
+    "Pow",
+    "power",
+    "pow",
+    "FloorDiv",
+    "floor_divide",
+    "Remainder",
+    "remainder",
+    "mod",
+    "Fmod",
+    "fmod",
+    "SquaredDifference",
+    "squared_difference",
+    "Abs",
+    "abs",
+    "absolute",
+    "Sign",
+    "sign",
+    "Sqrt",
+    "sqrt",
+    "Hypot",
+    "hypot",
+    "Floor",
+    "floor",
+    "Ceil",
+    "ceil",
+    "Trunc",
+    "trunc",
+    "Round",
+    "rint",
+    "Maximum",
+    "maximum",
+    "Minimum",
+    "minimum",
+    "positive",
+    "square",
+    "reciprocal",
+    "round",
+    "clip",
+]
+
+
+class Add(Elementwise):
+    """a + b."""
+
+    numpy = np.add
+    c = {"iufc": "{0} + {1}", "b": "{0} | {1}"}
+
+    def vjp(self, grad: Node) -> tuple[Node, Node]:
+        return grad, grad
+
+
+class Sub(Elementwise):
+    """a - b."""
+
+    numpy = np.subtract
+    c = "{0} - {1}"
+
+    def vjp(self, grad: Node) -> tuple[Node, Node]:
+        return grad, -grad
+
+
+class Mul(Elementwise):
+    """a * b."""
+
+    numpy = np.multiply
+    c = {"iuf": "{0} * {1}", "b": "{0} & {1}", "c": "mul({0}, {1})"}
+
+    def vjp(self, grad: Node) -> tuple[Node, Node]:
+        a, b = self.inputs
+        return grad * b, grad * a
+
+
+class Div(Elementwise):
+    """a / b."""
+
+    numpy = np.divide
+    c = {"f": "{0} / {1}", "c": "div({0}, {1})"}
+    cost = 8
+
+    def vjp(self, grad: Node) -> tuple[Node, Node]:
+        share = grad / self.inputs[1]
+        return share, -(share * self)
+
+
+class DivNoNan(Elementwise):
+    """a / b, and 0 where b is 0."""
+
+    c = "div_no_nan({0}, {1})"
+    cost = 8
+
+    @staticmethod
+    def numpy(a: Array, b: Array) -> Array:
+        return np.where(b == 0, 0, a / b)
+
+    @classmethod
+    def dtypes(cls, kinds: Sequence[Promotable]) -> Sequence[DType]:
+        return ufunc_dtypes(np.divide, kinds)
+
+    def vjp(self, grad: Node) -> tuple[Node, Node]:
+        b = self.inputs[1]
+        share = DivNoNan(grad, b)
+        return masked(b != 0, share), masked(b != 0, -(share * self))
+
+
+class Neg(Elementwise):
+    """-x."""
+
+    numpy = np.negative
+    c = "-{0}"
+
+    def vjp(self, grad: Node) -> tuple[Node]:
+        return (-grad,)
+
+
+class Pow(Elementwise):
+    """a ** b. An integer to a negative power is refused if the power is a constant, else truncated."""
+
+    c = "pow({0}, {1})"
+    cost = 60
+
+    def __init__(self, *operands: Operand) -> None:
+        super().__init__(*operands)
+        power = self.second
+        if self.dtype.kind == "i" and isinstance(power, Constant) and np.any(power.value < 0):
+            raise RangeError("Pow: an integer cannot take a negative power. Make the base a float.")
+
+    @staticmethod
+    def numpy(a: Array, b: Array) -> Array:
+        if a.dtype.kind != "i":
+            # NumPy turns one broadcast power of 0.5 into sqrt, which differs at -0 and -inf.
+            return np.power(a, np.array(b, ndmin=1)).reshape(np.shape(a))
+        return np.where(b < 0, np.where(abs(a) == 1, a ** (b & 1), 0), a ** np.maximum(b, 0))
+
+    @classmethod
+    def dtypes(cls, kinds: Sequence[Promotable]) -> Sequence[DType]:
+        return ufunc_dtypes(np.power, kinds)
+
+    def vjp(self, grad: Node) -> tuple[Node | None, Node]:
+        from gorgo.ops.exponential import Log
+
+        a, b = self.inputs
+        by_power = grad * (self * Log(Where(a == 0, 1, a)))
+        match self.second:
+            case Constant(0):
+                return None, by_power
+            case Constant(power) if power is not None:
+                return grad * (b * a ** (b - 1)), by_power
+        return grad * (b * a ** Where((a == 0) & (b == 0), 1, b - 1)), by_power
+
+
+class FloorDiv(Flat):
+    """a // b. For integers, dividing by 0 gives 0."""
+
+    numpy = np.floor_divide
+    c = "floor_divide({0}, {1})"
+    cost = 30
+
+
+class Remainder(Elementwise):
+    """a % b, with the sign of b. For integers, dividing by 0 gives 0."""
+
+    numpy = np.remainder
+    c = "remainder({0}, {1})"
+    cost = 30
+
+    def vjp(self, grad: Node) -> tuple[Node, Node]:
+        return grad, -grad * FloorDiv(*self.inputs)
+
+
+class Fmod(Elementwise):
+    """The remainder of a / b, with the sign of a."""
+
+    numpy = np.fmod
+    c = "fmod({0}, {1})"
+    cost = 30
+
+    def vjp(self, grad: Node) -> tuple[Node, Node]:
+        a, b = self.inputs
+        return grad, -grad * Round((a - self) / b)
+
+
+class SquaredDifference(Elementwise):
+    """(a - b) ** 2."""
+
+    c = {"iuf": "({0} - {1}) * ({0} - {1})", "c": "mul({0} - {1}, {0} - {1})"}
+    cost = 2
+
+    @staticmethod
+    def numpy(a: Array, b: Array) -> Array:
+        return (a - b) * (a - b)
+
+    @classmethod
+    def dtypes(cls, kinds: Sequence[Promotable]) -> Sequence[DType]:
+        return ufunc_dtypes(np.subtract, kinds)
+
+    def vjp(self, grad: Node) -> tuple[Node, Node]:
+        share = grad * (2 * Sub(*self.inputs))
+        return share, -share
+
+
+class Abs(Elementwise):
+    """|x|. Its gradient at 0 is 0."""
+
+    numpy = np.absolute
+    c = {"ifc": "abs({0})", "bu": "{0}"}
+    holomorphic = False
+
+    def vjp(self, grad: Node) -> tuple[Node]:
+        return (grad * Sign(self.inputs[0]),)
+
+
+class Sign(Elementwise):
+    """x / |x|, and 0 at 0."""
+
+    numpy = np.sign
+    c = "sign({0})"
+    cost = 3
+    holomorphic = False
+
+    def vjp(self, grad: Node) -> tuple[Node | None]:
+        if self.dtype.kind != "c":
+            return (None,)
+        return (DivNoNan(grad - self * (grad * self.conj()).real, Abs(self.inputs[0])),)
+
+
+class Sqrt(Elementwise):
+    """The square root."""
+
+    numpy = np.sqrt
+    c = "sqrt({0})"
+    cost = 10
+
+    def vjp(self, grad: Node) -> tuple[Node]:
+        return (grad / (2 * self),)
+
+
+class Hypot(Elementwise):
+    """sqrt(a**2 + b**2), without overflow. Its gradient at (0, 0) is 0."""
+
+    numpy = np.hypot
+    c = "hypot({0}, {1})"
+    cost = 40
+
+    def vjp(self, grad: Node) -> list[Node]:
+        return [grad * DivNoNan(x, self) for x in self.inputs]
+
+
+class Floor(Flat):
+    """The largest whole number that is not above x."""
+
+    numpy = np.floor
+    c = {"f": "floor({0})", "biu": "{0}"}
+
+
+class Ceil(Flat):
+    """The smallest whole number that is not below x."""
+
+    numpy = np.ceil
+    c = {"f": "ceil({0})", "biu": "{0}"}
+
+
+class Trunc(Flat):
+    """x without its fraction."""
+
+    numpy = np.trunc
+    c = {"f": "trunc({0})", "biu": "{0}"}
+
+
+class Round(Flat):
+    """The nearest whole number; halves go to the even one."""
+
+    numpy = np.rint
+    c = "rint({0})"
+
+
+class Maximum(Elementwise):
+    """The larger of a and b, or NaN if either is. A tie shares the gradient equally."""
+
+    numpy = np.maximum
+    c = {"iuf": "maximum({0}, {1})", "b": "{0} | {1}"}
+
+    def vjp(self, grad: Node) -> tuple[Node, Node]:
+        a, b = self.inputs
+        share = Where(a == b, 0.5 * grad, grad)
+        return masked(~(a < b), share), masked(~(b < a), share)
+
+
+class Minimum(Elementwise):
+    """The smaller of a and b, or NaN if either is. A tie shares the gradient equally."""
+
+    numpy = np.minimum
+    c = {"iuf": "minimum({0}, {1})", "b": "{0} & {1}"}
+
+    def vjp(self, grad: Node) -> tuple[Node, Node]:
+        a, b = self.inputs
+        share = Where(a == b, 0.5 * grad, grad)
+        return masked(~(a > b), share), masked(~(b > a), share)
+
+
+def positive(x: Operand) -> Node:
+    """+x."""
+    return as_node(x)
+
+
+def square(x: Operand) -> Node:
+    """x * x."""
+    x = as_node(x)
+    x = x.astype("int8") if x.dtype.kind == "b" else x
+    return x * x
+
+
+def reciprocal(x: Operand) -> Node:
+    """1 / x. As in NumPy, integers stay integers."""
+    x = as_node(x)
+    if x.dtype.kind in "fc":
+        return 1 / x
+    x = x.astype("int8") if x.dtype.kind == "b" else x
+    return Where(Abs(x) == 1, x, 0)
+
+
+def round(x: Operand, decimals: int = 0) -> Node:
+    """x rounded to a number of decimal places; halves go to the even digit."""
+    x, places = as_node(x), as_integer("round", "decimals", decimals)
+    if x.dtype.kind in "iu":
+        return x if places >= 0 else round(x.astype("float64"), places).astype(x.dtype)
+    if places == 0:
+        return Round(x)
+    scale = 10.0 ** abs(places)
+    return Round(x * scale) / scale if places > 0 else Round(x / scale) * scale
+
+
+def clip(
+    x: Operand,
+    a_min: Operand | None = None,
+    a_max: Operand | None = None,
+    *,
+    min: Operand | None = None,
+    max: Operand | None = None,
+) -> Node:
+    """x limited to a range. Either end may be None."""
+    if (a_min is not None and min is not None) or (a_max is not None and max is not None):
+        raise ArgumentError("clip: an end of the range is given twice.")
+    x = as_node(x)
+    low, high = (min if a_min is None else a_min), (max if a_max is None else a_max)
+    if x.dtype.kind in "iu":  # a limit that no element can pass need not fit the dtype
+        limits = np.iinfo(x.dtype)
+        low = None if type(low) is int and low <= limits.min else low
+        high = None if type(high) is int and high >= limits.max else high
+    x = x if low is None else Maximum(x, low)
+    return x if high is None else Minimum(x, high)
+
+
+add = Add
+subtract = Sub
+multiply = Mul
+divide = true_divide = Div
+div_no_nan = DivNoNan
+negative = Neg
+power = pow = Pow
+floor_divide = FloorDiv
+remainder = mod = Remainder
+fmod = Fmod
+squared_difference = SquaredDifference
+abs = absolute = Abs
+sign = Sign
+sqrt = Sqrt
+hypot = Hypot
+floor = Floor
+ceil = Ceil
+trunc = Trunc
+rint = Round
+maximum = Maximum
+minimum = Minimum

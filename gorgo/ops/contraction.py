@@ -1,0 +1,132 @@
+"""Matrix products, and the general contraction that they and convolutions reduce to."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from gorgo.errors import ShapeError
+from gorgo.graph.dims import Size
+from gorgo.graph.dtypes import Array
+from gorgo.graph.node import Node, Type
+from gorgo.ops.operands import as_node, common_shape, common_size, promoted
+from gorgo.ops.views import filled, reshaped, stretched
+
+if TYPE_CHECKING:
+    from gorgo.ops.operands import Operand
+
+Labels = tuple[int, ...]
+SUM_BLOCK = 4096  # NumPy's product is summed in blocks of this length, as BLAS may not do so
+
+__all__ = ["MatMul", "matmul"]
+
+
+class Contract(Node):
+    """The products of two operands' elements, summed over the axes that the result lacks.
+
+    `labels` numbers the axes of `a`, of `b` and of the result, as `einsum` does with letters.
+    Each label occurs in at least two of the three, and at most once in each.
+    """
+
+    labels: tuple[Labels, Labels, Labels]
+
+    def __init__(self, a: Node, b: Node, labels: tuple[Labels, Labels, Labels]) -> None:
+        # Numbered by first appearance, so that equal contractions have equal attrs.
+        number = {label: i for i, label in enumerate(dict.fromkeys((*labels[0], *labels[1])))}
+        left, right, out = (tuple(number[label] for label in part) for part in labels)
+        sizes = dict(zip(left + right, a.shape + b.shape, strict=True))
+        type_ = Type(tuple(sizes[label] for label in out), a.dtype)
+        super().__init__([a, b], type_, labels=(left, right, out))
+
+    @property
+    def sizes(self) -> dict[int, Size]:
+        """The length of the axes with each label."""
+        a, b = self.inputs
+        return dict(zip(self.labels[0] + self.labels[1], a.shape + b.shape, strict=True))
+
+    @staticmethod
+    def numpy(a: Array, b: Array, labels: tuple[Labels, Labels, Labels]) -> Array:
+        left, right, _ = labels
+        batch, rows, columns, summed = roles(labels)
+        sizes = dict(zip(left + right, a.shape + b.shape, strict=True))
+
+        def matrices(x: Array, own: Labels, *groups: Labels) -> Array:
+            moved = x.transpose([own.index(label) for group in groups for label in group])
+            return moved.reshape([math.prod(sizes[label] for label in group) for group in groups])
+
+        a, b = matrices(a, left, batch, rows, summed), matrices(b, right, batch, summed, columns)
+        out = a[..., :SUM_BLOCK] @ b[:, :SUM_BLOCK]
+        if a.shape[-1] > SUM_BLOCK and a.dtype.kind in "fc":
+            out = out.astype(np.promote_types(a.dtype, "float64"))
+        for start in range(SUM_BLOCK, a.shape[-1], SUM_BLOCK):
+            out += a[..., start : start + SUM_BLOCK] @ b[:, start : start + SUM_BLOCK]
+        order = batch + rows + columns
+        out = out.astype(a.dtype, copy=False).reshape([sizes[label] for label in order])
+        return np.transpose(out, [order.index(label) for label in labels[2]])
+
+    def vjp(self, grad: Node) -> tuple[Node, Node]:
+        (a, b), (left, right, out) = self.inputs, self.labels
+        return (
+            Contract(grad, b.conj(), (out, right, left)),
+            Contract(a.conj(), grad, (left, out, right)),
+        )
+
+    def batched(self, *inputs: Node) -> Node:
+        left, right, out = ((-1, *part) for part in self.labels)
+        return Contract(inputs[0], inputs[1], (left, right, out))
+
+
+def roles(labels: tuple[Labels, Labels, Labels]) -> tuple[Labels, Labels, Labels, Labels]:
+    """A contraction's labels as a batched matrix product has them: batch, rows, columns, summed."""
+    left, right, out = labels
+    return (
+        tuple(label for label in out if label in left and label in right),
+        tuple(label for label in out if label not in right),
+        tuple(label for label in out if label not in left),
+        tuple(label for label in left if label not in out),
+    )
+
+
+class MatMul(Contract):
+    """a @ b, with NumPy's rules for vectors and for batches of matrices."""
+
+    def __init__(self, a: Operand, b: Operand) -> None:
+        given = a, b = as_node(a), as_node(b)
+        if not a.ndim or not b.ndim:
+            raise ShapeError(f"MatMul: {a.shape} @ {b.shape} has a scalar. Use * to scale.")
+        a, b = promoted([a, b])
+        summed = max(b.ndim - 2, 0)
+        if (depth := common_size(a.shape[-1], b.shape[summed])) is None:
+            raise ShapeError(
+                f"MatMul: cannot multiply {given[0].name} {a.shape} by {given[1].name} {b.shape}: "
+                f"the inner sizes {a.shape[-1]} and {b.shape[summed]} differ. Is one transposed?"
+            )
+        try:
+            batch = common_shape("", [filled(Type(x.shape[:-2], x.dtype), 0) for x in (a, b)])
+        except ShapeError:
+            raise ShapeError(
+                f"MatMul: cannot broadcast the batch axes of {given[0].name} {a.shape} and "
+                f"{given[1].name} {b.shape}."
+            ) from None
+        a = reshaped(a, (*a.shape[:-1], depth))
+        b = reshaped(b, (*b.shape[:summed], depth, *b.shape[summed + 1 :]))
+        shared = tuple(range(len(batch)))
+        row, inner, column = -3, -2, -1
+        starts = [len(batch) - len(x.shape[:-2]) for x in (a, b)]
+        left = shared[starts[0] :] + (row, inner)[-a.ndim :]
+        right = shared[starts[1] :] + (inner, column)[: b.ndim]
+        out = shared + (row,) * (a.ndim > 1) + (column,) * (b.ndim > 1)
+        a, b = (
+            stretched(x, batch[at:] + x.shape[-2:]) for x, at in zip((a, b), starts, strict=True)
+        )
+        super().__init__(a, b, (left, right, out))
+        self.__dict__["attrs"] = {}  # the labels follow from the inputs
+
+    def evaluate(self, arrays: Sequence[Array], sizes: Mapping[str, int]) -> Array:
+        return self.numpy(arrays[0], arrays[1], self.labels)
+
+
+matmul = MatMul

@@ -1,0 +1,138 @@
+"""Running sums and products."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from gorgo.graph.dims import size_max, size_min
+from gorgo.graph.dtypes import Array, DType, as_dtype
+from gorgo.graph.node import Node
+from gorgo.ops.elementwise import astype
+from gorgo.ops.operands import as_node, one_axis, with_dtype
+from gorgo.ops.placing import Place
+from gorgo.ops.views import Region, Slice
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+    from gorgo.ops.operands import Operand
+
+__all__ = ["Cumsum", "Cumprod", "cumsum", "cumprod"]
+
+
+def summing_dtype(dtype: DType) -> DType:
+    """The dtype in which NumPy sums and multiplies along an axis."""
+    return dtype if dtype.kind in "fc" else as_dtype("uint64" if dtype.kind == "u" else "int64")
+
+
+def shifted(x: Node, axis: int, fill: float) -> Node:
+    """`x` moved one place along `axis`: `fill` comes in, and the last element drops out."""
+    axis %= x.ndim
+    length = x.shape[axis]
+    shape = (*x.shape[:axis], size_max(length - 1, 0), *x.shape[axis + 1 :])
+    region = Region.box([size_min(length, 1) if i == axis else 0 for i in range(x.ndim)])
+    head = Slice(x, shape, *Region.box([0] * x.ndim))
+    return Place(head, shape=x.shape, regions=[region], fill=fill)
+
+
+def _reversed(x: Node, axis: int) -> Node:
+    return x[(slice(None),) * axis + (slice(None, None, -1),)]
+
+
+class Running(Node):
+    """An op that carries a value along one axis."""
+
+    axis: int
+    step: ClassVar[str]  # C for the next value, from the last one and the inputs' next elements
+    start: ClassVar[int] = 0
+
+    def __init__(self, *inputs: Node, axis: int) -> None:
+        axis = one_axis(type(self).__name__, axis, inputs[0].ndim)
+        super().__init__(inputs, inputs[0].type, axis=axis)
+
+    def batched(self, *inputs: Node) -> Node:
+        return type(self)(*inputs, axis=self.axis + 1)
+
+
+def _wide(dtype: DType) -> DType:
+    """Running values are carried in double precision, as they cannot be summed pairwise."""
+    return np.promote_types(dtype, "float64") if dtype.kind in "fc" else dtype
+
+
+class Cumsum(Running):
+    """The running sum along an axis."""
+
+    step = "last + {0}"
+
+    def __init__(self, x: Operand, axis: int) -> None:
+        x = as_node(x)
+        super().__init__(with_dtype(x, summing_dtype(x.dtype)), axis=axis)
+
+    @staticmethod
+    def numpy(x: Array, axis: int) -> Array:
+        return np.cumsum(x, axis, _wide(x.dtype)).astype(x.dtype)
+
+    def vjp(self, grad: Node) -> tuple[Node]:
+        return (_reversed(Cumsum(_reversed(grad, self.axis), self.axis), self.axis),)
+
+
+class Cumprod(Running):
+    """The running product along an axis. Its gradient is right at zeros too."""
+
+    step = "last * {0}"
+    start = 1
+
+    def __init__(self, x: Operand, axis: int) -> None:
+        x = as_node(x)
+        super().__init__(with_dtype(x, summing_dtype(x.dtype)), axis=axis)
+
+    @staticmethod
+    def numpy(x: Array, axis: int) -> Array:
+        return np.cumprod(x, axis, _wide(x.dtype)).astype(x.dtype)
+
+    def vjp(self, grad: Node) -> tuple[Node]:
+        total = _sent_back(self.inputs[0], grad, self.axis)
+        return (total * shifted(self, self.axis, 1).conj(),)
+
+
+class Recurrence(Running):
+    """y[t] = a[t] * y[t - 1] + b[t], from 0. Derivatives of running products have this form."""
+
+    step = "{0} * last + {1}"
+
+    @staticmethod
+    def numpy(a: Array, b: Array, axis: int) -> Array:
+        out = np.empty(b.shape, b.dtype)
+        last: Any = np.zeros((), _wide(b.dtype))
+        for t in range(b.shape[axis]):
+            at = (slice(None),) * axis + (t,)
+            out[at] = last = a[at] * last + b[at]
+        return out
+
+    def vjp(self, grad: Node) -> tuple[Node, Node]:
+        total = _sent_back(self.inputs[0], grad, self.axis)
+        return total * shifted(self, self.axis, 0).conj(), total
+
+
+def _sent_back(factors: Node, grad: Node, axis: int) -> Node:
+    """The whole gradient of each running value: its own, plus the next one's times its factor."""
+    later = shifted(_reversed(factors.conj(), axis), axis, 0)
+    return _reversed(Recurrence(later, _reversed(grad, axis), axis=axis), axis)
+
+
+def _run(op: type[Cumsum | Cumprod], x: Operand, axis: int | None, dtype: DTypeLike | None) -> Node:
+    x = as_node(x) if dtype is None else astype(x, dtype)
+    out = op(x.ravel(), 0) if axis is None else op(x, axis)
+    return out if dtype is None else out.astype(dtype)
+
+
+def cumsum(x: Operand, axis: int | None = None, dtype: DTypeLike | None = None) -> Node:
+    """The running sum along an axis; by default, through all the elements."""
+    return _run(Cumsum, x, axis, dtype)
+
+
+def cumprod(x: Operand, axis: int | None = None, dtype: DTypeLike | None = None) -> Node:
+    """The running product along an axis; by default, through all the elements."""
+    return _run(Cumprod, x, axis, dtype)

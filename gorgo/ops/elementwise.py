@@ -1,0 +1,191 @@
+"""The base of the elementwise ops, and those that move or choose values without arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from gorgo.errors import ArgumentError, DTypeError
+from gorgo.graph.dtypes import BOOL, Array, DType, as_dtype, inexact, widened
+from gorgo.graph.node import Node, Type
+from gorgo.ops.operands import (
+    as_node,
+    common_shape,
+    node_or_number,
+    promotable,
+    promote,
+    with_dtype,
+)
+from gorgo.ops.views import stretched
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+    from gorgo.ops.operands import Operand, Promotable
+
+__all__ = ["Elementwise", "Cast", "StopGradient", "stop_gradient", "Where", "where", "astype"]
+
+
+class Elementwise(Node):
+    """An op applied to each element. Its operands are promoted and broadcast first.
+
+    A subclass gives:
+
+    - `numpy`: the function. A ufunc also supplies the number of operands and the dtype rule.
+    - `c`: a C expression in `{0}`, `{1}`, ..., written for any dtype, such as `"log1p({0})"`; or a
+      dict from dtype kinds (`"biufc"`) to expressions, in which case other kinds are refused.
+      With no expression, native code calls back into NumPy.
+    - `vjp`: the gradient as for real numbers. For complex ones it is conjugated as needed, unless
+      `holomorphic` is false, in which case `vjp` must point uphill itself.
+    """
+
+    c: ClassVar[str | Mapping[str, str] | None] = None
+    cost: ClassVar[int] = 1  # in additions, roughly; only cheap ops are ever computed twice
+    holomorphic: ClassVar[bool] = True
+
+    def __init__(self, *operands: Operand, **attrs: Any) -> None:
+        op = type(self).__name__
+        arity = self.arity()
+        if len(operands) != arity and not (arity is None and operands):
+            raise ArgumentError(f"{op} takes {arity} operand(s), but was given {len(operands)}.")
+        if attrs and type(self).__init__ is Elementwise.__init__:
+            raise ArgumentError(f"{op} has no argument named {', '.join(attrs)}.")
+        values = [node_or_number(operand) for operand in operands]
+        kinds = [promotable(value) for value in values]
+        try:
+            *dtypes, result = self.dtypes(kinds)
+            if isinstance(self.c, Mapping) and dtypes[-1].kind not in "".join(self.c):
+                raise TypeError
+        except TypeError:
+            found = " and ".join(getattr(kind, "__name__", str(kind)) for kind in kinds)
+            raise DTypeError(
+                f"{op} is not defined for {found}. Convert with .astype(...)."
+            ) from None
+        nodes = list(map(with_dtype, values, dtypes))
+        shape = common_shape(op, nodes)
+        super().__init__([stretched(x, shape) for x in nodes], Type(shape, result), **attrs)
+        if all(isinstance(k, type) for k in kinds) and any(isinstance(v, Node) for v in values):
+            self.__dict__["weak"] = True  # arithmetic on dimensions, such as 1 / n
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if callable(function := cls.__dict__.get("numpy")):
+            cls.numpy = function if isinstance(function, staticmethod) else staticmethod(function)
+
+    @classmethod
+    def arity(cls) -> int | None:
+        """The number of operands, if it is known."""
+        code = getattr(cls.numpy, "__code__", None)
+        return getattr(cls.numpy, "nin", None) or (code and code.co_argcount) or None
+
+    @classmethod
+    def dtypes(cls, kinds: Sequence[Promotable]) -> Sequence[DType]:
+        """The dtype that each operand is cast to, and then the result's."""
+        if not isinstance(cls.numpy, np.ufunc):
+            return [inexact(promote(kinds))] * (len(kinds) + 1)
+        return ufunc_dtypes(cls.numpy, kinds)
+
+    def expression(self) -> str | None:
+        """The C expression for this node's dtype."""
+        if not isinstance(self.c, Mapping):
+            return self.c
+        return next(text for kinds, text in self.c.items() if self.inputs[-1].dtype.kind in kinds)
+
+    def batched(self, *inputs: Node) -> Node:
+        return type(self)(*inputs, **self.attrs)
+
+
+def ufunc_dtypes(ufunc: np.ufunc, kinds: Sequence[Promotable]) -> list[DType]:
+    """NumPy's choice of operand and result dtypes for a ufunc."""
+    given: list[Any] = list(kinds)
+    if all(isinstance(kind, type) for kind in given):
+        given = [np.dtype(kind) for kind in given]
+    return [widened(dtype) for dtype in ufunc.resolve_dtypes((*given, None))]
+
+
+class Flat(Elementwise):
+    """An op whose slope is zero wherever it has one."""
+
+    def vjp(self, grad: Node) -> list[None]:
+        return [None] * len(self.inputs)
+
+
+class Cast(Elementwise):
+    """`x` as another dtype. A complex number loses its imaginary part on becoming real."""
+
+    c = "{0}"  # the renderer converts each result to its node's dtype
+
+    def __init__(self, x: Operand, dtype: DTypeLike) -> None:
+        x, dtype = as_node(x), as_dtype(dtype)
+        if x.dtype.kind == "c" and dtype.kind not in "cb":
+            x = x.real
+        Node.__init__(self, [x], Type(x.shape, dtype), dtype=dtype)
+
+    @staticmethod
+    def numpy(x: Array, dtype: DType) -> Array:
+        return np.asarray(x).astype(dtype)
+
+    def vjp(self, grad: Node) -> tuple[Node]:
+        return (grad.astype(self.inputs[0].dtype),)
+
+
+class StopGradient(Flat):
+    """`x`, treated as a constant by differentiation."""
+
+    c = "{0}"
+    cost = 0
+
+    @staticmethod
+    def numpy(x: Array) -> Array:
+        return x
+
+    @classmethod
+    def dtypes(cls, kinds: Sequence[Promotable]) -> Sequence[DType]:
+        return [promote(kinds)] * 2
+
+
+class Where(Elementwise):
+    """`a` where `condition` holds, else `b`. The other side adds exactly 0 to a gradient."""
+
+    c = "select({0}, {1}, {2})"
+
+    @staticmethod
+    def numpy(condition: Array, a: Array, b: Array) -> Array:
+        return np.where(condition, a, b)
+
+    @classmethod
+    def dtypes(cls, kinds: Sequence[Promotable]) -> Sequence[DType]:
+        return [BOOL, *[promote(kinds[1:])] * 3]
+
+    def vjp(self, grad: Node) -> tuple[None, Node, Node]:
+        condition = self.inputs[0]
+        return None, masked(condition, grad), masked(~condition, grad)
+
+
+class Masked(Where):
+    """A gradient that is exactly 0 where the condition fails, whatever it is multiplied by next.
+
+    Differentiation unwraps it and carries the condition along, so it never stays in a graph.
+    """
+
+
+def masked(condition: Node, grad: Node) -> Node:
+    """What a `vjp` returns for an operand that counts only where `condition` holds."""
+    return Masked(condition, grad, 0)
+
+
+def where(condition: Operand, x: Operand, y: Operand) -> Node:
+    """`x` where `condition` holds, else `y`."""
+    return Where(condition, x, y)
+
+
+def astype(x: Operand, dtype: DTypeLike) -> Node:
+    """`x` as another dtype."""
+    if not isinstance(x, Node):
+        return with_dtype(x, as_dtype(dtype))
+    return x if x.dtype == as_dtype(dtype) and not x.weak else Cast(x, dtype)
+
+
+stop_gradient = StopGradient

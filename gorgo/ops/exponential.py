@@ -1,0 +1,171 @@
+"""Exponentials and logarithms."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from gorgo.graph.dtypes import Array
+from gorgo.graph.node import Node
+from gorgo.ops.elementwise import Elementwise, Where, masked
+
+__all__ = [
+    "Exp",
+    "exp",
+    "Exp2",
+    "exp2",
+    "Expm1",
+    "expm1",
+    "Log",
+    "log",
+    "Log2",
+    "log2",
+    "Log10",
+    "log10",
+    "Log1p",
+    "log1p",
+    "Sigmoid",
+    "sigmoid",
+    "LogAddExp",
+    "logaddexp",
+]
+
+
+class Exp(Elementwise):
+    """e ** x."""
+
+    numpy = np.exp
+    c = "exp({0})"
+    cost = 16
+
+    def vjp(self, grad: Node) -> tuple[Node]:
+        return (grad * self,)
+
+
+class Exp2(Elementwise):
+    """2 ** x."""
+
+    numpy = np.exp2
+    c = "exp2({0})"
+    cost = 16
+
+    def vjp(self, grad: Node) -> tuple[Node]:
+        return (grad * (self * math.log(2)),)
+
+
+class Expm1(Elementwise):
+    """exp(x) - 1, accurate when x is close to zero."""
+
+    numpy = np.expm1
+    c = "expm1({0})"
+    cost = 20
+
+    def vjp(self, grad: Node) -> tuple[Node]:
+        (x,) = self.inputs
+        return (grad * Exp(x),)
+
+
+class Log(Elementwise):
+    """The natural logarithm."""
+
+    numpy = np.log
+    c = "log({0})"
+    cost = 24
+
+    def vjp(self, grad: Node) -> tuple[Node]:
+        (x,) = self.inputs
+        return (grad / x,)
+
+
+class Log2(Elementwise):
+    """The logarithm to base 2."""
+
+    numpy = np.log2
+    c = "log2({0})"
+    cost = 24
+
+    def vjp(self, grad: Node) -> tuple[Node]:
+        (x,) = self.inputs
+        return (grad / (x * math.log(2)),)
+
+
+class Log10(Elementwise):
+    """The logarithm to base 10."""
+
+    numpy = np.log10
+    c = "log10({0})"
+    cost = 24
+
+    def vjp(self, grad: Node) -> tuple[Node]:
+        (x,) = self.inputs
+        return (grad / (x * math.log(10)),)
+
+
+class Log1p(Elementwise):
+    """log(1 + x), accurate when x is close to zero."""
+
+    numpy = np.log1p
+    c = "log1p({0})"
+    cost = 30
+
+    def vjp(self, grad: Node) -> tuple[Node]:
+        (x,) = self.inputs
+        return (grad / (1 + x),)
+
+
+class Sigmoid(Elementwise):
+    """1 / (1 + exp(-x)), without overflow."""
+
+    c = "sigmoid({0})"
+    cost = 26
+
+    @staticmethod
+    def numpy(x: Array) -> Array:
+        negative = np.real(x) < 0
+        small = np.exp(np.where(negative, x, -x))
+        return np.where(negative, small, 1) / (1 + small)
+
+    def vjp(self, grad: Node) -> tuple[Node]:
+        # 1 - sigmoid(x) would cancel to 0 for large x, long before the slope does.
+        return (grad * (self * Sigmoid(-self.inputs[0])),)
+
+
+class Softplus(Elementwise):
+    """log(1 + exp(x)), without overflow."""
+
+    c = {"f": "softplus({0})"}
+    cost = 46
+
+    @staticmethod
+    def numpy(x: Array) -> Array:
+        return np.logaddexp(x, 0)
+
+    def vjp(self, grad: Node) -> tuple[Node]:
+        return (grad * Sigmoid(self.inputs[0]),)
+
+
+class LogAddExp(Elementwise):
+    """log(exp(a) + exp(b)), without overflow. At (-inf, -inf) its gradient is 0."""
+
+    numpy = np.logaddexp
+    c = "logaddexp({0}, {1})"
+    cost = 50
+
+    def vjp(self, grad: Node) -> tuple[Node, Node]:
+        a, b = self.inputs
+        gap = Where((a == b) & (abs(a) == math.inf), 0, a - b)
+        return masked(a != -math.inf, grad * Sigmoid(gap)), masked(
+            b != -math.inf, grad * Sigmoid(-gap)
+        )
+
+
+exp = Exp
+exp2 = Exp2
+expm1 = Expm1
+log = Log
+log2 = Log2
+log10 = Log10
+log1p = Log1p
+sigmoid = Sigmoid
+logaddexp = LogAddExp

@@ -1,0 +1,129 @@
+"""NumPy's functions that rearrange axes and join arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from gorgo.errors import AxisError, ShapeError
+from gorgo.graph.node import Node
+from gorgo.ops.operands import as_node, common_shape, many_axes, one_axis, promoted
+from gorgo.ops.placing import Concatenate
+from gorgo.ops.views import Transpose, reshaped, stretched, transposed
+
+if TYPE_CHECKING:
+    from gorgo.ops.operands import Axes, Operand
+
+__all__ = [
+    "ravel",
+    "swapaxes",
+    "matrix_transpose",
+    "moveaxis",
+    "squeeze",
+    "expand_dims",
+    "broadcast_arrays",
+    "concatenate",
+    "stack",
+    "vstack",
+    "hstack",
+    "column_stack",
+    "concat",
+]
+
+
+def ravel(x: Operand) -> Node:
+    """The elements in C order, along one axis."""
+    x = as_node(x)
+    return reshaped(x, (x.size,))
+
+
+def swapaxes(x: Operand, axis1: int, axis2: int) -> Node:
+    """`x` with two axes exchanged."""
+    x = as_node(x)
+    a, b = (one_axis("swapaxes", axis, x.ndim) for axis in (axis1, axis2))
+    return Transpose(x, [{a: b, b: a}.get(axis, axis) for axis in range(x.ndim)])
+
+
+def matrix_transpose(x: Operand) -> Node:
+    """`x` with its last two axes exchanged."""
+    return swapaxes(x, -1, -2)
+
+
+def moveaxis(x: Operand, source: Axes, destination: Axes) -> Node:
+    """`x` with some axes in new places, and the others in their old order."""
+    x = as_node(x)
+    old, new = (many_axes("moveaxis", axes, x.ndim) for axes in (source, destination))
+    if len(old) != len(new):
+        raise AxisError(f"moveaxis: {source} and {destination} differ in length.")
+    moved, others = dict(zip(new, old, strict=True)), (a for a in range(x.ndim) if a not in old)
+    return transposed(x, [moved[axis] if axis in moved else next(others) for axis in range(x.ndim)])
+
+
+def squeeze(x: Operand, axis: Axes = None) -> Node:
+    """`x` without some axes of length 1; by default, all of them. A named axis always stays."""
+    x = as_node(x)
+    axes = many_axes("squeeze", axis, x.ndim)
+    if axis is not None and any(x.shape[i] != 1 for i in axes):
+        raise ShapeError(f"squeeze: axis {axis} of {x.name} {x.shape} does not have length 1.")
+    return reshaped(x, [size for i, size in enumerate(x.shape) if size != 1 or i not in axes])
+
+
+def expand_dims(x: Operand, axis: int | tuple[int, ...] | list[int]) -> Node:
+    """`x` with new axes of length 1 at the given places."""
+    x = as_node(x)
+    ndim = x.ndim + (len(axis) if isinstance(axis, tuple | list) else 1)
+    axes, sizes = many_axes("expand_dims", axis, ndim), iter(x.shape)
+    return reshaped(x, [1 if i in axes else next(sizes) for i in range(ndim)])
+
+
+def broadcast_arrays(*arrays: Operand) -> tuple[Node, ...]:
+    """The arrays, all stretched to one shape."""
+    nodes = [as_node(array) for array in arrays]
+    shape = common_shape("broadcast_arrays", nodes) if nodes else ()
+    return tuple(stretched(node, shape) for node in nodes)
+
+
+def concatenate(arrays: Iterable[Operand], axis: int | None = 0) -> Node:
+    """The arrays, joined along an axis that they have; with `axis=None`, flattened first."""
+    if axis is None:
+        return Concatenate(*map(ravel, arrays))
+    return Concatenate(*arrays, axis=axis)
+
+
+def stack(arrays: Iterable[Operand], axis: int = 0) -> Node:
+    """Arrays of one shape, joined along a new axis."""
+    given = list(arrays)
+    if not given:
+        raise ShapeError("stack: there must be at least one array.")
+    nodes = promoted(given)
+    try:
+        return Concatenate(*(expand_dims(node, axis) for node in nodes), axis=axis)
+    except AxisError:
+        raise
+    except ShapeError:
+        shapes = ", ".join(dict.fromkeys(str(node.shape) for node in nodes))
+        raise ShapeError(f"stack: the arrays must have one shape, but have {shapes}.") from None
+
+
+def _at_least(ndim: int, x: Node) -> Node:
+    return reshaped(x, (1,) * (ndim - x.ndim) + x.shape)
+
+
+def vstack(arrays: Iterable[Operand]) -> Node:
+    """The arrays, one below another."""
+    return Concatenate(*(_at_least(2, x) for x in promoted(arrays)))
+
+
+def hstack(arrays: Iterable[Operand]) -> Node:
+    """The arrays, side by side."""
+    nodes = [_at_least(1, x) for x in promoted(arrays)]
+    return Concatenate(*nodes, axis=min(nodes[0].ndim - 1, 1))
+
+
+def column_stack(arrays: Iterable[Operand]) -> Node:
+    """Vectors and matrices, as the columns of one matrix."""
+    nodes = promoted(arrays)
+    return Concatenate(*(reshaped(x, (x.size, 1)) if x.ndim < 2 else x for x in nodes), axis=1)
+
+
+concat = concatenate

@@ -1,0 +1,262 @@
+"""Views: ops that only change which element an index means. Kernels never copy for them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from gorgo.errors import AxisError, IndexingError, ShapeError
+from gorgo.graph.dims import (
+    Shape,
+    ShapeLike,
+    Size,
+    as_shape,
+    as_sizes,
+    may_equal,
+    product,
+)
+from gorgo.graph.dtypes import Array
+from gorgo.graph.leaves import Constant
+from gorgo.graph.node import Node, Requirement, Type
+from gorgo.ops.operands import as_node, many_axes
+
+if TYPE_CHECKING:
+    from gorgo.ops.operands import Axes, Operand
+
+Move = tuple[int, int] | None  # (axis of the source, step along it), or None to stay in place
+
+__all__ = ["Reshape", "reshape", "Broadcast", "broadcast_to", "Transpose", "transpose"]
+
+
+class Region(NamedTuple):
+    """Elements of a source array: where they start, and how each of their own axes moves."""
+
+    starts: tuple[Size, ...]
+    moves: tuple[Move, ...]
+
+    @classmethod
+    def box(cls, starts: Sequence[Size]) -> Region:
+        """Adjacent elements, from a corner on."""
+        return cls(tuple(starts), tuple((axis, 1) for axis in range(len(starts))))
+
+    def of(self, array: Array, shape: Sequence[int]) -> Array:
+        """This region as a view of `array`."""
+        if 0 in shape:
+            return np.empty(shape, array.dtype)
+        corner = array[(*(slice(start, None) for start in self.starts), ...)]
+        strides = [array.strides[move[0]] * move[1] if move else 0 for move in self.moves]
+        if array.dtype == object:  # as_strided would lose track of who owns the objects
+            offsets = self.of(np.arange(array.size).reshape(array.shape), shape)
+            return array.ravel()[offsets.ravel()].reshape(shape)
+        return np.lib.stride_tricks.as_strided(corner, shape, strides)
+
+    def batched(self) -> Region:
+        moves = (move and (move[0] + 1, move[1]) for move in self.moves)
+        return Region((0, *self.starts), ((0, 1), *moves))
+
+    def overlaps(self, shape: Shape) -> bool:
+        """Whether two indices may mean one element, as with windows longer than their stride."""
+        reach: dict[int, Size] = {}
+        moving = [(move, size) for move, size in zip(self.moves, shape, strict=True) if size != 1]
+        for move, size in sorted(moving, key=lambda item: abs(item[0][1]) if item[0] else 0):
+            if move is None:
+                return True
+            axis, step = move
+            span = reach.get(axis, 0)
+            if not isinstance(span, int) or span >= abs(step):
+                return True
+            reach[axis] = span + abs(step) * (size - 1)
+        return False
+
+
+class Rearrangement(Node):
+    """An op whose result is made of its inputs' elements, moved about or summed.
+
+    Its gradient does not depend on the inputs' values.
+    """
+
+
+class View(Rearrangement):
+    """The elements of one input under other indices."""
+
+
+class Reshape(View):
+    """The same elements in C order, in another shape. One size may be -1."""
+
+    def __init__(self, x: Operand, shape: ShapeLike) -> None:
+        x, sizes = as_node(x), as_sizes(shape)
+        known = product(size for size in sizes if size != -1)
+        if sizes.count(-1) > 1 or (-1 in sizes and known == 0):
+            raise ShapeError(f"Reshape: the -1 in {sizes} could stand for any size.")
+        new = as_shape([x.size // known if size == -1 else size for size in sizes])
+        if isinstance(gap := product(new) - x.size, int) and gap:
+            raise ShapeError(
+                f"Reshape: {x.name} {x.shape} has {x.size} elements, which do not fill {sizes}."
+            )
+        super().__init__([x], Type(new, x.dtype), shape=new)
+
+    def requirements(self) -> Iterator[Requirement]:
+        (x,) = self.inputs
+        if (gap := self.size - x.size) != 0:
+            message = f"{x.name} {x.shape} does not fit the shape {self.shape}"
+            yield from (Requirement(margin, ShapeError, message) for margin in (gap, -gap))
+
+    @staticmethod
+    def numpy(x: Array, shape: tuple[int, ...]) -> Array:
+        return np.reshape(x, shape)
+
+    def vjp(self, grad: Node) -> tuple[Node]:
+        return (reshaped(grad, self.inputs[0].shape),)
+
+    def batched(self, *inputs: Node) -> Node:
+        return Reshape(inputs[0], (inputs[0].shape[0], *self.shape))
+
+
+class Strided(View):
+    """A view whose every axis steps evenly along at most one axis of its input."""
+
+    @property
+    def region(self) -> Region:
+        raise NotImplementedError
+
+
+class Broadcast(Strided):
+    """`x` repeated to fill `shape`, by NumPy's broadcasting rule."""
+
+    def __init__(self, x: Operand, shape: ShapeLike) -> None:
+        x, new = as_node(x), as_shape(shape)
+        ends = new[len(new) - x.ndim :]
+        if x.ndim > len(new) or not all(
+            old == 1 or may_equal(old, size) for old, size in zip(x.shape, ends, strict=True)
+        ):
+            raise ShapeError(
+                f"Broadcast: cannot stretch {x.name} {x.shape} to {new}. "
+                "Counting from the last axis, each size must match or be 1."
+            )
+        x = reshaped(x, [1 if old == 1 else size for old, size in zip(x.shape, ends, strict=True)])
+        super().__init__([x], Type(new, x.dtype), shape=new)
+
+    @property
+    def region(self) -> Region:
+        (x,) = self.inputs
+        kept = (None if size == 1 else (axis, 1) for axis, size in enumerate(x.shape))
+        return Region((0,) * x.ndim, (*[None] * (self.ndim - x.ndim), *kept))
+
+    def _matched(self) -> Node:
+        (x,) = self.inputs
+        return x._matched() if x.size == 1 else self
+
+    @staticmethod
+    def numpy(x: Array, shape: tuple[int, ...]) -> Array:
+        return np.broadcast_to(x, shape)
+
+    def vjp(self, grad: Node) -> tuple[Node]:
+        moves = self.region.moves
+        axes = [axis for axis, size in enumerate(self.shape) if not moves[axis] and size != 1]
+        return (reshaped(grad.sum(axes) if axes else grad, self.inputs[0].shape),)
+
+    def batched(self, *inputs: Node) -> Node:
+        batch, *shape = inputs[0].shape
+        x = reshaped(inputs[0], (batch, *[1] * (self.ndim - len(shape)), *shape))
+        return Broadcast(x, (batch, *self.shape))
+
+
+class Transpose(Strided):
+    """`x` with its axes permuted; by default, reversed."""
+
+    axes: tuple[int, ...]
+
+    def __init__(self, x: Operand, axes: Axes = None) -> None:
+        x = as_node(x)
+        order = many_axes("Transpose", range(x.ndim)[::-1] if axes is None else axes, x.ndim)
+        if len(order) != x.ndim:
+            raise AxisError(f"Transpose: {axes} must name each axis of {x.name} {x.shape} once.")
+        super().__init__([x], Type(tuple(x.shape[axis] for axis in order), x.dtype), axes=order)
+
+    @property
+    def region(self) -> Region:
+        return Region((0,) * self.ndim, tuple((axis, 1) for axis in self.axes))
+
+    numpy = staticmethod(np.transpose)
+
+    def vjp(self, grad: Node) -> tuple[Node]:
+        return (Transpose(grad, inverse_order(self.axes)),)
+
+    def batched(self, *inputs: Node) -> Node:
+        return Transpose(inputs[0], (0, *(axis + 1 for axis in self.axes)))
+
+
+class Slice(Strided):
+    """A region of `x`: a slice, or sliding windows. Whoever builds it keeps it within bounds."""
+
+    def __init__(
+        self,
+        x: Node,
+        shape: Shape,
+        starts: tuple[Size, ...],
+        moves: tuple[Move, ...],
+        needs: tuple[tuple[Size, str], ...] = (),
+    ) -> None:
+        type_ = Type(tuple(shape), x.dtype)
+        super().__init__([x], type_, shape=type_.shape, starts=starts, moves=moves, needs=needs)
+
+    def requirements(self) -> Iterator[Requirement]:
+        return (Requirement(margin, IndexingError, text) for margin, text in self.attrs["needs"])
+
+    @property
+    def region(self) -> Region:
+        return Region(self.attrs["starts"], self.attrs["moves"])
+
+    @staticmethod
+    def numpy(
+        x: Array,
+        shape: tuple[int, ...],
+        starts: tuple[int, ...],
+        moves: tuple[Move, ...],
+        needs: object,
+    ) -> Array:
+        return Region(starts, moves).of(x, shape)
+
+    def vjp(self, grad: Node) -> tuple[Node]:
+        from gorgo.ops.placing import Place
+
+        return (Place(grad, shape=self.inputs[0].shape, regions=[self.region]),)
+
+    def batched(self, *inputs: Node) -> Node:
+        (x,) = inputs
+        return Slice(x, (x.shape[0], *self.shape), *self.region.batched(), self.attrs["needs"])
+
+
+def inverse_order(order: Sequence[int]) -> tuple[int, ...]:
+    """The permutation that undoes `order`."""
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
+def reshaped(x: Node, shape: Iterable[Size]) -> Node:
+    """`Reshape`, unless `x` has that shape already."""
+    shape = tuple(shape)
+    return x if x.shape == shape else Reshape(x, shape)
+
+
+def stretched(x: Node, shape: Iterable[Size]) -> Node:
+    """`Broadcast`, unless `x` has that shape already."""
+    shape = tuple(shape)
+    return x if x.shape == shape else Broadcast(x, shape)
+
+
+def transposed(x: Node, axes: Iterable[int]) -> Node:
+    """`Transpose`, unless the axes are in that order already."""
+    axes = tuple(axes)
+    return x if axes == tuple(range(x.ndim)) else Transpose(x, axes)
+
+
+def filled(type_: Type, value: complex) -> Node:
+    """An array of one value, which takes no memory."""
+    return stretched(Constant(value, type_.dtype), type_.shape)
+
+
+reshape = Reshape
+broadcast_to = Broadcast
+transpose = Transpose

@@ -1,0 +1,118 @@
+"""Applies rules to a graph from the leaves up, merging equal nodes on the way."""
+
+from __future__ import annotations
+
+import logging
+import zlib
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gorgo.graph.bodies import Body, Control
+from gorgo.graph.leaves import Argument, Constant, Input, Param
+from gorgo.graph.node import Node
+from gorgo.graph.origins import Inheriting
+
+log = logging.getLogger("gorgo.rewrite")
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A function from a node of some ops to a better one of the same type, or to None."""
+
+    ops: tuple[type[Node], ...]
+    apply: Callable[[Any], Node | None]
+
+
+def rewrite(*ops: type[Node]) -> Callable[[Callable[[Any], Node | None]], Rule]:
+    """Make a rule of the decorated function."""
+    return lambda function: Rule(ops, function)
+
+
+class _SameBits:
+    """A constant's value as a key. Equality of bits tells 0.0 from -0.0, and NaN equals NaN."""
+
+    def __init__(self, node: Constant) -> None:
+        self._type, self._bytes = node.type, node.value.reshape(-1).view("uint8").data
+
+    def __hash__(self) -> int:
+        return zlib.crc32(self._bytes[:256]) ^ zlib.crc32(self._bytes[-256:])
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, _SameBits)
+            and self._type == other._type
+            and self._bytes == other._bytes
+        )
+
+
+def identity(node: Node) -> Hashable:
+    """What, besides equal inputs, makes two nodes equal."""
+    if isinstance(node, Constant):
+        return _SameBits(node)
+    if isinstance(node, Input | Param | Argument):
+        return id(node)
+    return type(node), *(repr(v) if isinstance(v, float) else v for v in node.attrs.values())
+
+
+class _Rewriter:
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self._rules = rules
+        self._by_op: dict[type[Node], list[Rule]] = {}
+        self._bodies: dict[Body, Body] = {}
+
+    def run(self, outputs: Iterable[Node]) -> list[Node]:
+        outputs = list(outputs)
+        done: dict[Node, Node] = {}
+        known: dict[Hashable, Node] = {}
+        waiting: dict[Node, tuple[Hashable, Node]] = {}  # for its replacement to be rewritten
+        stack = outputs[::-1]
+        while stack:
+            node = stack[-1]
+            if node in waiting:
+                key, replacement = waiting.pop(node)
+                done[node] = known[key] = done[replacement]
+            if node in done:
+                stack.pop()
+            elif missing := [x for x in reversed(node.inputs) if x not in done]:
+                stack += missing
+            else:
+                inputs = [done[x] for x in node.inputs]
+                key = (identity(node), *map(id, inputs))
+                if key in known:
+                    done[node] = known[key]
+                    continue
+                current = node.with_inputs(inputs)
+                if (better := self._improved(current)) is None:
+                    done[node] = done[current] = known[key] = current
+                else:
+                    waiting[node] = key, better
+                    stack.append(better)
+        return [done[node] for node in outputs]
+
+    def _improved(self, node: Node) -> Node | None:
+        op = type(node)
+        if op not in self._by_op:
+            self._by_op[op] = [rule for rule in self._rules if issubclass(op, rule.ops)]
+        with Inheriting(node.origin):
+            if isinstance(node, Control):
+                bodies = tuple(map(self._body, node.bodies))
+                if bodies != node.bodies:
+                    return node.changed(node.inputs, bodies)
+            for rule in self._by_op[op]:
+                if (new := rule.apply(node)) is not None:
+                    assert new.type == node.type, (rule.apply.__name__, node, new)
+                    log.debug("%s: %r at %s", rule.apply.__name__, node, node.origin)
+                    return new
+        return None
+
+    def _body(self, body: Body) -> Body:
+        if body not in self._bodies:
+            new = Body(body.arguments, tuple(self.run(body.outputs)))
+            self._bodies[body] = self._bodies[new] = new
+        return self._bodies[body]
+
+
+def rewritten(outputs: Iterable[Node], rules: Sequence[Rule] = ()) -> list[Node]:
+    """The outputs once no rule applies any more, in bodies too. Equal nodes become one."""
+    return _Rewriter(rules).run(outputs)

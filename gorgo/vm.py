@@ -1,0 +1,120 @@
+"""The VM: a tape on a backend, called like a function."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from gorgo.backends.reference import NumpyRunner
+from gorgo.compiler.tape import Tape, lower
+from gorgo.errors import ArgumentError, GraphError, UnsupportedError
+
+if TYPE_CHECKING:
+    from gorgo.backends.registry import Runner
+    from gorgo.graph.leaves import Input, Param
+
+
+def _native(tape: Tape, threads: int | None) -> Runner:
+    from gorgo.backends.native import NativeRunner
+
+    return NativeRunner(tape, threads)
+
+
+BACKENDS: dict[str, Callable[[Tape, int | None], Runner]] = {
+    "numpy": NumpyRunner,
+    "native": _native,
+}
+_warned_of_no_compiler = False
+
+
+def _automatic() -> str:
+    """Native, or NumPy with one warning where there is no compiler."""
+    global _warned_of_no_compiler
+    from gorgo_native.toolchain import CompilerNotFound, find_compiler
+
+    try:
+        find_compiler()
+    except CompilerNotFound as error:
+        if not _warned_of_no_compiler:
+            message = f"gorgo is using its slower NumPy backend: {error}"
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
+        _warned_of_no_compiler = True
+        return "numpy"
+    return "native"
+
+
+class VM:
+    """A compiled function. Call it with arrays, by position or by input name.
+
+    It returns the nest that its outputs had, with scalars as NumPy scalars, and then applies its
+    updates. Several threads may call one VM at once.
+    """
+
+    # The runner's own callable goes in this slot, so that a call runs no Python at all.
+    __slots__ = ("__call__", "__dict__", "__weakref__")
+    if TYPE_CHECKING:
+
+        def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
+
+    def __init__(
+        self,
+        tape: Tape,
+        backend: str = "auto",
+        *,
+        threads: int | None = None,
+        check_finite: bool = False,
+    ) -> None:
+        if not isinstance(tape, Tape):
+            raise ArgumentError(f"VM takes the tape that gorgo.lower makes, not {tape!r:.60}.")
+        if threads is not None and (not isinstance(threads, int) or threads < 1):
+            raise GraphError(f"threads must be a positive integer or None, not {threads!r}.")
+        if backend in ("opencl", "cuda"):
+            raise UnsupportedError(f"this version of gorgo has no {backend} backend.")
+        if backend != "auto" and backend not in tuple(BACKENDS):
+            raise GraphError(f"there is no backend {backend!r}. Use auto, {', '.join(BACKENDS)}.")
+        self.backend = _automatic() if backend == "auto" else backend
+        self.threads, self.check_finite = threads, check_finite
+        self.portable_tape = tape
+        self._runner = BACKENDS[self.backend](tape, threads)
+        setattr(self, "__call__", self._runner.call)  # noqa: B010
+
+    @property
+    def tape(self) -> Any:
+        """The instructions as this backend runs them. Print it to read them."""
+        return self._runner.tape
+
+    @property
+    def inputs(self) -> tuple[Input, ...]:
+        """The inputs, in the order of the arguments."""
+        return self.portable_tape.inputs
+
+    @property
+    def params(self) -> dict[str, Param]:
+        """The Params that the function reads or updates, by name."""
+        return dict(self.portable_tape.params)
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{x.name}: {x.type}" for x in self.inputs)
+        outputs = ", ".join(str(y.type) for y in self.portable_tape.outputs)
+        return f"<VM ({inputs}) -> ({outputs}) on {self.backend}>"
+
+
+def compile(
+    inputs: Iterable[Input],
+    outputs: Any,
+    updates: Mapping[Param, Any] | None = None,
+    *,
+    backend: str = "auto",
+    optimize: bool = True,
+    threads: int | None = None,
+    check_finite: bool = False,
+) -> VM:
+    """The function from `inputs` to `outputs`, a node or a nest of them.
+
+    `updates` gives Params their next values; all change at once, after the outputs are computed.
+    `backend` is "native", "numpy" or "auto". `threads` caps the native backend's threads.
+    `check_finite` makes a call raise if an op makes a NaN or an infinity.
+    """
+    tape = lower(inputs, outputs, updates, optimize=optimize)
+    return VM(tape, backend, threads=threads, check_finite=check_finite)
