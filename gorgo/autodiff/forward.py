@@ -57,8 +57,8 @@ def _transposed(node: Node, tangents: Sequence[Node | None]) -> list[Node | None
     found = backpropagate(
         [(grad, t) for grad, (_, t) in zip(grads, pairs, strict=True) if grad is not None], seeds
     )
-    back = {**dict(zip(stand_ins, node.inputs, strict=True)), alone: node}
-    back |= {seed: filled(seed.type, 0) for seed in seeds}
+    back: dict[Node, Node] = dict(zip(stand_ins, node.inputs, strict=True))
+    back |= {alone: node} | {seed: filled(seed.type, 0) for seed in seeds}
     present = [tangent for tangent in found if tangent is not None]
     rebuilt = iter(substituted(present, back))
     return [None if tangent is None else next(rebuilt) for tangent in found]

@@ -114,7 +114,9 @@ def _through(node: Node, total: Share, wanted: Sequence[bool]) -> list[Share | N
     if mask is None or not isinstance(node, Rearrangement):
         return parts
     return [  # the mask moves as the gradient does
-        part and Share(part.value, moved if moved.dtype == BOOL else moved != 0, applied=True)
+        None
+        if part is None or moved is None
+        else Share(part.value, moved if moved.dtype == BOOL else moved != 0, applied=True)
         for part, moved in zip(parts, node.vjp(mask), strict=True)
     ]
 

@@ -31,7 +31,7 @@ class Signature:
         self.bindings = self._solved()
 
     def _solved(self) -> dict[str, Size]:
-        """Each name in terms of the arguments' axes: `n` from a size `n`, or else from `2 * n + 1`."""
+        """Each name in terms of the arguments' axes: from a size `n`, or else from `2 * n + 1`."""
         bindings: dict[str, Size] = {}
         axes = sorted(self.named_axes, key=lambda item: item[2].name is None)
         for position, axis, size in axes * 2:

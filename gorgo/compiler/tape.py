@@ -109,10 +109,9 @@ def lower(
     structure = map_nest(as_node, outputs)
     returned, new = flatten(structure), _checked_updates(updates)
     nodes = toposort([*returned, *new.values(), *new])
-    for node in nodes:
-        if isinstance(node, Param) and node not in new:
-            if (advanced := node.default_update()) is not None:
-                new[node] = advanced
+    for param in [node for node in nodes if isinstance(node, Param) and node not in new]:
+        if (advanced := param.default_update()) is not None:
+            new[param] = advanced
     results = [*returned, *new.values()]
     _check_leaves(nodes, declared)
     params = _named([node for node in nodes if isinstance(node, Param)], declared)

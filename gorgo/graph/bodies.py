@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,7 +67,8 @@ class Control(Multiple):
 
     def changed(self, inputs: Iterable[Node], bodies: Iterable[Body], **attrs: Any) -> Control:
         """The same op with other inputs and bodies, and perhaps other settings."""
-        return type(self)(*inputs, **{**self.attrs, "bodies": tuple(bodies), **attrs})
+        op: Callable[..., Control] = type(self)
+        return op(*inputs, **{**self.attrs, "bodies": tuple(bodies), **attrs})
 
     @property
     def captures(self) -> int:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
     from numpy.typing import ArrayLike, DTypeLike
 
-    from gorgo.graph.dims import Dim, ShapeLike
+    from gorgo.graph.dims import Dim, ShapeLike, Size
     from gorgo.graph.node import Node
 
     Operand: TypeAlias = Node | Dim | ArrayLike
@@ -28,8 +28,8 @@ class DimOperators:
 
     if TYPE_CHECKING:
 
-        @staticmethod
-        def _as_value(operation: Callable[[Any, Any], Any], a: Any, b: Any) -> Any: ...
+        @staticmethod  # typed as the size that its callers give for the operands they declare
+        def _as_value(operation: Callable[[Any, Any], Any], a: Any, b: Any) -> Size: ...
         def __truediv__(self, other: Operand) -> Node: ...
         def __rtruediv__(self, other: Operand) -> Node: ...
         def __pow__(self, other: Operand) -> Node: ...

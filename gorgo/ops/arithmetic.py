@@ -146,7 +146,7 @@ class Neg(Elementwise):
 
 
 class Pow(Elementwise):
-    """a ** b. An integer to a negative power is refused if the power is a constant, else truncated."""
+    """a ** b. An integer to a negative power is truncated; a constant one is refused."""
 
     c = "pow({0}, {1})"
     cost = 60
@@ -161,8 +161,8 @@ class Pow(Elementwise):
     def numpy(a: Array, b: Array) -> Array:
         if a.dtype.kind != "i":
             # NumPy turns one broadcast power of 0.5 into sqrt, which differs at -0 and -inf.
-            return np.power(a, np.array(b, ndmin=1)).reshape(np.shape(a))
-        return np.where(b < 0, np.where(abs(a) == 1, a ** (b & 1), 0), a ** np.maximum(b, 0))
+            return np.reshape(np.power(a, np.array(b, ndmin=1)), np.shape(a))
+        return np.where(b < 0, np.where(np.abs(a) == 1, a ** (b & 1), 0), a ** np.maximum(b, 0))
 
     @classmethod
     def dtypes(cls, kinds: Sequence[Promotable]) -> Sequence[DType]:
@@ -220,7 +220,7 @@ class SquaredDifference(Elementwise):
 
     @staticmethod
     def numpy(a: Array, b: Array) -> Array:
-        return (a - b) * (a - b)
+        return np.asarray((a - b) * (a - b))
 
     @classmethod
     def dtypes(cls, kinds: Sequence[Promotable]) -> Sequence[DType]:
@@ -358,7 +358,7 @@ def round(x: Operand, decimals: int = 0) -> Node:
         return x if places >= 0 else round(x.astype("float64"), places).astype(x.dtype)
     if places == 0:
         return Round(x)
-    scale = 10.0 ** abs(places)
+    scale = 10.0 ** max(places, -places)
     return Round(x * scale) / scale if places > 0 else Round(x / scale) * scale
 
 

@@ -124,7 +124,7 @@ class Sigmoid(Elementwise):
     def numpy(x: Array) -> Array:
         negative = np.real(x) < 0
         small = np.exp(np.where(negative, x, -x))
-        return np.where(negative, small, 1) / (1 + small)
+        return np.asarray(np.where(negative, small, 1) / (1 + small))
 
     def vjp(self, grad: Node) -> tuple[Node]:
         # 1 - sigmoid(x) would cancel to 0 for large x, long before the slope does.
@@ -155,9 +155,8 @@ class LogAddExp(Elementwise):
     def vjp(self, grad: Node) -> tuple[Node, Node]:
         a, b = self.inputs
         gap = Where((a == b) & (abs(a) == math.inf), 0, a - b)
-        return masked(a != -math.inf, grad * Sigmoid(gap)), masked(
-            b != -math.inf, grad * Sigmoid(-gap)
-        )
+        by_a, by_b = grad * Sigmoid(gap), grad * Sigmoid(-gap)
+        return masked(a != -math.inf, by_a), masked(b != -math.inf, by_b)
 
 
 exp = Exp

@@ -71,7 +71,7 @@ def with_dtype(value: Operand, dtype: DType) -> Node:
         with np.errstate(over="ignore"):
             return Constant(np.array(value, dtype))
     except (OverflowError, TypeError, ValueError):
-        raise RangeError(f"the number {value} does not fit {dtype}.") from None
+        raise RangeError(f"the number {value!r} does not fit {dtype}.") from None
 
 
 def promoted(values: Iterable[Operand]) -> list[Node]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from gorgo.graph.node import Node
-from gorgo.ops.arithmetic import Maximum, Sqrt
+from gorgo.ops.arithmetic import Maximum, Sqrt, Sub
 from gorgo.ops.elementwise import astype
 from gorgo.ops.operands import as_node
 from gorgo.ops.reductions import Prod, Reduce, Sum
@@ -66,7 +66,7 @@ def var(
     x = _averageable(x, dtype)
     centred = x - mean(x, axis, keepdims=True)
     total = Sum((centred * centred.conj()).real, axis, keepdims)
-    return total / Maximum(total.count - ddof, 0).astype(total.dtype)
+    return total / Maximum(Sub(total.count, ddof), 0).astype(total.dtype)
 
 
 def std(

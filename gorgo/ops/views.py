@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -45,7 +45,8 @@ class Region(NamedTuple):
         """This region as a view of `array`."""
         if 0 in shape:
             return np.empty(shape, array.dtype)
-        corner = array[(*(slice(start, None) for start in self.starts), ...)]
+        key: Any = (*(slice(start, None) for start in self.starts), ...)
+        corner = array[key]
         strides = [array.strides[move[0]] * move[1] if move else 0 for move in self.moves]
         if array.dtype == object:  # as_strided would lose track of who owns the objects
             offsets = self.of(np.arange(array.size).reshape(array.shape), shape)

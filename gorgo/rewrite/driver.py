@@ -52,7 +52,8 @@ def identity(node: Node) -> Hashable:
         return _SameBits(node)
     if isinstance(node, Input | Param | Argument):
         return id(node)
-    return type(node), *(repr(v) if isinstance(v, float) else v for v in node.attrs.values())
+    settings: list[Any] = [repr(v) if isinstance(v, float) else v for v in node.attrs.values()]
+    return id(type(node)), *settings
 
 
 class _Rewriter:

@@ -23,7 +23,7 @@ def _named(node: Node) -> bool:
 
 def constant_value(node: Node) -> tuple[Array, int] | None:
     """The value of a constant or of views of one, and how many elements are stored for it."""
-    views = []
+    views: list[Node] = []
     while isinstance(node, View) and len(views) < MAX_VIEWS:
         views.append(node)
         node = node.inputs[0]

@@ -31,7 +31,7 @@ def view_of_view(node: Node) -> Node | None:
     (x,) = node.inputs
     if isinstance(node, Transpose) and isinstance(x, Transpose):
         return transposed(x.inputs[0], [x.axes[axis] for axis in node.axes])
-    if type(x) is type(node):
+    if isinstance(node, Reshape | Broadcast) and type(x) is type(node):
         return type(node)(x.inputs[0], node.shape)
     return None
 
@@ -83,7 +83,7 @@ def compute_before_broadcast(node: Elementwise) -> Node | None:
 
 @rewrite(Contract)
 def contract_through_views(node: Contract) -> Node | None:
-    """A product absorbs its operands' transposes, and the batch axes that they only repeat along."""
+    """A product absorbs its operands' transposes, and batch axes that they only repeat along."""
     operands, labels = list(node.inputs), list(node.labels)
     for side, x in enumerate(node.inputs):
         own = labels[side]
@@ -105,7 +105,7 @@ def contract_through_views(node: Contract) -> Node | None:
 
 @rewrite(Sum)
 def sum_within_contract(node: Sum) -> Node | None:
-    """A sum over a product's batch axes -> one longer product, as for a shared weight's gradient."""
+    """A sum over a product's batch axes -> one longer product, as in a weight's gradient."""
     (x,) = node.inputs
     if not isinstance(x, Contract) or not node.axis:
         return None

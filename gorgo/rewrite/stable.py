@@ -57,9 +57,10 @@ def _softmax_of(node: Node) -> tuple[Node, tuple[int, ...]] | None:
     if not equivalent(terms, total.inputs[0]):
         return None
     (x,) = terms.inputs
-    if isinstance(x, Sub) and isinstance(peak := _spread_reduction(x.inputs[1]), Max):
-        if peak.axis == total.axis and equivalent(peak.inputs[0], x.inputs[0]):
-            x = x.inputs[0]  # Softmax subtracts the maximum itself
+    peak = _spread_reduction(x.inputs[1]) if isinstance(x, Sub) else None
+    shifted = isinstance(peak, Max) and equivalent(peak.inputs[0], x.inputs[0])
+    if peak is not None and shifted and peak.axis == total.axis:
+        x = x.inputs[0]  # Softmax subtracts the maximum itself
     return x, total.axis
 
 
@@ -89,10 +90,12 @@ def log_of_summed_exp(node: Log) -> Node | None:
     """log(sum(exp(x))) -> logsumexp(x), because exp would overflow or underflow."""
     (total,) = node.inputs
     total = total.inputs[0] if isinstance(total, Reshape) else total
-    if isinstance(total, Sum) and isinstance(terms := total.inputs[0], Exp):
-        if node.dtype.kind == "f":
-            return reshaped(LogSumExp(terms.inputs[0], total.axis), node.shape)
-    return None
+    if node.dtype.kind != "f" or not isinstance(total, Sum):
+        return None
+    (terms,) = total.inputs
+    if not isinstance(terms, Exp):
+        return None
+    return reshaped(LogSumExp(terms.inputs[0], total.axis), node.shape)
 
 
 @rewrite(Log, Log1p)
