@@ -8,6 +8,7 @@ GG_INLINE V FN(load)(const S *p) { return *p; }
 GG_INLINE void FN(store)(S *p, V v) { *p = v; }
 GG_INLINE V FN(load_n)(const S *p, ptrdiff_t n) { return (void)n, *p; }
 GG_INLINE void FN(store_n)(S *p, V v, ptrdiff_t n) { (void)n, *p = v; }
+GG_INLINE V HELPER(blend)(M mask, V a, V b) { return mask ? a : b; }
 GG_INLINE V FN(select)(M mask, V a, V b) { return mask ? a : b; }
 
 #else
@@ -17,7 +18,24 @@ typedef V HELPER(unaligned) __attribute__((aligned(sizeof(S)), may_alias));
 GG_INLINE V FN(load)(const S *p) { return *(const HELPER(unaligned) *)p; }
 GG_INLINE void FN(store)(S *p, V v) { *(HELPER(unaligned) *)p = v; }
 
-GG_INLINE V FN(select)(M mask, V a, V b) { return (V)((M)b ^ (((M)a ^ (M)b) & mask)); }
+GG_INLINE V HELPER(blend)(M mask, V a, V b) { return (V)((M)b ^ (((M)a ^ (M)b) & mask)); }
+
+GG_INLINE V FN(select)(M mask, V a, V b) {
+#if GG_HAS_AVX512 && GG_BITS >= 32 && defined(__clang__) && __clang_major__ >= 22
+    /* Clang 22 can mix up vpternlog's operands when it merges a select into one; floor_divide on
+       f32x2 shows it. Hiding where a and b come from prevents the merge. */
+#if BYTES >= 16
+    __asm__("" : "+v"(a));
+    __asm__("" : "+v"(b));
+#else
+    union { V value; f64 whole; } first = {a}, second = {b};
+    __asm__("" : "+v"(first.whole));
+    __asm__("" : "+v"(second.whole));
+    a = first.value, b = second.value;
+#endif
+#endif
+    return HELPER(blend)(mask, a, b);
+}
 
 /* load_n and store_n take 1 <= n <= lanes, and touch no memory past the first n elements. */
 #if GG_HAS_AVX512
