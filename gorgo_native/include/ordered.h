@@ -32,7 +32,7 @@ GG_INLINE int FN(any)(M mask) {
 #endif
 
 /* larger and smaller give b on a tie or a NaN, which is one instruction on x86.
-   Clang finds that instruction in the select; GCC has to be told. */
+   Clang finds that instruction in the blend; GCC has to be told. */
 #if GG_KIND == 'f' && ON_AVX512 && BYTES == 64 && !defined(__clang__)
 GG_INLINE V HELPER(larger)(V a, V b) { return AVX512(max, a, b, a, -1); }
 GG_INLINE V HELPER(smaller)(V a, V b) { return AVX512(min, a, b, a, -1); }
@@ -40,8 +40,8 @@ GG_INLINE V HELPER(smaller)(V a, V b) { return AVX512(min, a, b, a, -1); }
 GG_INLINE V HELPER(larger)(V a, V b) { return X86(max)(a, b); }
 GG_INLINE V HELPER(smaller)(V a, V b) { return X86(min)(a, b); }
 #else
-GG_INLINE V HELPER(larger)(V a, V b) { return SELECT(a > b, a, b); }
-GG_INLINE V HELPER(smaller)(V a, V b) { return SELECT(a < b, a, b); }
+GG_INLINE V HELPER(larger)(V a, V b) { return HELPER(blend)(a > b, a, b); }
+GG_INLINE V HELPER(smaller)(V a, V b) { return HELPER(blend)(a < b, a, b); }
 #endif
 
 /* Only a is tested for NaN (7 is x86's "ordered"), so an accumulator is quickest as b. */
@@ -52,8 +52,8 @@ GG_INLINE V FN(minimum)(V a, V b) { return HELPER(smaller)(a, b); }
 GG_INLINE V FN(maximum)(V a, V b) { return AVX512(max, a, b, a, AVX512(cmp, a, a, 7, -1)); }
 GG_INLINE V FN(minimum)(V a, V b) { return AVX512(min, a, b, a, AVX512(cmp, a, a, 7, -1)); }
 #else
-GG_INLINE V FN(maximum)(V a, V b) { return SELECT(a != a, a, HELPER(larger)(a, b)); }
-GG_INLINE V FN(minimum)(V a, V b) { return SELECT(a != a, a, HELPER(smaller)(a, b)); }
+GG_INLINE V FN(maximum)(V a, V b) { return HELPER(blend)(a != a, a, HELPER(larger)(a, b)); }
+GG_INLINE V FN(minimum)(V a, V b) { return HELPER(blend)(a != a, a, HELPER(smaller)(a, b)); }
 #endif
 
 GG_INLINE V HELPER(add)(V a, V b) { return a + b; }
