@@ -1,0 +1,311 @@
+"""Random graphs, written as Python source so that a failure is its own reproduction.
+
+`PYTHONPATH=. python tests/random_graphs.py SEED` prints the script for one seed.
+"""
+
+import copy
+import itertools
+import random
+import re
+import sys
+from dataclasses import dataclass, replace
+
+import numpy as np
+from random_steps import DTYPES, STEPS, loss
+from rounding import OutOfRange, concrete, in_range, leaf_value, mark_loose, observed_op
+
+import gorgo as gg
+from gorgo.graph.bodies import all_nodes
+from gorgo.graph.dims import Dim, names_in
+from gorgo.graph.traversal import toposort
+
+HEADER = "import gorgo as gg\nfrom rounding import compare, sample\n"
+SMALL = [1, 2, 2, 3, 3, 4, 5, 7, 8, 9]
+AROUND_VECTORS = [15, 16, 17, 31, 32, 33, 48, 63, 64, 65, 100, 130]
+LARGE = [257, 600, 1025, 4099, 20011, 70001]
+MAX_ELEMENTS = 300_000
+NAME = re.compile(r"\b(?:v|x|p|f|tie|nan)\d+\b")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Value:
+    name: str
+    node: gg.Node
+    loose: bool
+
+    def __getattr__(self, name):
+        return getattr(self.node, name)
+
+    @property
+    def real(self):
+        return self.dtype.kind != "c"
+
+    def __repr__(self):
+        return self.name
+
+
+def declaration(name, shape, dtype):
+    if name.startswith("p"):
+        return f"{name} = gg.Param(sample({name!r}, {shape}, '{dtype}'), {name!r})"
+    return f"{name} = gg.Input({name!r}, {shape}, '{dtype}')"
+
+
+@dataclass(frozen=True)
+class Script:
+    """Statements by the name that each defines, and what to compare."""
+
+    statements: dict
+    outputs: list
+    updates: dict
+    bindings: list
+    configurations: list
+
+    def live(self):
+        needed = set(NAME.findall(f"{self.outputs} {self.updates}"))
+        for name in reversed(self.statements):
+            if name in needed:
+                needed.update(NAME.findall(self.statements[name]))
+        return [name for name in self.statements if name in needed]
+
+    def __str__(self):
+        live = self.live()
+        lines = [self.statements[name] for name in live]
+        inputs = [name for name in live if self.statements[name].startswith(f"{name} = gg.Input")]
+        for name in self.bindings[0]:  # an unused input gives each name its size
+            if re.search(rf"\b{name}\b", "\n".join(lines)):
+                lines.append(f"{name} = gg.Input({name!r}, {name!r})")
+                inputs.append(name)
+        updates = ", ".join(f"{param}: {new}" for param, new in self.updates.items())
+        call = f"[{', '.join(inputs)}], [{', '.join(self.outputs)}], {{{updates}}}"
+        lines.append(f"checked = compare({call}, {self.bindings}, {self.configurations})")
+        return HEADER + "\n".join(lines) + "\n"
+
+    def run(self):
+        exec(str(self), namespace := {})
+        return namespace["checked"]
+
+    def failure(self):
+        try:
+            self.run()
+        except OutOfRange:
+            return None
+        except Exception as error:
+            return error
+        return None
+
+
+class Generator:
+    """Grows a graph, or the body of a loop or branch within it, one statement at a time."""
+
+    def __init__(self, seed):
+        self.rng = rng = random.Random(seed)
+        self.top, self.depth, self.numbers = self, 0, itertools.count()
+        self.statements, self.pool, self.loose = {}, [], {}
+        exec(HEADER, namespace := {})
+        self.namespace = namespace
+        menu = rng.choice([SMALL, SMALL + AROUND_VECTORS, SMALL + AROUND_VECTORS])
+        self.sizes = [rng.choice(SMALL), *rng.choices(menu, k=2)]
+        large = LARGE if rng.random() < 0.2 else menu
+        self.sizes += [rng.choice(large)] * (1 + (large is LARGE))
+        self.sizes += [0] * (rng.random() < 0.08)
+        names = ["n", "m"][: rng.choice([0, 0, 1, 1, 2])]
+        self.sizes += map(Dim, names)
+        ranges = [{"n": large, "m": menu}, dict.fromkeys("nm", (0, 1, 1, *menu))]
+        self.bindings = [{n: rng.choice(r[n]) for n in names} for r in ranges[: 1 + bool(names)]]
+        self.values = [{} for _ in self.bindings]
+        self.dtype = rng.choice(["float32", "float64"])
+
+    def size(self):
+        return self.rng.choice(self.sizes)
+
+    def shape(self, ndim):
+        return tuple(self.size() for _ in range(ndim))
+
+    def elements(self, shape):
+        return max(np.prod([max(n, 1.0) for n in concrete(shape, b)]) for b in self.bindings)
+
+    def pick(self):
+        """A value, usually a recent one."""
+        return self.pool[-1 - min(int(self.rng.expovariate(0.7)), len(self.pool) - 1)]
+
+    def leaf(self, shape, dtype):
+        if self.elements(shape) > MAX_ELEMENTS:
+            raise OutOfRange
+        kinds = ["x"] * 8 + ["tie"] * 3 + ["p"] * 3 * (not names_in(shape))
+        name = self.rng.choice(kinds + ["nan"] * (self.rng.random() < 0.3)) + self._number()
+        value = self.top._value(name, declaration(name, shape, dtype))
+        self.namespace[name] = value.node
+        self.top.pool.insert(0, value)
+        return value
+
+    def like(self, shape, dtype, exact=False):
+        """A value of this shape, usually of this dtype, and often one that exists already."""
+        found = [x for x in self.pool if x.shape == shape and not (exact and x.loose)]
+        if found and self.rng.random() < 0.6:
+            return self.rng.choice(found)
+        return self.leaf(shape, dtype if self.rng.random() < 0.85 else self.rng.choice(DTYPES))
+
+    def partner(self, shape, dtype, exact=False):
+        """A value that broadcasts to this shape."""
+
+        def fits(x):
+            pairs = zip(x.shape[::-1], shape[::-1], strict=False)
+            return all(a == b or 1 in (a, b) for a, b in pairs) and not (exact and x.loose)
+
+        if (found := list(filter(fits, self.pool))) and self.rng.random() < 0.6:
+            return self.rng.choice(found[-4:])
+        own = tuple(1 if self.rng.random() < 0.2 else size for size in shape)
+        return self.like(own[self.rng.choice([0, 0, 1, len(own)]) :], dtype, exact)
+
+    def variables(self, y):
+        used = set(toposort([y.node]))
+        return [x for x in self.pool if x.node in used and x.dtype.kind in "fc" and x is not y]
+
+    def evaluated(self, expression):
+        return eval(expression, self.namespace)
+
+    def define(self, expression):
+        name = "v" + self._number()
+        self._execute(name, f"{name} = {expression}")
+        return name
+
+    def add(self, expression):
+        name = "v" + self._number()
+        self.pool.append(self._value(name, f"{name} = {expression}"))
+
+    def grow(self, count):
+        """Add some steps, and give the last value."""
+        for _ in range(20 * count):
+            if not count:
+                break
+            try:
+                if expression := self.rng.choice(STEPS)(self, self.pick()):
+                    self.add(expression)
+                    count -= 1
+            except (gg.GorgoError, OutOfRange):
+                pass
+        return self.pool[-1]
+
+    def nested(self):
+        body = copy.copy(self)
+        body.depth, body.outer, body.statements = self.depth + 1, self, {}
+        body.pool = list(self.pool)
+        return body
+
+    def stand_in(self, shape, dtype, loose):
+        name = "v" + self._number()
+        node = self.namespace[name] = gg.Input(name, shape, dtype)
+        self.loose[node] = loose
+        self.pool.append(Value(name, node, loose))
+        return self.pool[-1]
+
+    def function(self, arguments, returned):
+        """Close this body, as a function of the generator around it."""
+        name = "f" + self._number()
+        lines = "\n".join([*self.statements.values(), f"return {returned}"]).split("\n")
+        head = f"def {name}({', '.join(map(str, arguments))}):"
+        self.outer._execute(name, "\n    ".join([head, *lines]))
+        return name
+
+    def _number(self):
+        return str(next(self.numbers))
+
+    def _execute(self, name, statement):
+        exec(statement, self.namespace)
+        self.statements[name] = statement
+
+    def _value(self, name, statement):
+        self._execute(name, statement)
+        node = self.namespace[name]
+        nodes = all_nodes([node])
+        if node.ndim > 4 or len(nodes) > 600:
+            raise OutOfRange
+        if any(self.elements(x.shape) > MAX_ELEMENTS for x in nodes if x not in self.loose):
+            raise OutOfRange
+        mark_loose([node], self.loose)
+        if not self.depth:
+            self._try_out(node, nodes)
+        return Value(name, node, self.loose[node])
+
+    def _try_out(self, output, nodes):
+        for sizes, values in zip(self.bindings, self.values, strict=True):
+            margins = [margin for node in nodes for margin, *_ in node.requirements()]
+            if any(margin < 0 for margin in concrete(margins, sizes)):
+                raise OutOfRange
+            for node in toposort([output], values.__contains__):
+                if isinstance(node, gg.Input):
+                    values[node] = leaf_value(node, sizes)
+                elif node not in values:
+                    run = observed_op(node, self.loose, in_range)
+                    with np.errstate(all="ignore"):
+                        values[node] = run([values[x] for x in node.inputs], sizes)
+
+
+def generate(seed, configurations):
+    """The script for one seed."""
+    g = Generator(seed)
+    rng = g.rng
+    while not g.pool:
+        shape = g.shape(rng.choice([0, 1, 1, 2, 2, 2, 2, 3, 3, 4]))
+        if g.elements(shape) <= MAX_ELEMENTS:
+            g.leaf(shape, g.dtype if rng.random() < 0.8 else rng.choice(DTYPES))
+    last = g.grow(rng.choice([2, 4, 6, 10, 16]))
+    computed = [x for x in g.pool if x.name.startswith("v")]
+    outputs = [last, *rng.sample(computed, min(len(computed), rng.randrange(4)))]
+    outputs += rng.choices(g.pool, k=rng.random() < 0.15)  # perhaps a leaf, or one value twice
+    updates = {}
+    if last.dtype.kind in "fc" and rng.random() < 0.5:
+        total = g.define(loss(g, last))
+        for x in [x for x in g.variables(last) if not x.inputs][-3:]:
+            try:
+                g.add(f"gg.grad({total}, {x})")
+            except OutOfRange:
+                continue
+            if isinstance(x.node, gg.Param):
+                updates[x.name] = f"{x} - 0.125 * {g.pool[-1]}"
+            else:
+                outputs.append(g.pool[-1])
+    for x in g.pool:
+        if x.name.startswith("p") and x.name not in updates and rng.random() < 0.5:
+            updates[x.name] = rng.choice([y.name for y in g.pool if y.type == x.type])
+    return Script(g.statements, list(map(str, outputs)), updates, g.bindings, configurations)
+
+
+def _simpler(script):
+    """Scripts with less in them, the boldest first."""
+    for field in ("configurations", "bindings"):
+        options = getattr(script, field)
+        yield from (replace(script, **{field: [one]}) for one in options if len(options) > 1)
+    namespace = {}
+    exec(str(script).rsplit("checked =", 1)[0], namespace)
+    names = [name for name in script.live() if name[0] == "v"]
+    values = [name for name in names if isinstance(namespace[name], gg.Node)]
+    for name in values:
+        if script.outputs != [name] or script.updates:
+            yield replace(script, outputs=[name], updates={})
+    for name in script.outputs if len(script.outputs) + len(script.updates) > 1 else ():
+        yield replace(script, outputs=[other for other in script.outputs if other != name])
+    for param in script.updates:
+        yield replace(script, updates={k: v for k, v in script.updates.items() if k != param})
+    for name in reversed(values):
+        node = namespace[name]
+        if node.inputs:
+            leaf = declaration(name, node.shape, node.dtype)
+            yield replace(script, statements={**script.statements, name: leaf})
+
+
+def shrunk(script, error, budget=80):
+    """A shorter script that fails in the same way, and its error."""
+    while budget > 0:
+        for candidate in itertools.islice(_simpler(script), budget):
+            budget -= 1
+            if type(found := candidate.failure()) is type(error):
+                script, error = candidate, found
+                break
+        else:
+            break
+    return script, error
+
+
+if __name__ == "__main__":
+    print(generate(int(sys.argv[1]), [("numpy", True), ("native", True), ("native", False)]))
