@@ -1,0 +1,184 @@
+"""Convolution and its transpose, each one product of a kernel with windows of the input."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from gorgo.errors import ShapeError
+from gorgo.graph.dims import Shape, Size, exact_quotient
+from gorgo.graph.node import Node, Type
+from gorgo.nn.windows import (
+    Sweep,
+    Windowed,
+    at_least,
+    channels_first,
+    channels_last,
+    counts,
+    per_axis,
+    plain,
+    spatial_axes,
+    sweeps_for,
+    windows,
+)
+from gorgo.ops.contraction import Contract, Labels
+from gorgo.ops.operands import as_node, common_size, promoted
+from gorgo.ops.shapes import swapaxes
+from gorgo.ops.views import Broadcast, Slice, reshaped, transposed
+
+if TYPE_CHECKING:
+    from gorgo.nn.windows import Padding, PerAxis
+    from gorgo.ops.operands import Operand
+
+BATCH, GROUP, CHANNEL, FILTER = -1, -2, -3, -4  # labels; positions and windows count from 0
+
+
+class Convolution(Windowed):
+    """The cross-correlation of x with a kernel (filters, channels of a group, window...)."""
+
+    groups: Size
+
+    def __init__(
+        self, x: Node, kernel: Node, windows: Sequence[Sequence[Any]], groups: Size
+    ) -> None:
+        positions = counts([Sweep(*sweep) for sweep in windows], x.shape[2:])
+        type_ = Type((x.shape[0], kernel.shape[0], *positions), x.dtype)
+        super().__init__([x, kernel], type_, windows=plain(windows), groups=groups)
+
+    def _split(self, size: Size) -> Shape:
+        """An axis of channels as (groups, channels of each). A single group has no axis."""
+        return (size,) if self.groups == 1 else (self.groups, size // self.groups)
+
+    def _by_group(self, x: Node) -> Node:
+        """(batch, channels, spatial...) as (batch, spatial..., group, channel)."""
+        return reshaped(channels_last(x), (x.shape[0], *x.shape[2:], *self._split(x.shape[1])))
+
+    def _patches(self) -> Node:
+        return windows(self._by_group(self.inputs[0]), self.sweeps, self.ndim - 1)
+
+    def _labels(self) -> tuple[Labels, Labels, Labels]:
+        """Those of the patches, of the kernel split by group, and of the result by group."""
+        axes, group = self.ndim - 2, () if self.groups == 1 else (GROUP,)
+        positions, window = range(axes), range(axes, 2 * axes)
+        return (
+            (BATCH, *positions, *window, *group, CHANNEL),
+            (*group, FILTER, CHANNEL, *window),
+            (BATCH, *positions, *group, FILTER),
+        )
+
+    def expand(self) -> Node:
+        kernel = self.inputs[1]
+        filters = reshaped(kernel, (*self._split(kernel.shape[0]), *kernel.shape[1:]))
+        out = Contract(self._patches(), filters, self._labels())
+        return channels_first(reshaped(out, (self.shape[0], *self.shape[2:], self.shape[1])))
+
+    def vjp(self, grad: Node) -> tuple[Node, Node]:
+        x, kernel = self.inputs
+        patches, filters, out = self._labels()
+        # The product comes out with the windows' axes as its rows and the filters as its columns.
+        found = (*filters[: filters.index(FILTER)], *filters[2 - self.ndim :], CHANNEL, FILTER)
+        product = Contract(self._patches().conj(), self._by_group(grad), (patches, out, found))
+        return (
+            _transposed_convolution(grad, kernel.conj(), self.sweeps, self.groups, x.shape[2:]),
+            reshaped(transposed(product, map(found.index, filters)), kernel.shape),
+        )
+
+    def batched(self, *inputs: Node) -> Node:
+        x, kernel = inputs
+        copies, batch, channels, *lengths = x.shape
+        if isinstance(kernel, Broadcast) and kernel.inputs[0].shape == kernel.shape[1:]:
+            x = reshaped(x, (copies * batch, channels, *lengths))  # one kernel: a longer batch
+            out = Convolution(x, kernel.inputs[0], self.sweeps, self.groups)
+            return reshaped(out, (copies, *self.shape))
+        # Each copy has its own kernel, so the copies are further groups.
+        x = reshaped(swapaxes(x, 0, 1), (batch, copies * channels, *lengths))
+        kernel = reshaped(kernel, (copies * kernel.shape[1], *kernel.shape[2:]))
+        out = Convolution(x, kernel, self.sweeps, copies * self.groups)
+        return swapaxes(reshaped(out, (batch, copies, *self.shape[1:])), 0, 1)
+
+
+def _transposed_convolution(
+    x: Node, kernel: Node, sweeps: Sequence[Sweep], groups: Size, lengths: Shape
+) -> Node:
+    """The adjoint of a convolution whose input has these spatial lengths."""
+    filters, channels, *window = kernel.shape
+    starts = (0, 0, *(size - 1 for size in window))
+    moves = tuple((axis, 1 if axis < 2 else -1) for axis in range(kernel.ndim))
+    flipped = Slice(kernel, kernel.shape, starts, moves)
+    if groups == 1:
+        swapped = swapaxes(flipped, 0, 1)
+    else:
+        swapped = swapaxes(reshaped(flipped, (groups, filters // groups, channels, *window)), 1, 2)
+        swapped = reshaped(swapped, (groups * channels, filters // groups, *window))
+    return Convolution(x, swapped, list(map(Sweep.reversed, sweeps, x.shape[2:], lengths)), groups)
+
+
+def _operands(
+    op: str, x: Operand, kernel: Operand, groups: int, transpose: bool
+) -> tuple[Node, Node, int]:
+    """The operands in one dtype, once the kernel is known to fit the input and the groups."""
+    x, kernel, groups = as_node(x), as_node(kernel), at_least(1, op, "groups", groups)
+    layout = "channels, filters / groups" if transpose else "filters, channels / groups"
+    problem = (
+        f"{op}: the kernel {kernel.name} {kernel.shape} does not fit {x.name} {x.shape} with "
+        f"groups={groups}. For an input (batch, channels, spatial...), it must be ({layout}, "
+        "window...)"
+    )
+    if kernel.ndim != spatial_axes(op, x) + 2:
+        raise ShapeError(f"{problem}, with as many axes.")
+    channels = kernel.shape[0] if transpose else kernel.shape[1] * groups
+    if common_size(channels, x.shape[1]) is None:
+        raise ShapeError(f"{problem}: it takes {channels} channels, not {x.shape[1]}.")
+    if exact_quotient(kernel.shape[0], groups) is None:
+        raise ShapeError(f"{problem}: {kernel.shape[0]} is not a multiple of {groups}.")
+    x, kernel = promoted([x, kernel])
+    return reshaped(x, (x.shape[0], channels, *x.shape[2:])), kernel, groups
+
+
+def conv(
+    x: Operand,
+    kernel: Operand,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Node:
+    """The cross-correlation of `x`, (batch, channels, spatial...), with each filter of a kernel.
+
+    The kernel is (filters, channels / groups, window...). `stride`, `padding` and `dilation` are
+    one integer, or one for each spatial axis. An axis may also be padded by a pair (before, after),
+    and `padding` may be "valid" (none) or "same" (enough for ceil(length / stride) results).
+    """
+    x, kernel, groups = _operands("conv", x, kernel, groups, transpose=False)
+    sweeps = sweeps_for("conv", x.shape[2:], kernel.shape[2:], stride, padding, dilation)
+    return Convolution(x, kernel, sweeps, groups)
+
+
+def conv_transpose(
+    x: Operand,
+    kernel: Operand,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    *,
+    output_padding: PerAxis = 0,
+) -> Node:
+    """The adjoint of `conv` with the same kernel, (channels, filters / groups, window...).
+
+    The result has the shortest lengths from which `conv` would give those of `x`, or with padding
+    "same", `stride` times those of `x`. `output_padding` adds to them, at the end.
+    """
+    op = "conv_transpose"
+    x, kernel, groups = _operands(op, x, kernel, groups, transpose=True)
+    strides = per_axis(op, "stride", stride, x.ndim - 2)
+    extras = per_axis(op, "output_padding", output_padding, x.ndim - 2, least=0)
+    enlarged = tuple(length * step for length, step in zip(x.shape[2:], strides, strict=True))
+    sweeps = sweeps_for(op, enlarged, kernel.shape[2:], strides, padding, dilation)
+    lengths = tuple(
+        (length - 1) * sweep.stride + sweep.span - sweep.before - sweep.after + extra
+        for length, sweep, extra in zip(x.shape[2:], sweeps, extras, strict=True)
+    )
+    if any(isinstance(length, int) and length < 1 for length in lengths):
+        raise ShapeError(f"{op}: padding={padding} leaves nothing: the lengths would be {lengths}.")
+    return _transposed_convolution(x, kernel, sweeps, groups, lengths)

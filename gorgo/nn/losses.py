@@ -1,0 +1,108 @@
+"""Losses. Each gives the mean, or with `reduction` "sum" or "none", the sum or every term."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from gorgo.errors import DTypeError, GraphError, IndexingError, ShapeError
+from gorgo.graph.dims import Shape, Size, may_equal
+from gorgo.graph.dtypes import INDEX
+from gorgo.graph.leaves import Constant, Iota
+from gorgo.graph.node import Node
+from gorgo.nn.settings import as_float, as_number
+from gorgo.ops.elementwise import Where
+from gorgo.ops.exponential import Softplus
+from gorgo.ops.gathering import CheckIndex
+from gorgo.ops.normalising import LogSoftmax
+from gorgo.ops.operands import as_node, is_number, with_dtype
+from gorgo.ops.reductions import Sum
+from gorgo.ops.statistics import mean
+from gorgo.ops.views import reshaped
+
+if TYPE_CHECKING:
+    from gorgo.ops.operands import Operand
+
+
+def _reduced(op: str, terms: Node, reduction: str) -> Node:
+    if reduction not in ("mean", "sum", "none"):
+        raise GraphError(f"{op}: reduction must be 'mean', 'sum' or 'none', not {reduction!r:.60}.")
+    return mean(terms) if reduction == "mean" else Sum(terms) if reduction == "sum" else terms
+
+
+def _has_shape(x: Node, shape: Shape) -> bool:
+    return x.ndim == len(shape) and all(map(may_equal, x.shape, shape))
+
+
+def _paired(op: str, predictions: Operand, targets: Operand) -> tuple[Node, Node]:
+    """The operands as floats. They may not broadcast: (n, 1) against (n,) is always a mistake."""
+    x = as_float(op, predictions)
+    counted = is_number(targets) or as_node(targets).dtype.kind in "biu"
+    y = with_dtype(targets, x.dtype) if counted else as_float(op, targets)
+    if y.ndim and not _has_shape(y, x.shape):
+        raise ShapeError(
+            f"{op}: {x.name} {x.shape} and the targets {y.name} {y.shape} must have one shape. "
+            "Reshape or broadcast one of them."
+        )
+    return x, y
+
+
+def _checked_labels(labels: Node, classes: Size) -> Node:
+    """The labels as int32. Unlike an index, a negative label is out of range."""
+    if isinstance(labels, Constant) and (labels.value < 0).any():
+        raise IndexingError(f"cross_entropy: the label {labels.value.min()} is negative.")
+    if labels.dtype.kind == "i" and not isinstance(labels, Constant):
+        labels = with_dtype(labels, INDEX)
+        labels = Where(labels < 0, labels - classes, labels)  # beyond what counts from the end
+    return CheckIndex(labels, classes).astype("int32")
+
+
+def cross_entropy(logits: Operand, labels: Operand, *, reduction: str = "mean") -> Node:
+    """-log(softmax(logits)) at integer labels. The classes lie along the last axis of `logits`."""
+    logits, labels = as_float("cross_entropy", logits), as_node(labels)
+    if labels.dtype.kind not in "iu":
+        raise DTypeError(
+            f"cross_entropy: the labels must be integers, but {labels.name} is {labels.dtype}. "
+            "For probabilities or one-hot rows, write -sum(p * log_softmax(logits), axis=-1)."
+        )
+    if not logits.ndim or not _has_shape(labels, logits.shape[:-1]):
+        raise ShapeError(
+            f"cross_entropy: the logits {logits.shape} must have the shape of the labels "
+            f"{labels.shape} and one more axis, the last, for the classes."
+        )
+    *rows, classes = logits.shape
+    chosen = Iota(classes, "int32") == reshaped(_checked_labels(labels, classes), (*rows, 1))
+    return _reduced("cross_entropy", -Sum(Where(chosen, LogSoftmax(logits), 0), -1), reduction)
+
+
+def binary_cross_entropy(logits: Operand, targets: Operand, *, reduction: str = "mean") -> Node:
+    """The cross-entropy of sigmoid(logits) against targets from 0 to 1."""
+    z, y = _paired("binary_cross_entropy", logits, targets)
+    # With the sign chosen so that s <= 0, softplus(s) - weight * s has two terms that never cancel.
+    positive = z > 0
+    s, weight = Where(positive, -z, z), Where(positive, 1 - y, y)
+    linear = Where((weight == 0) & (s == -math.inf), 0, weight * s)
+    return _reduced("binary_cross_entropy", Softplus(s) - linear, reduction)
+
+
+def mse(predictions: Operand, targets: Operand, *, reduction: str = "mean") -> Node:
+    """The squared error."""
+    x, y = _paired("mse", predictions, targets)
+    error = x - y
+    return _reduced("mse", error * error, reduction)
+
+
+def mae(predictions: Operand, targets: Operand, *, reduction: str = "mean") -> Node:
+    """The absolute error."""
+    x, y = _paired("mae", predictions, targets)
+    return _reduced("mae", abs(x - y), reduction)
+
+
+def huber(
+    predictions: Operand, targets: Operand, delta: float = 1.0, *, reduction: str = "mean"
+) -> Node:
+    """Half the squared error up to an error of `delta`, continued as a straight line beyond."""
+    x, y = _paired("huber", predictions, targets)
+    error, delta = x - y, as_number("huber", "delta", delta)
+    terms = Where(abs(error) <= delta, 0.5 * error * error, delta * (abs(error) - 0.5 * delta))
+    return _reduced("huber", terms, reduction)

@@ -1,0 +1,41 @@
+"""Checks of the operands and settings that several network functions share."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from typing import TYPE_CHECKING
+
+from gorgo.errors import ArgumentError, DTypeError, GraphError, ShapeError
+from gorgo.graph.dtypes import BOOL, inexact
+from gorgo.graph.node import Node
+from gorgo.ops.operands import as_node, with_dtype
+
+if TYPE_CHECKING:
+    from gorgo.ops.operands import Operand
+
+
+def as_float(op: str, x: Operand) -> Node:
+    """`x` as a node of real floats. Integers are converted as `exp` converts them."""
+    x = as_node(x)
+    if x.dtype.kind == "c":
+        raise DTypeError(f"{op} is not defined for {x.dtype}. Try x.real or abs(x).")
+    return with_dtype(x, inexact(x.dtype))
+
+
+def as_number(op: str, what: str, value: object, low: float = 0, high: float = math.inf) -> float:
+    """A setting as a Python float, which is weak, so that float32 stays float32."""
+    if not isinstance(value, numbers.Real):
+        raise ArgumentError(f"{op}: {what} must be a number, not {value!r:.60}.")
+    if not low <= float(value) <= high:
+        raise GraphError(f"{op}: {what} must be from {low} to {high}, but is {value}.")
+    return float(value)
+
+
+def as_switch(op: str, training: bool | Node) -> bool | Node:
+    """`training` as a Python bool, or as a boolean scalar node if it is known only at the call."""
+    if not isinstance(training, Node):
+        return bool(training)
+    if training.shape != ():
+        raise ShapeError(f"{op}: training must be a scalar, but has shape {training.shape}.")
+    return with_dtype(training, BOOL)
