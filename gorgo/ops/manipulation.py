@@ -1,4 +1,4 @@
-"""NumPy's functions that pick, repeat, pad and cut up arrays."""
+"""NumPy's functions that pick, repeat, pad, cut up and mask arrays."""
 
 from __future__ import annotations
 
@@ -26,10 +26,12 @@ from gorgo.graph.dtypes import BOOL, INDEX
 from gorgo.graph.leaves import Constant, Iota
 from gorgo.graph.node import Node
 from gorgo.ops.arithmetic import Minimum, clip
+from gorgo.ops.complexes import Complex
 from gorgo.ops.creation import eye, full, tri
 from gorgo.ops.elementwise import Where, astype
 from gorgo.ops.gathering import CheckIndex, Gather
-from gorgo.ops.operands import as_integer, as_node, common_shape, many_axes, one_axis
+from gorgo.ops.logic import IsFinite
+from gorgo.ops.operands import as_integer, as_node, common_shape, many_axes, one_axis, promoted
 from gorgo.ops.placing import Concatenate, Place
 from gorgo.ops.shapes import moveaxis, ravel
 from gorgo.ops.statistics import sum as summed
@@ -59,6 +61,9 @@ __all__ = [
     "trace",
     "tril",
     "triu",
+    "isclose",
+    "allclose",
+    "nan_to_num",
 ]
 
 
@@ -292,7 +297,7 @@ def repeat(x: Operand, repeats: ShapeLike, axis: int | None = None) -> Node:
 
 
 def roll(x: Operand, shift: Operand, axis: Axes = None) -> Node:
-    """`x` moved along some axes; what leaves one end comes in at the other. `shift` may be a node."""
+    """`x` moved round along some axes, by a `shift` that may be a node."""
     x = as_node(x)
     if axis is None:
         return reshaped(roll(ravel(x), shift, 0), x.shape)
@@ -406,3 +411,37 @@ def triu(x: Operand, k: SizeLike = 0) -> Node:
     """`x` with zeros below the `k`th diagonal of its last two axes."""
     x = as_node(x)
     return Where(_below("triu", x, as_size(k) - 1), Constant(0, x.dtype), x)
+
+
+def isclose(
+    a: Operand, b: Operand, rtol: Operand = 1e-5, atol: Operand = 1e-8, equal_nan: bool = False
+) -> Node:
+    """Whether |a - b| <= atol + rtol * |b|. An infinity is close only to itself."""
+    a, b, _ = promoted([a, b, 0.0])  # as floats, so that the difference cannot wrap
+    close = ((abs(a - b) <= abs(b) * rtol + atol) & IsFinite(b)) | (a == b)
+    return close | ((a != a) & (b != b)) if equal_nan else close
+
+
+def allclose(
+    a: Operand, b: Operand, rtol: Operand = 1e-5, atol: Operand = 1e-8, equal_nan: bool = False
+) -> Node:
+    """Whether `isclose` holds everywhere."""
+    return isclose(a, b, rtol, atol, equal_nan).all()
+
+
+def nan_to_num(
+    x: Operand, *, nan: Operand = 0.0, posinf: Operand | None = None, neginf: Operand | None = None
+) -> Node:
+    """`x` with numbers for NaN and the infinities; by default, 0 and the largest floats."""
+    x = as_node(x)
+    if x.dtype.kind == "c":
+        real, imag = (
+            nan_to_num(p, nan=nan, posinf=posinf, neginf=neginf) for p in (x.real, x.imag)
+        )
+        return Complex(real, imag)
+    if x.dtype.kind != "f":
+        return x
+    most = float(np.finfo(x.dtype).max)
+    high = astype(most if posinf is None else posinf, x.dtype)
+    low = astype(-most if neginf is None else neginf, x.dtype)
+    return Where(IsFinite(x), x, Where(x > 0, high, Where(x < 0, low, astype(nan, x.dtype))))
