@@ -113,7 +113,7 @@ PICKED = table("""
     np.take(t, [True, False], 0)
     np.take_along_axis(a, np.argmax(a, 1, keepdims=True), 1)
     np.take_along_axis(t, np.array([[[2, -3, 2, 1]]]), -1)
-    np.take_along_axis(a[None, 0], np.arange(n)[:, None] % m, 1)
+    np.take_along_axis(a[:1], np.arange(n)[:, None] % m, 1)
     np.take_along_axis(a, np.array([0, -1]), None)
     np.pad(a, (2, 9), "edge")
     np.pad(a, (2, 9), "reflect")

@@ -91,6 +91,11 @@ def test_a_chain_is_multiplied_from_its_small_end():
     assert [node.shape for node in made] == [(99,), (99,)]
 
 
+def test_one_row_of_a_named_axis_stretches():
+    x = gg.Input("x", ("n", 2))
+    assert_same(gg.einsum("ij,ij->j", x[:1], x).eval(x=[[1, 2], [3, 4]]), [4.0, 12])
+
+
 def test_python_numbers_are_weak():
     x = gg.Input("x", 3, "float32")
     assert gg.dot(2.0, x).dtype == gg.einsum(",i", 2.0, x).dtype == "float32"

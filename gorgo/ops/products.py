@@ -15,10 +15,10 @@ from gorgo.graph.node import Node
 from gorgo.ops.contraction import Contract, Labels
 from gorgo.ops.elementwise import astype
 from gorgo.ops.manipulation import diagonal
-from gorgo.ops.operands import as_integer, common_size, many_axes, one_axis, promoted
+from gorgo.ops.operands import as_integer, common_size, many_axes, one_axis, promoted, stretches
 from gorgo.ops.reductions import Sum
 from gorgo.ops.shapes import moveaxis, ravel, stack
-from gorgo.ops.views import reshaped, transposed
+from gorgo.ops.views import reshaped, stretched, transposed
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -245,13 +245,14 @@ def _sizes(subscripts: str, terms: Sequence[Term]) -> dict[int, Size]:
     sizes: dict[int, Size] = {}
     for node, labels in terms:
         for axis, (label, size) in enumerate(zip(labels, node.shape, strict=True)):
-            known = sizes.get(label, size)
+            known = other = sizes.get(label, size)
             if label in labels[:axis]:
                 other = node.shape[labels.index(label)]
                 merged = None if common_size(other, size) is None else known
+            elif stretches(size, known):
+                merged = known
             else:
-                other = known
-                merged = known * size if 1 in (known, size) else common_size(known, size)
+                merged = size if stretches(known, size) else common_size(known, size)
             if merged is None:
                 shapes = ", ".join(str(term.node.shape) for term in terms)
                 raise ShapeError(
@@ -263,7 +264,8 @@ def _sizes(subscripts: str, terms: Sequence[Term]) -> dict[int, Size]:
 
 
 def _conformed(term: Term, sizes: dict[int, Size]) -> Term:
-    """The term without the axes that would be stretched."""
+    """The term with its labels' lengths. An axis of length 1 is dropped rather than stretched."""
     pairs = zip(term.labels, term.node.shape, strict=True)
-    labels = tuple(label for label, size in pairs if size != 1 or sizes[label] == 1)
-    return Term(reshaped(term.node, [sizes[label] for label in labels]), labels)
+    kept = [(label, size) for label, size in pairs if size != 1 or sizes[label] == 1]
+    node, labels = reshaped(term.node, [size for _, size in kept]), tuple(i for i, _ in kept)
+    return Term(stretched(node, [sizes[label] for label in labels]), labels)
