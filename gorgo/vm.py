@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 from gorgo.backends.reference import NumpyRunner
 from gorgo.compiler.tape import Tape, lower
 from gorgo.errors import ArgumentError, GraphError, UnsupportedError
+from gorgo.graph.origins import current_origin
 
 if TYPE_CHECKING:
     from gorgo.backends.registry import Runner
     from gorgo.graph.leaves import Input, Param
+    from gorgo.profiling import Profile
 
 
 def _native(tape: Tape, threads: int | None) -> Runner:
@@ -38,7 +40,8 @@ def _automatic() -> str:
     except CompilerNotFound as error:
         if not _warned_of_no_compiler:
             message = f"gorgo is using its slower NumPy backend: {error}"
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
+            origin = current_origin()  # the user's line, however deep in gorgo this is
+            warnings.warn_explicit(message, RuntimeWarning, origin.file, origin.line)
         _warned_of_no_compiler = True
         return "numpy"
     return "native"
@@ -76,7 +79,14 @@ class VM:
         self.backend = _automatic() if backend == "auto" else backend
         self.threads, self.check_finite = threads, check_finite
         self.portable_tape = tape
-        self._runner = BACKENDS[self.backend](tape, threads)
+        self._runner: Runner
+        prepare = BACKENDS[self.backend]
+        if check_finite:
+            from gorgo.backends.finite import CheckedRunner
+
+            self._runner = CheckedRunner(tape, self.backend, lambda own: prepare(own, threads))
+        else:
+            self._runner = prepare(tape, threads)
         setattr(self, "__call__", self._runner.call)  # noqa: B010
 
     @property
@@ -93,6 +103,26 @@ class VM:
     def params(self) -> dict[str, Param]:
         """The Params that the function reads or updates, by name."""
         return dict(self.portable_tape.params)
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        """The time that a call on these arguments takes, by instruction and by source line.
+
+        It runs the tape several times, and changes no Param.
+        """
+        from gorgo.profiling import measured
+
+        arrays = self.portable_tape.signature.arrays(args, kwargs)
+        return measured(self, lambda: self._runner.timings(*arrays))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from gorgo.storage import pickled
+
+        return pickled(self)
+
+    def _repr_svg_(self) -> str:
+        from gorgo.drawing import draw
+
+        return draw(self)
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{x.name}: {x.type}" for x in self.inputs)
@@ -114,7 +144,8 @@ def compile(
 
     `updates` gives Params their next values; all change at once, after the outputs are computed.
     `backend` is "native", "numpy" or "auto". `threads` caps the native backend's threads.
-    `check_finite` makes a call raise if an op makes a NaN or an infinity.
+    `check_finite` makes a call raise if a NaN or an infinity that an op made reaches a result; each
+    call then costs a run on NumPy as well.
     """
     tape = lower(inputs, outputs, updates, optimize=optimize)
     return VM(tape, backend, threads=threads, check_finite=check_finite)

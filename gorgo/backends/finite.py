@@ -1,0 +1,83 @@
+"""`check_finite=True`: any backend, with a search for NaN and infinity before each call."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gorgo.backends.blame import Inspection
+from gorgo.backends.faults import at_index
+from gorgo.backends.registry import Runner, Timing
+from gorgo.compiler.tape import Tape
+from gorgo.errors import NonFiniteError
+from gorgo.graph.claims import Claim
+from gorgo.graph.dtypes import Array
+from gorgo.graph.nests import flatten
+from gorgo.graph.node import Node
+from gorgo.graph.traversal import substituted
+
+
+class CheckedRunner:
+    """Inspects each call on NumPy, makes it on the real backend, and compares the two."""
+
+    def __init__(self, tape: Tape, backend: str, prepare: Callable[[Tape], Runner]) -> None:
+        self._portable, self._backend = tape, backend
+        self._inspect = Inspection(tape)
+        self._claim = Claim(tape.params.values(), tape.updates)
+        self._runner = prepare(_with_aliases(tape))
+
+    @property
+    def tape(self) -> Any:
+        return self._runner.tape
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        tape = self._portable
+        arrays = tape.signature.arrays(args, kwargs)
+        sizes = tape.signature.sizes(arrays)
+        with self._claim.held():
+            expected = [y.copy() for y in self._inspect(arrays, sizes)]  # some view a Param
+            before = [param.storage.copy() for param in tape.updates]
+            try:
+                outputs = self._runner.call(*arrays)
+                self._compare([*flatten(outputs), *(p.storage for p in tape.updates)], expected)
+            except BaseException:
+                for param, value in zip(tape.updates, before, strict=True):
+                    param.storage[...] = value
+                raise
+        return outputs
+
+    def _compare(self, results: Sequence[Array], expected: Sequence[Array]) -> None:
+        names = self._inspect.result_names
+        for name, node, y, z in zip(names, self._portable.results, results, expected, strict=True):
+            if (bad := np.isnan(y) | (np.isinf(y) & np.isfinite(z))).any():
+                index = np.unravel_index(np.argmax(bad), np.shape(y))
+                raise NonFiniteError(
+                    f"the {self._backend} backend gave {y[index]!s}{at_index(index)} in {name} "
+                    f"({node.name} at {node.origin}), where NumPy gives {z[index]!s}. Backends "
+                    "round differently, so look for a value at the edge of an op's domain or of "
+                    "its dtype's range, or for a custom op whose C and NumPy forms differ."
+                )
+
+    def timings(self, /, *args: Any, **kwargs: Any) -> list[Timing]:
+        with self._claim.held():
+            return self._runner.timings(*args, **kwargs)
+
+
+def _with_aliases(tape: Tape) -> Tape:
+    """The tape over other Param nodes that share the same memory.
+
+    The check, the call and any undoing are one turn at the Params. The backend takes a turn too,
+    and would wait for ever if it asked for the same ones.
+    """
+    alias = {param: param.copied(()) for param in tape.params.values()}
+    results = substituted(tape.results, dict[Node, Node](alias.items()))
+    count = len(tape.outputs)
+    return dataclasses.replace(
+        tape,
+        outputs=tuple(results[:count]),
+        updates=dict(zip(map(alias.__getitem__, tape.updates), results[count:], strict=True)),
+        params={name: alias[param] for name, param in tape.params.items()},
+    )

@@ -1,0 +1,132 @@
+"""Pictures of graphs, tapes and profiles."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from gorgo.compiler.tape import Tape
+from gorgo.drawing.picture import Group
+from gorgo.drawing.rendering import svg_of
+from gorgo.drawing.sketching import Sketch, where_from
+from gorgo.errors import ArgumentError, GraphError
+from gorgo.graph.bodies import all_nodes
+from gorgo.graph.nests import flatten
+from gorgo.graph.node import Multiple, Node
+from gorgo.ops.views import View
+from gorgo.profiling import Profile
+from gorgo.rewrite.loops import pruned
+from gorgo.vm import VM
+
+__all__ = ["draw"]
+
+OTHER_FORMATS = (".png", ".pdf", ".jpg", ".jpeg", ".gif", ".eps", ".dot", ".gv")
+
+
+def draw(
+    nodes_or_vm: Any,
+    path: str | os.PathLike[str] | None = None,
+    *,
+    profile: Profile | None = None,
+    max_nodes: int = 400,
+) -> str:
+    """A picture of a node, a nest of nodes, a tape, a VM or a profile, as SVG text.
+
+    It is also written to `path`, if one is given. `profile` shades a VM's instructions by their
+    time. Above half of `max_nodes` boxes, scopes and loops are folded; if more than `max_nodes`
+    remain, the middle of the graph is left out.
+    """
+    _check_options(path, profile, max_nodes)
+    subject = nodes_or_vm
+    if isinstance(subject, Profile):
+        profile = profile or subject
+        subject = subject.vm
+    if profile is not None:
+        if subject is not profile.vm and subject is not profile.vm.tape:
+            raise GraphError("draw: a profile shades only the VM that made it. Try draw(profile).")
+        subject = profile.vm
+    if isinstance(subject, VM):
+        sketch = _of_tape(subject.tape, subject.portable_tape, profile)
+    elif hasattr(subject, "results") and not isinstance(subject, Node):
+        sketch = _of_tape(subject, subject if isinstance(subject, Tape) else None, None)
+    else:
+        sketch = _of_nodes(subject)
+    svg = svg_of(sketch.picture.within(max_nodes), profile.total if profile else None)
+    if path is not None:
+        Path(path).write_bytes(svg.encode())
+    return svg
+
+
+def _check_options(path: object, profile: object, max_nodes: object) -> None:
+    if path is not None:
+        if not isinstance(path, str | os.PathLike):
+            raise ArgumentError(
+                f"draw: the path must be a string or a Path, not {path!r:.60}. "
+                "To draw several nodes, put them in a list."
+            )
+        if (suffix := Path(path).suffix.lower()) in OTHER_FORMATS:
+            raise GraphError(f"draw: the picture is SVG, not {suffix}. End the path with .svg.")
+    if profile is not None and not isinstance(profile, Profile):
+        raise ArgumentError(f"draw: profile must come from vm.profile(...), not {profile!r:.60}.")
+    if not isinstance(max_nodes, int) or max_nodes < 1:
+        raise GraphError(f"draw: max_nodes must be a positive integer, not {max_nodes!r:.60}.")
+
+
+def _of_nodes(nest: Any) -> Sketch:
+    nest = nest.results if isinstance(nest, Multiple) else nest
+    nodes = flatten(nest)
+    for leaf in nodes or [nest]:
+        if not isinstance(leaf, Node) or isinstance(leaf, Multiple):
+            raise ArgumentError(
+                f"draw takes a node, a nest of nodes, a tape, a VM or a profile, not {leaf!r:.60}."
+            )
+    sketch = Sketch({}, None, {})
+    sketch.add_results(pruned(nodes), list(_titles(nest)))
+    return sketch
+
+
+def _of_tape(tape: Any, portable: Tape | None, profile: Profile | None) -> Sketch:
+    """`tape` is a backend's own. The `portable` one that it was made from has the names."""
+    names = {id(p.storage): name for name, p in portable.params.items()} if portable else {}
+    timings = profile.instructions if profile else []
+    if isinstance(tape, Tape):
+        seconds = {node: t.seconds / len(t.nodes) for t in timings for node in t.nodes}
+        sketch = Sketch(names, None, seconds)
+    else:
+        sketch = Sketch(names, _instructions(timings or tape, tape.results), {})
+    if portable is None:
+        titles = [f"result {i}" for i in range(len(tape.results))]
+    else:
+        updates = (f"update {names[id(param.storage)]}" for param in portable.updates)
+        titles = [*_titles(portable.structure), *updates]
+    sketch.add_results(tape.results, titles)
+    return sketch
+
+
+def _instructions(items: Iterable[Any], results: list[Node]) -> dict[Node, Group]:
+    """The fused instruction that each op is drawn in: the first that does its work."""
+    owners: dict[Node, Group] = {}
+    for item in items:
+        gradient = all(node.origin.gradient for node in item.nodes)
+        seconds = getattr(item, "seconds", None)
+        group = Group(item.label, "instruction", gradient, where_from(item.nodes), seconds)
+        owners |= {node: group for node in item.nodes if node.inputs and node not in owners}
+    for node in reversed(all_nodes(results)):  # a view is index arithmetic in what reads it
+        for x in node.inputs if node in owners else ():
+            if isinstance(x, View):
+                owners.setdefault(x, owners[node])
+    return owners
+
+
+def _titles(nest: Any, title: str = "") -> Iterator[str]:
+    """A name for each leaf of a nest, from the keys and positions that lead to it."""
+    if isinstance(nest, dict) or hasattr(nest, "_asdict"):
+        for key, item in (nest if isinstance(nest, dict) else nest._asdict()).items():
+            yield from _titles(item, f"{title}.{key}" if title else str(key))
+    elif isinstance(nest, Iterable) and not isinstance(nest, Node):
+        for i, item in enumerate(nest):
+            yield from _titles(item, f"{title}[{i}]" if title else f"output {i}")
+    elif nest is not None:
+        yield title or "output"
