@@ -146,6 +146,7 @@ def minimize(
         if param not in used:
             raise GraphError(f"minimize: the loss does not use {param.name} ({param.origin}).")
     name, given = _method_name(method), _data(loss, inputs, data)
+    limits = _flat_bounds(bounds, params, listed)
     start = np.concatenate([param.value.ravel() for param in listed], dtype=FLOAT)
     if method is None and start.size > MAX_DENSE and not constraints:
         method = "L-BFGS-B"
@@ -173,7 +174,7 @@ def minimize(
         objective,
         start,
         method=method,
-        bounds=_flat_bounds(bounds, params, listed),
+        bounds=limits,
         constraints=constraints,
         tol=tol,
         callback=callback,
