@@ -1,0 +1,124 @@
+"""The container: a JSON header and arrays, with a version and a checksum."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import os
+import stat
+import struct
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from gorgo.errors import ArgumentError, FormatError
+from gorgo.graph.dtypes import Array
+from gorgo.storage.values import count, dtype_named, expecting, listed
+
+Header = dict[str, Any]
+
+MAGIC = b"\x89GORGO\r\n"
+VERSION = 1
+PREFIX = struct.Struct("<8sQQQ")  # the magic, the version, and the lengths of header and data
+CHECKSUM_BYTES = 32
+
+# MIGRATIONS[v] turns the header of a version v file into that of version v + 1. Whoever renames an
+# op, or changes its inputs or attrs, raises VERSION and adds an entry, so old files still open.
+MIGRATIONS: dict[int, Callable[[Header], Header]] = {}
+
+
+def packed(header: Header, arrays: Sequence[Array]) -> list[Any]:
+    """The buffers that make up a file, in order."""
+    table = [{"dtype": array.dtype.name, "shape": array.shape} for array in arrays]
+    text = json.dumps({**header, "arrays": table}, separators=(",", ":")).encode("ascii")
+    little = (np.ascontiguousarray(array, array.dtype.newbyteorder("<")) for array in arrays)
+    data = [array.reshape(-1).view(np.uint8).data for array in little]
+    chunks: list[Any] = [PREFIX.pack(MAGIC, VERSION, len(text), sum(map(len, data))), text, *data]
+    checksum = hashlib.sha256()
+    for chunk in chunks:
+        checksum.update(chunk)
+    return [*chunks, checksum.digest()]
+
+
+def _prefix(data: bytes) -> tuple[int, int, int]:
+    """The version, and where the header and the data end."""
+    if not data or not MAGIC.startswith(data[: len(MAGIC)]):
+        raise FormatError("it is not a file that gorgo.save wrote.")
+    if len(data) < PREFIX.size:
+        raise FormatError(f"it is truncated: it has only {len(data)} bytes.")
+    _, version, header_bytes, data_bytes = PREFIX.unpack_from(data)
+    if version > VERSION:
+        raise FormatError(
+            f"it has format version {version}, and this gorgo reads up to version {VERSION}. It is "
+            "from a newer gorgo, so upgrade; or else it is damaged."
+        )
+    if version < 1:
+        raise FormatError("it is damaged: there is no format version 0.")
+    return version, PREFIX.size + header_bytes, PREFIX.size + header_bytes + data_bytes
+
+
+def unpacked(data: bytes) -> tuple[Header, list[Array]]:
+    """A file's header, brought up to this version, and its arrays as views of `data`."""
+    version, start, end = _prefix(data)
+    if len(data) != end + CHECKSUM_BYTES:
+        raise FormatError(
+            f"it is truncated or damaged: it has {len(data)} bytes, but claims "
+            f"{end + CHECKSUM_BYTES}."
+        )
+    if hashlib.sha256(memoryview(data)[:end]).digest() != data[end:]:
+        raise FormatError("it is damaged: its checksum does not match its contents.")
+    arrays = []
+    with expecting("the header"):
+        header = json.loads(data[PREFIX.size : start])
+        for step in range(version, VERSION):
+            header = MIGRATIONS[step](header)
+        for entry in listed(header["arrays"]):
+            dtype, shape = dtype_named(entry["dtype"]), [*map(count, listed(entry["shape"]))]
+            size = math.prod(shape)
+            if size * dtype.itemsize > end - start:
+                raise FormatError("an array claims more data than the file holds.")
+            arrays.append(np.frombuffer(data, dtype.newbyteorder("<"), size, start).reshape(shape))
+            start += size * dtype.itemsize
+        if start != end:
+            raise FormatError("there is data that belongs to no array.")
+    return header, arrays
+
+
+def read(path: str) -> bytes:
+    """A file's bytes. One of another kind is refused before much of it is read."""
+    with open(path, "rb") as file:
+        _prefix(prefix := file.read(PREFIX.size))
+        return prefix + file.read()
+
+
+def write(path: str, chunks: Iterable[Any]) -> None:
+    """Replace a file so that, whatever happens, it holds either its old bytes or all the new."""
+    target = os.path.realpath(path)  # a link keeps pointing at the file
+    old = os.stat(target) if os.path.exists(target) else None
+    if old and not stat.S_ISREG(old.st_mode):
+        raise ArgumentError(f"save: {path} is a folder or a device. Give the name of a file.")
+    folder = os.path.dirname(target)
+    temporary = os.path.join(folder, f".gorgo-{os.urandom(8).hex()}.tmp")
+    try:
+        with open(temporary, "xb") as file:
+            if old:
+                with suppress(OSError):  # some file systems have no modes
+                    os.chmod(temporary, stat.S_IMODE(old.st_mode))
+            file.writelines(chunks)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
+    finally:
+        with suppress(OSError):
+            os.unlink(temporary)
+    with suppress(OSError):  # not every system can flush a folder
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,118 @@
+"""A tape as a header of plain data, and the arrays that it refers to."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from gorgo import errors
+from gorgo.compiler.tape import Tape, instructions_for
+from gorgo.errors import UnsupportedError
+from gorgo.graph.bodies import Body
+from gorgo.graph.claims import Claim
+from gorgo.graph.dtypes import Array
+from gorgo.graph.leaves import Constant
+from gorgo.graph.node import Node, Requirement
+from gorgo.graph.origins import Origin
+from gorgo.storage.values import encoded
+
+
+def _typed(node: Node) -> dict[str, Any]:
+    return {"shape": encoded(node.shape), "dtype": node.dtype.name}
+
+
+def _requirement(requirement: Requirement) -> dict[str, Any]:
+    margin, error, message = requirement
+    known = (kind.__name__ for kind in error.__mro__ if kind.__module__ == errors.__name__)
+    return {"margin": encoded(margin), "error": next(known, "ShapeError"), "message": message}
+
+
+class _Writer:
+    def __init__(self, tape: Tape) -> None:
+        self.leaves: list[Node] = [*tape.inputs, *tape.params.values()]
+        self.origins: dict[Origin, int] = {}
+        self.constants: dict[Constant, int] = {}  # by array number, which follows the Params'
+        self._params = len(tape.params)
+        self._names = {op: name for name, op in Node.ops.items()}
+
+    def made(self, node: Node) -> dict[str, Any]:
+        """A node's class and where it was made."""
+        op = type(node)
+        return {
+            "op": self._names.get(op, f"{op.__module__}.{op.__qualname__}"),
+            "origin": self.origins.setdefault(node.origin, len(self.origins)),
+        }
+
+    def _attr(self, value: Any) -> Any:
+        if isinstance(value, Body):
+            return {"body": self._bodies([value])}
+        if isinstance(value, tuple) and value and all(isinstance(x, Body) for x in value):
+            return {"bodies": self._bodies(value)}
+        return encoded(value)
+
+    def _bodies(self, bodies: Sequence[Body]) -> dict[str, Any]:
+        arguments = bodies[0].arguments  # an op's bodies all have the same ones
+        block = self.block(arguments, *(body.outputs for body in bodies))
+        return {"arguments": [*map(_typed, arguments)], **block}
+
+    def _instruction(self, node: Node, slots: Sequence[int]) -> dict[str, Any]:
+        if isinstance(node, Constant):
+            array = self.constants.setdefault(node, self._params + len(self.constants))
+            return {**self.made(node), "op": "Constant", "array": array}
+        try:
+            attrs = {name: self._attr(value) for name, value in node.attrs.items()}
+        except UnsupportedError as error:
+            raise UnsupportedError(f"{node.name} (at {node.origin}): {error}") from None
+        return {**self.made(node), "inputs": slots, "attrs": attrs}
+
+    def block(self, leaves: Sequence[Node], *outputs: Sequence[Node]) -> dict[str, Any]:
+        instructions = instructions_for(leaves, (node for nodes in outputs for node in nodes))
+        slot = {op: i for i, (op, _) in enumerate(instructions)}
+        return {
+            "instructions": [self._instruction(*entry) for entry in instructions[len(leaves) :]],
+            "outputs": [[slot[node] for node in nodes] for nodes in outputs],
+        }
+
+    def _key(self, key: Any) -> Any:
+        if not isinstance(key, Node):
+            return encoded(key)
+        for slot, leaf in enumerate(self.leaves):
+            if leaf is key:
+                return {"slot": slot}
+        raise UnsupportedError(f"the outputs' dict key {key!r} cannot be saved. Use a string.")
+
+    def nest(self, nest: Any) -> Any:
+        if isinstance(nest, dict):
+            return {"dict": [[self._key(key), self.nest(value)] for key, value in nest.items()]}
+        if not isinstance(nest, tuple | list):
+            return nest
+        items = [*map(self.nest, nest)]
+        if fields := getattr(nest, "_fields", None):
+            return {"tuple": items, "name": type(nest).__name__, "fields": fields}
+        return {"tuple": items} if isinstance(nest, tuple) else items
+
+
+def described(tape: Tape) -> tuple[dict[str, Any], list[Array]]:
+    """The header and the arrays. The Params' values are those between two calls."""
+    writer = _Writer(tape)
+    slot = {leaf: i for i, leaf in enumerate(writer.leaves)}
+    header = {
+        "inputs": [{"name": x.name, **_typed(x), **writer.made(x)} for x in tape.inputs],
+        "params": [
+            {"name": name, "named": param.given_name is not None, **writer.made(param)}
+            for name, param in tape.params.items()
+        ],
+        **writer.block(writer.leaves, tape.outputs, list(tape.updates.values())),
+        "updated": [slot[param] for param in tape.updates],
+        "structure": writer.nest(tape.structure),
+        "requirements": [*map(_requirement, tape.signature.requirements)],
+        "optimize": bool(tape.optimize),
+        "origins": [
+            [os.path.basename(file).strip("<>"), line or 0, scope, gradient]
+            for file, line, scope, gradient in writer.origins
+        ],
+    }
+    with Claim(tape.params.values()).held():
+        values = [param.storage.copy() for param in tape.params.values()]
+    return header, [*values, *(constant.value for constant in writer.constants)]
