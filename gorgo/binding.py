@@ -5,6 +5,7 @@ They are declared, for editors and type checkers, in `gorgo.graph.declarations`.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -12,10 +13,10 @@ import numpy as np
 
 import gorgo as gg
 from gorgo.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
-from gorgo.graph.dims import Dim
+from gorgo.graph.bodies import all_nodes
+from gorgo.graph.dims import Dim, names_in
 from gorgo.graph.leaves import Input
 from gorgo.graph.node import Node
-from gorgo.graph.traversal import toposort
 from gorgo.ops.indexing import At, index
 from gorgo.ops.operands import as_node
 
@@ -43,7 +44,10 @@ _RENAMED = {
     "__pos__": "positive",
     "__abs__": "abs",
     "__invert__": "invert",
+    "__round__": "round",
     "flatten": "ravel",
+    "conjugate": "conj",
+    "copy": "positive",
 }
 _METHODS = (
     "sum prod max min any all mean var std argmax argmin cumsum cumprod swapaxes squeeze ravel "
@@ -51,6 +55,15 @@ _METHODS = (
 )
 _PROPERTIES = {"T": "transpose", "mT": "matrix_transpose", "real": "real", "imag": "imag"}
 _UFUNC_NAMES = {"expit": "sigmoid", "psi": "digamma", "fabs": "abs"}
+_ON_SIZES: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "floor_divide": operator.floordiv,
+    "remainder": operator.mod,
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+}
 
 
 def _method(name: str) -> Callable[..., Any]:
@@ -112,7 +125,15 @@ def _no_assignment(self: Node, key: Any, value: Any) -> NoReturn:
 
 def _eval(self: Node, /, **inputs: Any) -> Any:
     """The value, given the inputs by name: a quick look, on the NumPy backend."""
-    needed = [node for node in toposort([self]) if isinstance(node, Input)]
+    nodes = all_nodes([self])
+    needed = [node for node in nodes if isinstance(node, Input)]
+    # A graph may use no more of an input than its size, as the gradient of its sum does.
+    unbound = {name for node in nodes for name in names_in((node.shape, *node.attrs.values()))}
+    unbound -= {name for x in needed for name in names_in(x.shape)}
+    for x in Input.with_names() if unbound else ():
+        fresh = x.name in inputs and all(x.name != other.name for other in needed)
+        if fresh and x.serial < self.serial and unbound & set(names_in(x.shape)):
+            needed.append(x)
     given = {x.name: inputs[x.name] for x in needed if x.name in inputs}
     if len(given) < len({x.name for x in needed}):
         given = inputs  # the call then names the misspelt or missing one
@@ -133,6 +154,21 @@ def _array_ufunc(_: Any, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any
             "For array += node, write array = array + node."
         )
     return _counterpart(_UFUNC_NAMES.get(ufunc.__name__, ufunc.__name__), "numpy")(*args)
+
+
+def _size_ufunc(self: Dim, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+    """A NumPy integer and a dimension give a dimension; `np.sqrt(n)` and the rest give a node."""
+    if ufunc.__name__ in _ON_SIZES and method == "__call__" and not kwargs:
+        sizes = [x for x in args if isinstance(x, Dim) or _is_integer(x)]
+        if len(sizes) == 2:
+            return _ON_SIZES[ufunc.__name__](*(x if isinstance(x, Dim) else int(x) for x in sizes))
+    return _array_ufunc(self, ufunc, method, *args, **kwargs)
+
+
+def _is_integer(value: object) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.ndim == 0 and value.dtype.kind in "iu"
+    return isinstance(value, int | np.integer)
 
 
 def _array_function(
@@ -175,6 +211,8 @@ def bind() -> None:
     }
     for name, member in members.items():
         setattr(Node, name, member)
-    for name in ("__truediv__", "__rtruediv__", "__pow__", "__rpow__"):
-        setattr(Dim, name, members[name])
-    setattr(Dim, "_as_value", staticmethod(_as_value))  # noqa: B010
+    shared = ("truediv", "rtruediv", "pow", "rpow", "lt", "le", "gt", "ge")
+    of_dim = {f"__{name}__": members[f"__{name}__"] for name in shared}
+    of_dim |= {"_as_value": staticmethod(_as_value), "__array_ufunc__": _size_ufunc}
+    for name, member in of_dim.items():
+        setattr(Dim, name, member)

@@ -19,7 +19,7 @@ from gorgo.graph.leaves import Constant
 from gorgo.graph.node import Multiple, Node, Result
 from gorgo.graph.origins import Inheriting
 from gorgo.graph.traversal import dependents, toposort
-from gorgo.ops.elementwise import Elementwise, Masked, Where
+from gorgo.ops.elementwise import Elementwise, Flat, Masked, Where
 from gorgo.ops.gathering import ScatterAdd
 from gorgo.ops.placing import Place
 from gorgo.ops.views import Rearrangement, stretched
@@ -39,8 +39,8 @@ class Share(NamedTuple):
 
 
 def differentiable(node: Node) -> bool:
-    """Whether a node can have a gradient."""
-    return node.dtype.kind in "fc" or isinstance(node, Multiple)
+    """Whether derivatives pass through a node."""
+    return (node.dtype.kind in "fc" and not isinstance(node, Flat)) or isinstance(node, Multiple)
 
 
 def backpropagate(seeds: Iterable[tuple[Node, Node]], wrt: Sequence[Node]) -> list[Node | None]:

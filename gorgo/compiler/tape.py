@@ -117,7 +117,7 @@ def lower(
     params = _named([node for node in nodes if isinstance(node, Param)], declared)
     everything = all_nodes(results)
     signature = Signature(declared, _requirements(everything))
-    _check_names(everything, signature)
+    _check_names([*declared, *everything], signature)
     results = optimised(results) if optimize else results
     return Tape(
         signature,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gorgo.graph.leaves import Argument, Input, Param
-from gorgo.graph.node import Multiple, Node, next_serial
+from gorgo.graph.node import Multiple, Node, Result, next_serial
 from gorgo.graph.traversal import substituted, toposort
 
 
@@ -44,6 +44,8 @@ class Recording:
         self._start = next_serial()
 
     def _outer(self, node: Node) -> bool:
+        if isinstance(node, Result):  # a body can capture values, but not the op that gives them
+            node = node.inputs[0]
         return node.serial < self._start or isinstance(node, Input | Param)
 
     def close(

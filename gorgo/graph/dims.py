@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias
 import numpy as np
 
 from gorgo.errors import ShapeError
-from gorgo.graph.declarations import DimOperators
+from gorgo.graph.declarations import DimOperators, NodeOperators
 
 if TYPE_CHECKING:
     from typing import SupportsIndex
@@ -67,6 +67,8 @@ class Dim(DimOperators):
     def __eq__(self, other: object) -> bool:
         if isinstance(other, str):
             return self.name == other
+        if isinstance(other, NodeOperators):
+            return NotImplemented  # the node compares by element
         return isinstance(other, Dim) and self.terms == other.terms
 
     def __reduce__(self) -> tuple[Any, ...]:

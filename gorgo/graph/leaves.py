@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike
 
 CACHE_LINE = 64
+_WITH_NAMES: WeakValueDictionary[int, Input] = WeakValueDictionary()
 
 
 def aligned_copy(array: Array) -> Array:
@@ -49,6 +51,13 @@ class Input(Node):
     def __init__(self, name: str, shape: ShapeLike = (), dtype: DTypeLike = "float64") -> None:
         type_ = Type(as_shape(shape), as_dtype(dtype))
         super().__init__((), type_, name=_checked_name("Input", name), **type_._asdict())
+        if not all(isinstance(size, int) for size in self.shape):
+            _WITH_NAMES[self.serial] = self
+
+    @staticmethod
+    def with_names() -> list[Input]:
+        """The living inputs whose shapes hold names, newest first."""
+        return list(_WITH_NAMES.values())[::-1]
 
     @property
     def name(self) -> str:

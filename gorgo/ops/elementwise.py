@@ -48,6 +48,8 @@ class Elementwise(Node):
     def __init__(self, *operands: Operand, **attrs: Any) -> None:
         op = type(self).__name__
         arity = self.arity()
+        if arity and (code := getattr(self.numpy, "__code__", None)):
+            arity -= sum(name in attrs for name in code.co_varnames[:arity])
         if len(operands) != arity and not (arity is None and operands):
             raise ArgumentError(f"{op} takes {arity} operand(s), but was given {len(operands)}.")
         if attrs and type(self).__init__ is Elementwise.__init__:

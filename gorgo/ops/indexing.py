@@ -28,6 +28,8 @@ from gorgo.ops.views import Move, Slice, inverse_order, reshaped, stretched, tra
 if TYPE_CHECKING:
     from gorgo.ops.operands import Operand
 
+LONGEST_STEP = 2**48  # any longer one also takes a single element, but would overflow in C
+
 
 def _from_front(position: Size, length: Size) -> Size:
     """Python's rule that a negative position counts from the end."""
@@ -54,6 +56,7 @@ def slice_span(key: slice, length: Size) -> tuple[Size, Size, int]:
     step = 1 if step is None else step
     if not isinstance(step, int) or step == 0:
         raise IndexingError(f"a slice's step must be a fixed integer other than 0, not {step}.")
+    step = max(-LONGEST_STEP, min(step, LONGEST_STEP))
     low, high = (0, length) if step > 0 else (-1, length - 1)
 
     def position(end: Size | None, default: Size) -> Size:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from gorgo.errors import AxisError, DTypeError, RangeError, ShapeError
-from gorgo.graph.dims import Dim, Shape, Size, may_equal
+from gorgo.graph.dims import Dim, Shape, Size, may_equal, never_negative
 from gorgo.graph.dtypes import DType, as_array, cast_safely, widened
 from gorgo.graph.leaves import Constant, SizeValue
 from gorgo.graph.nests import flatten
@@ -77,6 +77,8 @@ def with_dtype(value: Operand, dtype: DType) -> Node:
 def promoted(values: Iterable[Operand]) -> list[Node]:
     """The values as nodes of their common dtype."""
     operands = [node_or_number(value) for value in values]
+    if not operands:
+        raise ShapeError("there must be at least one array to join.")
     dtype = promote(map(promotable, operands))
     return [with_dtype(operand, dtype) for operand in operands]
 
@@ -115,15 +117,23 @@ def common_size(a: Size, b: Size) -> Size | None:
     return min(a, b, key=lambda size: len(str(size))) if may_equal(a, b) else None
 
 
+def stretches(size: Size, to: Size) -> bool:
+    """Whether broadcasting repeats an axis: one of length 1, or a slice like `[:1]` of a name."""
+    if isinstance(size, int):
+        return size == 1
+    return size != to and never_negative(1 - size) and not never_negative(1 - to)
+
+
 def common_shape(op: str, nodes: Sequence[Node]) -> Shape:
     """The shape that the nodes broadcast to."""
     shape: list[Size] = [1] * max(node.ndim for node in nodes)
     owners: dict[int, Node] = {}
     for node in nodes:
         for axis, size in enumerate(node.shape, -node.ndim):
-            if size == 1:
+            if stretches(size, shape[axis]):
                 continue
-            if (merged := size if shape[axis] == 1 else common_size(shape[axis], size)) is None:
+            merged = size if stretches(shape[axis], size) else common_size(shape[axis], size)
+            if merged is None:
                 a, b = owners[axis], node
                 named = isinstance(size, Dim) or isinstance(shape[axis], Dim)
                 raise ShapeError(

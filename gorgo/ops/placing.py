@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from gorgo.errors import ShapeError
 from gorgo.graph.dims import Shape, Size, product
 from gorgo.graph.dtypes import BOOL, Array
-from gorgo.graph.node import Node, Type
+from gorgo.graph.node import Node, Requirement, Type
 from gorgo.ops.elementwise import masked
 from gorgo.ops.operands import common_size, one_axis, promoted
 from gorgo.ops.views import Move, Rearrangement, Region, Slice, filled, reshaped
@@ -98,6 +98,11 @@ class Place(Assembly):
     @property
     def regions(self) -> list[Region]:
         return [Region(*region) for region in self.attrs["regions"]]
+
+    def requirements(self) -> Iterator[Requirement]:
+        # A gradient may be compiled without the slice that it came from, and so without its check.
+        for region in self.regions:
+            yield from region.requirements(self.shape)
 
     @property
     def tiled(self) -> bool:

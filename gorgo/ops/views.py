@@ -20,7 +20,7 @@ from gorgo.graph.dims import (
 from gorgo.graph.dtypes import Array
 from gorgo.graph.leaves import Constant
 from gorgo.graph.node import Node, Requirement, Type
-from gorgo.ops.operands import as_node, many_axes
+from gorgo.ops.operands import as_node, many_axes, stretches
 
 if TYPE_CHECKING:
     from gorgo.ops.operands import Axes, Operand
@@ -47,11 +47,21 @@ class Region(NamedTuple):
             return np.empty(shape, array.dtype)
         key: Any = (*(slice(start, None) for start in self.starts), ...)
         corner = array[key]
-        strides = [array.strides[move[0]] * move[1] if move else 0 for move in self.moves]
+        pairs = zip(self.moves, shape, strict=True)
+        strides = [array.strides[move[0]] * move[1] if move and n > 1 else 0 for move, n in pairs]
         if array.dtype == object:  # as_strided would lose track of who owns the objects
             offsets = self.of(np.arange(array.size).reshape(array.shape), shape)
             return array.ravel()[offsets.ravel()].reshape(shape)
         return np.lib.stride_tricks.as_strided(corner, shape, strides)
+
+    def requirements(self, source: Shape) -> Iterator[Requirement]:
+        """Where a region stays at one index, the source must have that index."""
+        moving = {move[0] for move in self.moves if move}
+        for axis, (start, length) in enumerate(zip(self.starts, source, strict=True)):
+            if axis not in moving:
+                message = f"the index {start} is out of range for axis {axis} of {source}"
+                yield Requirement(start, IndexingError, message)
+                yield Requirement(length - 1 - start, IndexingError, message)
 
     def batched(self) -> Region:
         moves = (move and (move[0] + 1, move[1]) for move in self.moves)
@@ -128,15 +138,13 @@ class Broadcast(Strided):
 
     def __init__(self, x: Operand, shape: ShapeLike) -> None:
         x, new = as_node(x), as_shape(shape)
-        ends = new[len(new) - x.ndim :]
-        if x.ndim > len(new) or not all(
-            old == 1 or may_equal(old, size) for old, size in zip(x.shape, ends, strict=True)
-        ):
+        pairs = list(zip(x.shape, new[len(new) - x.ndim :], strict=False))
+        if x.ndim > len(new) or not all(stretches(*pair) or may_equal(*pair) for pair in pairs):
             raise ShapeError(
                 f"Broadcast: cannot stretch {x.name} {x.shape} to {new}. "
                 "Counting from the last axis, each size must match or be 1."
             )
-        x = reshaped(x, [1 if old == 1 else size for old, size in zip(x.shape, ends, strict=True)])
+        x = reshaped(x, [1 if stretches(old, size) else size for old, size in pairs])
         super().__init__([x], Type(new, x.dtype), shape=new)
 
     @property
@@ -204,7 +212,8 @@ class Slice(Strided):
         super().__init__([x], type_, shape=type_.shape, starts=starts, moves=moves, needs=needs)
 
     def requirements(self) -> Iterator[Requirement]:
-        return (Requirement(margin, IndexingError, text) for margin, text in self.attrs["needs"])
+        yield from (Requirement(margin, IndexingError, why) for margin, why in self.attrs["needs"])
+        yield from self.region.requirements(self.inputs[0].shape)
 
     @property
     def region(self) -> Region:

@@ -10,7 +10,8 @@ from gorgo.rewrite.driver import Rule, rewrite, rewritten
 
 __all__ = ["Rule", "optimised", "rewrite", "rewritten", "simplified"]
 
-EXACT: list[Rule] = [*folding.RULES, *layout.RULES, *algebra.RULES, *loops.RULES]
+# Layout is first, so that an op on broadcast scalars folds to a scalar, which patterns can match.
+EXACT: list[Rule] = [*layout.RULES, *folding.RULES, *algebra.RULES, *loops.RULES]
 
 
 def simplified(outputs: Iterable[Node], extra: Sequence[Rule] = ()) -> list[Node]:

@@ -7,6 +7,7 @@ import math
 from gorgo.graph.leaves import Constant
 from gorgo.graph.node import Node
 from gorgo.ops.arithmetic import Add, Div, Mul, Neg, Pow, Sqrt, Sub
+from gorgo.ops.bitwise import BitwiseAnd, BitwiseOr
 from gorgo.ops.elementwise import Cast, StopGradient, Where
 from gorgo.ops.logic import NotEqual
 from gorgo.ops.reductions import Any, Sum
@@ -92,6 +93,16 @@ def known_choice(node: Where) -> Node | None:
     return None
 
 
+@rewrite(BitwiseAnd, BitwiseOr)
+def known_truth(node: BitwiseAnd | BitwiseOr) -> Node | None:
+    """x & True and x | False -> x; x & False -> False; x | True -> True."""
+    match node.first, node.second:
+        case (x, Constant(bool(known))) | (Constant(bool(known)), x):
+            neutral = known == isinstance(node, BitwiseAnd)
+            return stretched(x, node.shape) if neutral else filled(node.type, known)
+    return None
+
+
 @rewrite(NotEqual)
 def count_is_not_zero(node: NotEqual) -> Node | None:
     """sum(mask) != 0 -> any(mask), which needs no wide integers."""
@@ -110,5 +121,6 @@ RULES = [
     divide_by_power_of_two,
     small_power,
     known_choice,
+    known_truth,
     count_is_not_zero,
 ]

@@ -8,12 +8,15 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from gorgo.graph.bodies import Body, Control
 from gorgo.graph.leaves import Argument, Constant, Input, Param
 from gorgo.graph.node import Node
 from gorgo.graph.origins import Inheriting
 
 log = logging.getLogger("gorgo.rewrite")
+_INEXACT = (float, complex, np.inexact)  # whose == takes -0.0 for 0.0
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ def identity(node: Node) -> Hashable:
         return _SameBits(node)
     if isinstance(node, Input | Param | Argument):
         return id(node)
-    settings: list[Any] = [repr(v) if isinstance(v, float) else v for v in node.attrs.values()]
+    settings: list[Any] = [repr(v) if isinstance(v, _INEXACT) else v for v in node.attrs.values()]
     return id(type(node)), *settings
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from gorgo.errors import GorgoError
 from gorgo.graph.node import Node
 from gorgo.ops.contraction import Contract
 from gorgo.ops.elementwise import Elementwise
@@ -78,7 +79,11 @@ def compute_before_broadcast(node: Elementwise) -> Node | None:
         return None
     while shape and shape[0] == 1:
         shape, sources = shape[1:], [reshaped(x, x.shape[1:]) for x in sources]
-    return stretched(type(node)(*(stretched(x, shape) for x in sources), **node.attrs), node.shape)
+    try:
+        once = type(node)(*(stretched(x, shape) for x in sources), **node.attrs)
+    except GorgoError:  # a bad constant has come into view: the call reports it, if it gets there
+        return None
+    return stretched(once, node.shape)
 
 
 @rewrite(Contract)
