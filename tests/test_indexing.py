@@ -1,0 +1,135 @@
+"""Reading and updating by key, with fixed and named sizes, against NumPy."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import gorgo as gg
+from gorgo.graph.dims import Dim, substitute
+from gorgo.ops.indexing import slice_span
+
+ENDS = [None, -7, -3, -1, 0, 1, 2, 5, 2**70]
+n = Dim("n")
+
+
+def spanned(key, length, sizes):
+    first, count, step = (substitute(part, sizes) for part in slice_span(key, length))
+    return [first + i * step for i in range(count)]
+
+
+@pytest.mark.parametrize("step", [None, 2, 3, -1, -2, 2**70, -(2**70)])
+def test_every_slice_of_every_length(step):
+    for start, stop, length in itertools.product(ENDS, ENDS, range(9)):
+        key = slice(start, stop, step)
+        expected = list(range(length))[key]
+        assert spanned(key, length, {}) == expected, (key, length)
+        assert spanned(key, n, {"n": length}) == expected, (key, length)
+
+
+@pytest.mark.parametrize("step", [1, 2, -1])
+def test_slices_whose_ends_are_named(step):
+    m = Dim("m")
+    for start, stop in itertools.product([None, 1, m, -m, n // 2, n - m, m - 2], repeat=2):
+        for a, b in itertools.product(range(5), range(4)):
+            sizes = {"n": a, "m": b}
+            plain = slice(substitute(start, sizes), substitute(stop, sizes), step)
+            assert spanned(slice(start, stop, step), n, sizes) == list(range(a))[plain]
+
+
+def random_key(rng):
+    arrays = [np.array([1, 0, 1]), [-1, 0, 0], np.array([[0], [-2]]), np.array(1)]
+    slices = [slice(None), slice(1, None), slice(None, None, -1), slice(-2, 5, 2), slice(0)]
+    parts = rng.choices([0, -1, 1, *arrays, *slices], k=rng.randint(0, 3))
+    for extra in [None] * rng.randrange(2) + [...] * rng.randrange(2):
+        parts.insert(rng.randint(0, len(parts)), extra)
+    return tuple(parts)
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 4), ("a", "b", 4)], ids=["fixed", "named"])
+def test_random_keys(shape, backend):
+    rng, data = random.Random(0), np.arange(24.0).reshape(2, 3, 4)
+    x, outputs, expected = gg.Input("x", shape), [], []
+    for _ in range(300 if backend == "numpy" else 40):
+        key = random_key(rng)
+        picked = data[key]
+        assigned, added, counts = data.copy(), data.copy(), np.zeros_like(data)
+        assigned[key] = -picked
+        np.add.at(added, key, 2 * picked)
+        np.add.at(counts, key, 1)
+        read = x[key]
+        outputs.append([read, x.at[key].set(-read), x.at[key].add(2 * read)])
+        outputs[-1].append(gg.grad(gg.sum(read), x))
+        expected.append((key, [picked, assigned, added, counts]))
+    results = gg.compile([x], outputs, backend=backend)(data)
+    for found, (key, values) in zip(results, expected, strict=True):
+        for a, b in zip(found, values, strict=True):
+            assert_array_equal(a, b, str(key), strict=True)
+
+
+def test_constant_masks():
+    data = np.arange(24.0).reshape(2, 3, 4)
+    for key in [data > 7, (..., data[0, 0] > 1), (1, data[0] % 3 == 0), [False, True], []]:
+        assert_array_equal(gg.Constant(data)[key].eval(), data[key], strict=True)
+
+
+def test_the_last_of_repeated_indices_wins_and_gets_the_gradient(backend):
+    x, v, i = gg.Input("x", 3), gg.Input("v", 3), gg.Input("i", 3, "int32")
+    y = x.at[i].set(v)
+    function = gg.compile([x, v, i], [y, *gg.grad(y @ [1.0, 2, 3], [x, v])], backend=backend)
+    assert_array_equal(
+        function([1, 2, 3], [4, 5, 6], [0, 2, -3]), [[6, 2, 5], [0, 2, 0], [0, 3, 1]]
+    )
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int64", "uint64"])
+def test_array_indices_are_checked(dtype, backend):
+    x, i = gg.Input("x", "n"), gg.Input("i", 17, dtype)
+    limits = np.iinfo(dtype)
+    for y in (x[i], x.at[i].set(1), x.at[i].add(1), gg.grad(gg.sum(x[i]), x)):
+        function = gg.compile([x, i], y, backend=backend)
+        for bad in {3, limits.max, *([-4, limits.min] if limits.min else [])}:
+            with pytest.raises(IndexError, match="out of range"):
+                function(np.ones(3), np.array([0] * 16 + [bad], dtype))
+        with pytest.raises(IndexError):
+            function(np.ones(0), np.zeros(17, dtype))
+
+
+@pytest.mark.parametrize("index", [5, -6])
+@pytest.mark.parametrize("optimize", [True, False])
+def test_an_integer_index_is_checked_in_derivatives_too(index, optimize, backend):
+    x, v = gg.Input("x", "n"), gg.Input("v", ())
+    changed = x.at[index].set(v)
+    derivatives = [gg.grad(x[index], x), gg.jvp(x[index], x, x), gg.grad(gg.sum(changed), v)]
+    for y in (x[index], changed, gg.grad(gg.sum(changed), x), *derivatives):
+        function = gg.compile([x, v], y, backend=backend, optimize=optimize)
+        function(np.ones(6), 1)
+        with pytest.raises(IndexError, match="out of range"):
+            function(np.ones(5), 1)
+
+
+@pytest.mark.parametrize(
+    "key",
+    [3, -4, [0, 3], (0, 0, 0), (..., ...), 1.0, "a", slice(0, 2, 0), slice(0.5), ([0, 1], [0] * 3)],
+    ids=str,
+)
+def test_bad_keys_are_refused_at_once(key):
+    with pytest.raises(gg.IndexingError):
+        gg.Input("x", (3, 4))[key]
+
+
+def test_a_shape_cannot_depend_on_data():
+    x = gg.Input("x", 4)
+    with pytest.raises(gg.IndexingError, match="where"):
+        x[x > 0]
+    with pytest.raises(gg.IndexingError, match="depend on data"):
+        x[: gg.argmax(x)]
+
+
+def test_an_update_keeps_the_dtype():
+    x = gg.Input("x", 3, "int32")
+    assert x.at[0].set(2).dtype == "int32"
+    with pytest.raises(gg.DTypeError):
+        x.at[0].set(2.5)
