@@ -1,0 +1,153 @@
+"""Takes a tape through the compiler, and gives it to the runtime."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from gorgo.backends.native.assembling import Program
+from gorgo.backends.native.hosting import Callback, Host
+from gorgo.backends.native.linking import linked
+from gorgo.backends.native.listing import FusedTape, described
+from gorgo.backends.reference import prepared
+from gorgo.backends.registry import Timing, expansion, kernel_for
+from gorgo.codegen.kernels import cycles_of
+from gorgo.codegen.values import unknown_calls
+from gorgo.compiler.planning import planned
+from gorgo.compiler.routines import Routine
+from gorgo.compiler.signature import Signature, axis_name
+from gorgo.compiler.steps import Call, Plan
+from gorgo.compiler.tape import Tape
+from gorgo.errors import BackendError
+from gorgo.graph import claims
+from gorgo.graph.dims import Dim
+from gorgo.graph.nests import unflatten
+from gorgo.graph.node import Node
+from gorgo.ops.elementwise import Elementwise
+from gorgo.rewrite import rewritten, simplified
+from gorgo_native import target, toolchain
+from gorgo_native.machine import Port
+
+
+class _Processor:
+    """See `gorgo.compiler.lowering.Device`."""
+
+    def __init__(self, vector_bytes: int) -> None:
+        self.vector_bytes = vector_bytes
+
+    def routine(self, node: Node) -> Routine | None:
+        routine: Routine | None = kernel_for(node, "native")
+        return routine
+
+    def can_express(self, node: Elementwise) -> bool:
+        expression, dtype = node.expression(), node.inputs[-1].dtype
+        return expression is not None and not (
+            dtype.kind == "c" and unknown_calls(expression, dtype)
+        )
+
+
+def _container(structure: Any) -> Callable[[list[Any]], Any] | None:
+    """What arranges the results; the runtime builds flat lists and tuples itself."""
+    if structure == 0:
+        return None
+    if type(structure) in (list, tuple) and all(item == 0 for item in structure):
+        return type(structure)  # type: ignore[no-any-return]
+    return partial(unflatten, structure)
+
+
+class NativeRunner:
+    """A tape, compiled."""
+
+    def __init__(self, tape: Tape, threads: int | None = None) -> None:
+        self._portable = tape
+        self._claim = claims.Claim(tape.params.values(), tape.updates)
+        try:
+            toolchain.find_compiler()
+            self._compile(tape, target.current(), threads or target.usable_cores())
+        except toolchain.ToolchainError as error:
+            raise BackendError(f"the native backend cannot be used: {error}") from None
+
+    def _compile(self, tape: Tape, processor: target.Target, threads: int) -> None:
+        results = (simplified if tape.optimize else rewritten)(tape.results, [expansion("native")])
+        params, count = list(tape.params.values()), len(tape.outputs)
+        place = {param: i for i, param in enumerate(params, len(tape.inputs))}
+        updates = {i: place[param] for i, param in enumerate(tape.updates, count)}
+        plan = planned(
+            [*tape.inputs, *params], results, updates, _Processor(processor.vector_bytes)
+        )
+
+        program = Program(tape.signature.bindings, processor)
+        inputs = _input_ports(program, tape.signature, plan)
+        for param, i in place.items():
+            program.fix(plan.arguments[i], param.storage)
+        outputs = [
+            Port(y.dtype.num, program.fix(buffer), [program.size(size) for size in y.shape])
+            for y, buffer in zip(tape.outputs, plan.results, strict=False)
+        ]
+        program.add(plan)
+        for new, old in updates.items():
+            program.copy(plan.arguments[old], plan.results[new])
+        host, arena_bytes = _linked_host(program, tape.signature), program.place()
+
+        names = dict(zip(plan.arguments, [*inputs, *tape.params], strict=True))
+        self._steps = program.steps
+        sources, steps = list(program.sources.values()), list(program.steps.values())
+        self.tape = FusedTape(plan, names, results, sources, steps, program.code.value(arena_bytes))
+        self.call = program.code.function(
+            inputs,
+            outputs,
+            arena_bytes=arena_bytes,
+            scratch_bytes=program.scratch,
+            cycles=program.size(sum(map(cycles_of, plan.steps))),
+            threads=min(threads, 256),
+            host=host,
+            claims=claims.ACTIVE,
+            claim=self._claim if params else None,
+            container=_container(tape.structure),
+        )
+
+    def timings(self, /, *args: Any, **kwargs: Any) -> list[Timing]:
+        arrays = self._portable.signature.arrays(args, kwargs)
+        with self._claim.held():
+            kept = {param: param.storage.copy() for param in self._portable.updates}
+            try:
+                nanoseconds = memoryview(self.call.timed(*arrays)).cast("q")
+            finally:
+                for param, value in kept.items():
+                    param.storage[...] = value
+        return [Timing(*described(step), nanoseconds[at] / 1e9) for at, step in self._steps.items()]
+
+
+def _input_ports(program: Program, signature: Signature, plan: Plan) -> dict[str, Port]:
+    """Where the arguments go, and the checks of their named sizes."""
+    for position, axis, _ in signature.named_axes:
+        program.axes[axis_name(position, axis)] = program.code.register(-1)
+    for name in signature.bindings:
+        program.require(Dim(name))
+    for position, axis, size in signature.named_axes:
+        gap = size - Dim(axis_name(position, axis))
+        program.require(gap)
+        program.require(-gap)
+    for requirement in signature.requirements:
+        program.require(requirement.margin)
+    ports = {}
+    for position, (x, buffer) in enumerate(zip(signature.inputs, plan.arguments, strict=False)):
+        sizes = [
+            program.size(size)
+            if isinstance(size, int)
+            else ~program.axes[axis_name(position, axis)]
+            for axis, size in enumerate(x.shape)
+        ]
+        ports[x.name] = Port(x.dtype.num, program.fix(buffer), sizes)
+    return ports
+
+
+def _linked_host(program: Program, signature: Signature) -> Host:
+    """Compile the kernels and point the code at them. The host keeps them loaded."""
+    addresses, libraries = linked(list(program.sources.values()))
+    for at, address in zip(program.sources, addresses, strict=True):
+        program.code.registers[program.code.running[at][1]] = address
+    sites = {at: source.sites for at, source in program.sources.items()}
+    names = {name: program.size(Dim(name)) for name in signature.bindings}
+    return Host(signature, names, program.callbacks, sites, (libraries, program.arrays))

@@ -1,0 +1,250 @@
+"""C for a whole step: a launch, a routine, or a small loop with its body."""
+
+from __future__ import annotations
+
+import re
+import zlib
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from gorgo.codegen.loops import write_nest
+from gorgo.codegen.products import write_product
+from gorgo.codegen.writer import MAX_LOCAL_BYTES, Address, Source, Writer, tag
+from gorgo.compiler.nests import Buffer, Nest
+from gorgo.compiler.steps import COUNT, Call, Launch, Plan, Step
+from gorgo.control.branching import Cond
+from gorgo.control.repeating import While
+from gorgo.control.scanning import Scan
+from gorgo.graph.dims import Size, product
+from gorgo.graph.node import Multiple
+from gorgo_native import library
+
+SMALL_BODY_CYCLES = 2000  # beyond this, a turn of the tape loop costs nothing by comparison
+SMALL_BODY_VALUES = 4000
+SMALL_BODY_BYTES = 16 * 1024
+POLL_CYCLES = 1 << 24  # a loop that may run longer than this checks for Ctrl-C
+
+
+def tasks_of(step: Step) -> Size:
+    """Into how many parts, which threads may share, a step's kernel is cut."""
+    if isinstance(step, Launch):
+        return step.tasks
+    assert isinstance(step, Call)
+    return _items(step) if step.routine and step.routine.parallel else 1
+
+
+def _items(call: Call) -> Size:
+    assert call.routine is not None
+    return product(call.node.inputs[0].shape[: call.routine.batch])
+
+
+def cycles_of(step: Step) -> Size:
+    """A rough cost. A loop of unknown length, or a call into Python, counts as very long."""
+    if isinstance(step, Launch):
+        return step.cycles + 5
+    assert isinstance(step, Call)
+    if step.routine:
+        return _items(step) * (step.routine.work + 5)
+    bodies = sum(cycles_of(inner) for plan in step.plans for inner in plan.steps)
+    if isinstance(step.node, Scan):
+        return step.node.length * (bodies + 2)
+    return bodies if isinstance(step.node, Cond) else POLL_CYCLES
+
+
+def is_one_kernel(step: Step) -> bool:
+    """Whether a step is one C function. A loop or a branch is if its body is small."""
+    if not isinstance(step, Call) or step.routine:
+        return True
+    inner = [inner for plan in step.plans for inner in plan.all_steps()]
+    loops = [s for s in inner if isinstance(s, Call) and s.plans]
+    work = [s for s in inner if s not in loops]
+    if not step.plans or not all(map(is_one_kernel, work)):
+        return False
+    carried = [b for s in (step, *loops) for plan in s.plans for b in plan.results]
+    cycles = sum(map(cycles_of, work))
+    nbytes = sum(b.nbytes for b in {*carried, *(b for s in inner for b in s.writes)})
+    values = sum(len(nest.values) for s in work if isinstance(s, Launch) for nest in s.nests)
+    if not isinstance(cycles, int) or not isinstance(nbytes, int):
+        return False
+    return (
+        cycles <= SMALL_BODY_CYCLES and nbytes <= SMALL_BODY_BYTES and values <= SMALL_BODY_VALUES
+    )
+
+
+def source_of(step: Step, vector_bytes: int, registers: int) -> Source:
+    """The kernel that runs tasks `begin` to `end` of a step."""
+    w = Writer(vector_bytes, registers)
+    if isinstance(step, Call) and step.plans:
+        w.line("u64 ticks = 0;")
+    _write_step(w, step, "begin", "end")
+    return w.finished()
+
+
+def _write_step(w: Writer, step: Step, begin: str, end: str) -> None:
+    with w.block():
+        if isinstance(step, Launch):
+            _write_launch(w, step, begin, end)
+        elif isinstance(step, Call) and step.routine:
+            serial = not step.routine.parallel
+            _write_routine(
+                w, step, "0" if serial else begin, w.size(_items(step)) if serial else end
+            )
+        elif isinstance(step, Call) and isinstance(step.node, Cond):
+            _write_branches(w, step)
+        else:
+            assert isinstance(step, Call)
+            _write_loop(w, step)
+
+
+def _write_nests(w: Writer, nests: Sequence[Nest], known: dict[str, int]) -> None:
+    for nest in nests:
+        (write_product if nest.is_product else write_nest)(w, nest, known)
+
+
+def _write_launch(w: Writer, launch: Launch, begin: str, end: str) -> None:
+    _declare(w, launch)
+    if launch.blocks == 1:
+        return _write_nests(w, launch.all_nests, {})
+    *outer, last = launch.rows
+    across = w.size((last + launch.block - 1) // launch.block)
+    with w.block(f"for (i64 task = {begin}; task < {end}; task++)"), ExitStack() as loop:
+        _write_nests(w, launch.before, {})
+        if launch.chunk > 1:
+            stop = f"gg_least((task + 1) * {launch.chunk}, {w.size(launch.blocks)})"
+            head = f"for (i64 block = task * {launch.chunk}; block < {stop}; block++)"
+            loop.enter_context(w.block(head))
+        block = "block" if launch.chunk > 1 else "task"
+        w.line(f"const i64 start = {f'{block} % {across}' if outer else block} * {launch.block};")
+        w.line(f"const i64 count = gg_least({launch.block}, {w.size(last)} - start);")
+        for axis, size in enumerate(outer):
+            rest = w.size(product(outer[axis + 1 :]))
+            w.line(f"const i64 row{axis} = {block} / ({across} * {rest}) % {w.size(size)};")
+        _write_nests(w, launch.nests, {str(COUNT): launch.block})
+        loop.close()
+        _write_nests(w, launch.after, {})
+    return None
+
+
+def _declare(w: Writer, launch: Launch) -> None:
+    """Give the local buffers memory. One that is finished with passes it to the next of its size."""
+    lasting = {b for nest in (*launch.before, *launch.after) for b in (*nest.reads, *nest.writes)}
+    last_use = {b: i for i, nest in enumerate(launch.nests) for b in (*nest.reads, *nest.writes)}
+    waiting, free = set(launch.local), dict[Size, list[Buffer]]()
+    held: list[Buffer] = []
+    for i, nest in enumerate(launch.nests):
+        for buffer in filter(waiting.__contains__, nest.writes):
+            waiting.remove(buffer)
+            small = isinstance(buffer.nbytes, int) and buffer.nbytes <= MAX_LOCAL_BYTES
+            if free.get(buffer.nbytes) and buffer not in lasting:
+                w.bind(buffer, f"(void *){w.operand(free[buffer.nbytes].pop())}")
+            else:
+                w.declare(buffer)
+            held += [] if small or buffer in lasting else [buffer]
+        for buffer in [buffer for buffer in held if last_use[buffer] == i]:
+            held.remove(buffer)
+            free.setdefault(buffer.nbytes, []).append(buffer)
+
+
+def _write_routine(w: Writer, call: Call, begin: str, end: str) -> None:
+    node, routine = call.node, call.routine
+    assert routine is not None
+    results = node.types if isinstance(node, Multiple) else (node.type,)
+    arrays = [(f"x{i}", x.type, "const ") for i, x in enumerate(node.inputs)]
+    arrays += [(f"y{i}", type_, "") for i, type_ in enumerate(results)]
+    main = tag(node.inputs[0].dtype)
+    variant, known = w.variant(main, 1), library.functions(main, 1)
+    code = re.sub(
+        r"\b\w+(?=\()", lambda m: f"gg_{m[0]}_{variant}" if m[0] in known else m[0], routine.code
+    )
+    parameters = [f"{const}{tag(type_.dtype)} *restrict {name}" for name, type_, const in arrays]
+    arguments = [
+        f"{w.operand(buffer)} + item * {w.size(product(type_.shape[routine.batch :]))}"
+        for buffer, (_, type_, _) in zip([*call.operands, *call.results], arrays, strict=True)
+    ]
+    lines = [f"typedef {tag(type_.dtype)} {name.upper()} GG_UNUSED;" for name, type_, _ in arrays]
+    lines.append("typedef X0 T GG_UNUSED;")
+    for name, size in routine.sizes.items():
+        if isinstance(size, int):
+            lines.append(f"const i64 {name} GG_UNUSED = {size};")
+        else:
+            parameters.append(f"const i64 {name}")
+            arguments.append(w.size(size))
+    parameters += [f"void *{name}" for name in (*routine.addresses, "scratch")]
+    arguments += [w.operand(Address(value)) for value in routine.addresses.values()]
+    arguments.append(w.scratch(routine.scratch))
+    body = f"({', '.join(parameters)}) {{\n" + "\n".join(lines) + f"\n{code}\n}}"
+    name = f"routine_{zlib.crc32(body.encode()):x}_{zlib.adler32(body.encode()):x}"
+    w.helper(f"static void {name}{body}")
+    w.line(f"for (i64 item = {begin}; item < {end}; item++)")
+    w.line(f"    {name}({', '.join(arguments)});")
+
+
+def _write_plan(w: Writer, plan: Plan) -> None:
+    """Write a body's steps, once its arguments and results have addresses."""
+    placed = {*plan.arguments, *plan.results}
+    for step in plan.steps:
+        placed.update(step.local if isinstance(step, Launch) else ())
+        for buffer in step.writes:
+            if buffer not in placed:
+                placed.add(buffer)
+                w.declare(buffer)
+        _write_step(w, step, "0", w.size(tasks_of(step)))
+
+
+def _write_branches(w: Writer, call: Call) -> None:
+    condition, *captured = call.operands
+    for head, plan in zip((f"if ({w.operand(condition)}[0])", "else"), call.plans, strict=True):
+        with w.block(head):
+            for inner, outer in zip(
+                [*plan.arguments, *plan.results], [*captured, *call.results], strict=True
+            ):
+                w.bind(inner, w.operand(outer))
+            _write_plan(w, plan)
+
+
+def _write_copy(w: Writer, target: Buffer, source: Buffer) -> None:
+    """Copy by element, so that the C compiler can keep a few in registers."""
+    to, origin = w.operand(target), w.operand(source)
+    if isinstance(target.size, int) and target.size <= 16:
+        w.line(" ".join(f"{to}[{i}] = {origin}[{i}];" for i in range(target.size)))
+    else:
+        w.line(f"__builtin_memcpy({to}, {origin}, {w.size(target.nbytes)});")
+
+
+def _write_loop(w: Writer, call: Call) -> None:
+    node, (plan,) = call.node, call.plans
+    assert isinstance(node, Scan | While)
+    count, end = node.carries, len(call.operands) - node.captures
+    carries = list(zip(plan.arguments[:count], plan.results, strict=False))
+    for (now, then), first in zip(carries, call.operands, strict=False):
+        for buffer in dict.fromkeys((now, then)):
+            w.declare(buffer)
+        _write_copy(w, now, first)
+    for inner, outer in zip(plan.arguments[end:], call.operands[end:], strict=True):
+        w.bind(inner, w.operand(outer))
+    t, head = (
+        w.fresh("t"),
+        f"while ({w.operand(plan.arguments[0])}[0])" if isinstance(node, While) else "",
+    )
+    if isinstance(node, Scan):
+        length = w.size(node.length)
+        head = (
+            f"for (i64 {t} = {length}; {t}-- > 0;)"
+            if node.reverse
+            else f"for (i64 {t} = 0; {t} < {length}; {t}++)"
+        )
+    with w.block(head):
+        sliced = [*plan.arguments[count:end], *plan.results[count:]]
+        for inner, outer in zip(
+            sliced, [*call.operands[count:end], *call.results[count:]], strict=True
+        ):
+            w.bind(inner, f"{w.operand(outer)} + {t} * {w.size(inner.size)}")
+        _write_plan(w, plan)
+        for now, then in carries:
+            if now is not then:
+                _write_copy(w, now, then)
+        if not isinstance(cycles := cycles_of(call), int) or cycles >= POLL_CYCLES:
+            w.line("if (GG_UNLIKELY(++ticks % 4096 == 0) && gg_interrupted(r))")
+            w.line("    return GG_RAISED;")
+    for (now, _), last in zip(carries, call.results, strict=False):
+        _write_copy(w, last, now)

@@ -1,0 +1,198 @@
+"""C for a matrix product: panels of the right operand, and register tiles down each panel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from gorgo.codegen.loops import write_nest
+from gorgo.codegen.tiles import Depth, Tile, most_rows, tile_call, tile_cost
+from gorgo.codegen.writer import Writer, tag
+from gorgo.compiler.nests import Affine, Buffer, Nest, c_strides, copying
+from gorgo.compiler.vectorising import vectorised
+from gorgo.graph.dims import Dim, Size, guess, product, substitute
+
+PANEL_DEPTH = 256  # so a panel stays in cache, and no running sum is longer
+FEW_ROWS = 24  # packing a panel that so few rows use would cost more than it saves
+
+
+def write_product(w: Writer, nest: Nest, known: dict[str, int]) -> None:
+    """Write a product nest. `known` bounds the sizes that vary from block to block."""
+    with w.block():
+        _ProductWriter(w, nest, known).write()
+
+
+class _ProductWriter:
+    def __init__(self, w: Writer, nest: Nest, known: dict[str, int]) -> None:
+        for role in "mr":  # a block may have taken the only such axis
+            if role not in nest.roles:
+                nest = nest.reindexed(
+                    (*nest.shape, 1),
+                    nest.roles + role,
+                    lambda at: Affine(at.offset, (*at.strides, 0)),
+                )
+        self.w, self.nest = w, nest
+        self._sizes = [guess(substitute(size, known)) for size in nest.shape]
+        self._row, self._column = nest.roles.rindex("m"), nest.roles.rindex("n")
+        (self._store,) = nest.stores
+        left, right = (nest.values[i] for i in nest.values[self._store.value].args)
+        assert left.at is not None and right.at is not None
+        self._left, self._right = (left.what, left.at), (right.what, right.at)
+        self._dtype = left.dtype
+        self._lanes = w.vector_bytes // left.dtype.itemsize
+        self._height, self._vectors = self._best_tile()
+        self._indices: list[str | None] = [None] * len(nest.shape)
+
+    def _best_tile(self) -> tuple[int, int]:
+        rows, columns = (self.nest.shape[axis] for axis in (self._row, self._column))
+        count, needed = self._sizes[self._row], -(-self._sizes[self._column] // self._lanes)
+
+        def cost(shape: tuple[int, int]) -> float:
+            height, vectors = shape
+            widths = [vectors] * (needed // vectors) + [needed % vectors] * bool(needed % vectors)
+            rest = count % height if isinstance(rows, int) else height
+            total = sum(
+                count // height * tile_cost(height, v) + bool(rest) * tile_cost(rest, v)
+                for v in widths
+            )
+            return total * (
+                1 + 0.02 * (bool(rest) + bool(needed % vectors))
+            )  # more code to compile
+
+        widest = min(needed, 4 if isinstance(columns, int) else 2)
+        # Rows whose distance is not known each take an integer register.
+        tallest = (
+            14 if isinstance(self._left[1].strides[self._row], int) and isinstance(rows, int) else 8
+        )
+        shapes = [
+            (height, vectors)
+            for vectors in range(1, widest + 1)
+            for height in range(1, min(count, tallest, most_rows(vectors, self.w.registers)) + 1)
+        ]
+        return min(shapes, key=cost)
+
+    @contextmanager
+    def _loops(self, axes: Sequence[int]) -> Iterator[None]:
+        with ExitStack() as stack:
+            for axis in axes:
+                self._indices[axis] = i = self.w.fresh("x")
+                size = self.w.size(self.nest.shape[axis])
+                stack.enter_context(self.w.block(f"for (i64 {i} = 0; {i} < {size}; {i}++)"))
+            yield
+
+    def _axes(self, roles: str) -> list[int]:
+        tiled = (self._row, self._column)
+        return [i for i, role in enumerate(self.nest.roles) if role in roles and i not in tiled]
+
+    def write(self) -> None:
+        w, shape, summed = self.w, self.nest.shape, self._axes("r")
+        cut = len(summed) - 1  # the summed axis that panels divide; those after it go whole
+        while (
+            cut and isinstance(shape[summed[cut]], int) and self._span(summed[cut:]) <= PANEL_DEPTH
+        ):
+            cut -= 1
+        axis, inner = summed[cut], summed[cut + 1 :]
+        size, most = shape[axis], max(1, PANEL_DEPTH // self._span(inner))
+        step = -(-size // max(1, round(size / most))) if isinstance(size, int) else most
+        if not isinstance(product(shape[i] for i in summed), int) and not self._store.onto:
+            with w.block(f"if (!{w.size(product(shape[i] for i in summed))})"):
+                self._write_zeros()
+        with self._loops([*self._axes("pn"), *summed[:cut]]):
+            self._indices[axis] = k = w.fresh("k")
+            with w.block(f"for (i64 {k} = 0; {k} < {w.size(size)}; {k} += {step})"):
+                depth: Size = step
+                if not isinstance(size, int) or size % step:
+                    w.line(f"const i64 {k}_count = gg_least({step}, {w.size(size)} - {k});")
+                    depth = Dim(f"@{k}_count")
+                begun = " || ".join(str(self._indices[i]) for i in summed[: cut + 1])
+                self._write_panels([axis, *inner], depth, step, "1" if self._store.onto else begun)
+
+    def _span(self, axes: Sequence[int]) -> int:
+        return math.prod(self._sizes[axis] for axis in axes)
+
+    def _write_zeros(self) -> None:
+        nest, combine = self.nest, self._store.combine
+        assert combine is not None
+        store = self._store._replace(value=0, combine=None)
+        zeros = Nest(nest.shape, "p" * len(nest.shape), [combine.identity], [store])
+        write_nest(
+            self.w, zeros.with_axes([i for i, role in enumerate(nest.roles) if role != "r"]), {}
+        )
+
+    def _write_panels(self, summed: Sequence[int], depth: Size, most: int, onto: str) -> None:
+        w, size, width = self.w, self.nest.shape[self._column], self._vectors * self._lanes
+        self._indices[self._column] = j = w.fresh("j")
+        if not isinstance(size, int):
+            with w.block(f"for (i64 {j} = 0; {j} < {w.size(size)}; {j} += {width})"):
+                w.line(f"const i64 {j}_count = gg_least({width}, {w.size(size)} - {j});")
+                self._write_panel(summed, depth, most, Dim(f"@{j}_count"), onto)
+            return
+        if size >= width:
+            with w.block(f"for (i64 {j} = 0; {j} < {size // width * width}; {j} += {width})"):
+                self._write_panel(summed, depth, most, width, onto)
+        if size % width:
+            with w.block():
+                w.line(f"const i64 {j} = {size // width * width};")
+                self._write_panel(summed, depth, most, size % width, onto)
+
+    def _write_panel(
+        self, summed: Sequence[int], depth: Size, most: int, columns: Size, onto: str
+    ) -> None:
+        w, (buffer, at) = self.w, self._right
+        vectors = -(-columns // self._lanes) if isinstance(columns, int) else self._vectors
+        lengths = [depth, *(self.nest.shape[axis] for axis in summed[1:])]
+        right, strides = self._pointer(buffer, at), [at.strides[axis] for axis in summed]
+        rows = self._span([self._row, *self._axes("m")])
+        compact = strides[-1] == columns or rows <= FEW_ROWS
+        packs = at.strides[self._column] != 1 or not isinstance(columns, int) or not compact
+        if packs:
+            width = vectors * self._lanes
+            source = Buffer(self._dtype, 0)
+            panel = Buffer(self._dtype, product([most, *lengths[1:], width]))
+            w.bind(source, right)
+            w.bind(panel, w.scratch(panel.nbytes))
+            right = w.operand(panel)
+            if columns != width:  # what is never read back should still be no slow denormal
+                w.line(
+                    f"if ({w.size(columns)} < {width}) __builtin_memset({right}, 0, {w.size(panel.nbytes)});"
+                )
+            read = Affine(0, (*strides, at.strides[self._column]))
+            *strides, _ = c_strides([*lengths, width])
+            copy = copying((*lengths, columns), source, read, panel, Affine(0, (*strides, 1)))
+            known = {str(depth): most, str(columns): width}
+            write_nest(w, vectorised(copy.collapsed(), w.vector_bytes, known)[0], known)
+        left = self._left[1].strides
+        depths = [
+            Depth(w.size(length), w.size(left[axis]), w.size(stride))
+            for axis, length, stride in zip(summed, lengths, strides, strict=True)
+        ]
+        pitches = w.size(left[self._row]), w.size(self._store.at.strides[self._row])
+        tile = Tile(
+            tag(self._dtype), self._lanes, 0, vectors, "", w.size(columns), packs, *pitches, depths
+        )
+        with self._loops(self._axes("m")):
+            self._write_tiles(tile, right, onto)
+        for axis in (self._row, *self._axes("m")):
+            self._indices[axis] = None
+
+    def _write_tiles(self, tile: Tile, right: str, onto: str) -> None:
+        w, size, height = self.w, self.nest.shape[self._row], self._height
+        self._indices[self._row] = i = w.fresh("x")
+        left, result = self._pointer(*self._left), self._pointer(self._store.buffer, self._store.at)
+
+        def call(rows: int, used: str) -> str:
+            return tile_call(w, tile._replace(rows=rows, used_rows=used), left, right, result, onto)
+
+        w.line(f"i64 {i} = 0;")
+        w.line(f"for (; {i} + {height} <= {w.size(size)}; {i} += {height})")
+        w.line(f"    {call(height, str(height))}")
+        if isinstance(size, int) and size % height:
+            w.line(call(size % height, str(size % height)))
+        elif not isinstance(size, int) and height > 1:
+            short = (height + 1) // 2
+            w.line(f"for (; {i} < {w.size(size)}; {i} += {short})")
+            w.line(f"    {call(short, f'{w.size(size)} - {i}')}")
+
+    def _pointer(self, buffer: Buffer, at: Affine) -> str:
+        return f"&{self.w.operand(buffer)}[{self.w.position(at, self._indices)}]"

@@ -1,0 +1,264 @@
+"""C for the values of a nest, as scalars or in lanes. Both come from one expression.
+
+In a register, a bool is an `int` of 0 or 1, or a mask whose lanes are as wide as the nest's widest
+element. Everything else has its own type.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from gorgo.codegen.writer import Writer, tag
+from gorgo.compiler.nests import Value
+from gorgo.graph.dtypes import BOOL, INDEX, DType
+from gorgo_native import library
+
+_CALL = re.compile(r"\b([A-Za-z_]\w*)\s*\(")
+_NUMBER = re.compile(r"(?<![\w{.])(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?(?![\w}.])")
+_OPERAND = re.compile(r"\{(\d+)\}")
+_TESTS = ("isnan", "isinf", "isfinite", "signbit")
+
+
+class Term(NamedTuple):
+    """A C expression with no side effects, its dtype, and whether it is a vector."""
+
+    text: str
+    dtype: DType
+    wide: bool = False
+
+
+def unknown_calls(expression: str, dtype: DType) -> list[str]:
+    """The functions in an op's expression that gorgo's C library lacks for a dtype."""
+    known = library.functions(tag(dtype), 1)
+    return [name for name in _CALL.findall(expression) if name not in known]
+
+
+@cache
+def _works_in_lanes(expression: str, dtype: DType, result: DType) -> bool:
+    """Whether an expression means the same for vectors, whose comparisons give masks of -1."""
+    if unknown_calls(expression, dtype) or (result not in (dtype, BOOL)):
+        return False
+    tests = any(name in _TESTS for name in _CALL.findall(expression))
+    rest = re.sub(r"[\s(),]", "", _OPERAND.sub("", _NUMBER.sub("", _CALL.sub("", expression))))
+    if result == BOOL:
+        return (
+            "&&" not in rest
+            and "||" not in rest
+            and bool(re.fullmatch(r"([<>&|^]|[<>=!]=)*", rest))
+        )
+    return not tests and bool(
+        re.fullmatch(r"[-+*/]*" if dtype.kind == "f" else r"[-+*&|^~]*", rest)
+    )
+
+
+def number_text(number: np.generic) -> str:
+    """A C literal with exactly this value."""
+    type_ = tag(number.dtype)
+    if isinstance(number, np.complexfloating):
+        return f"gg_make_{type_}x1({number_text(number.real)}, {number_text(number.imag)})"
+    if not isinstance(number, np.floating):
+        whole = int(number)  # type: ignore[call-overload]
+        return str(whole) if 0 <= whole < 128 else f"({type_}){whole % 2**64}ull"
+    if not math.isfinite(number):
+        return f"({type_})" + (
+            "GG_NAN" if math.isnan(number) else "-" * bool(number < 0) + "GG_INF"
+        )
+    text = str(number) + "f" * (type_ == "f32")  # the shortest digits that give these bits back
+    return f"({text})" if text[0] == "-" else text
+
+
+class Lanes:
+    """Writes values for one vector width. `count` is C for how many lanes are in use, if not all."""
+
+    def __init__(self, writer: Writer, lanes: int = 1, width: int = 4, count: str | None = None):
+        self.w, self.lanes, self.count = writer, lanes, count
+        self._mask = f"i{8 * width}"
+
+    def type(self, dtype: DType, wide: bool = True) -> str:
+        """The C type of a value in a register."""
+        if wide and self.lanes > 1:
+            return self.w.variant(self._mask if dtype == BOOL else tag(dtype), self.lanes)
+        return self.w.variant("i32" if dtype == BOOL else tag(dtype), 1)
+
+    def define(self, text: str, dtype: DType, wide: bool, name: str | None = None) -> Term:
+        name = name or self.w.fresh("v")
+        self.w.line(f"{self.type(dtype, wide)} {name} = {text};")
+        return Term(name, dtype, wide and self.lanes > 1)
+
+    def literal(self, value: Value) -> Term:
+        self.type(value.dtype, wide=False)
+        text = number_text(np.frombuffer(value.what, value.dtype)[0])
+        return Term(
+            f"({tag(value.dtype)}){text}" if value.dtype.kind in "iu" else text, value.dtype
+        )
+
+    def spread(self, term: Term) -> Term:
+        """A value in every lane."""
+        if term.wide or self.lanes == 1:
+            return term
+        sign = "-" * (term.dtype == BOOL)
+        return Term(f"gg_splat_{self.type(term.dtype)}({sign}{term.text})", term.dtype, True)
+
+    def lane(self, term: Term, lane: str) -> Term:
+        """One lane of a value."""
+        if not term.wide:
+            return term
+        text = f"({term.text})[{lane}]"
+        return Term(f"({text} & 1)" if term.dtype == BOOL else text, term.dtype)
+
+    def each_lane(self, dtype: DType, scalar: Callable[[str], str]) -> Term:
+        """A vector built lane by lane from `scalar(lane)`, which only the lanes in use run."""
+        result = self.define("{0}", dtype, wide=True)
+        with self.lane_loop():
+            text = scalar("l")
+            self.w.line(f"{result.text}[l] = {'-' * (dtype == BOOL)}({text});")
+        return result
+
+    def _resized(self, text: str, source: str, target: str) -> str:
+        """Convert a vector, in steps of at most twice or half the width, which compilers do well."""
+        have, want = int(source[1:]), int(target[1:])
+        steps = []
+        if source[0] == "f" and target[0] != "f" and want < 32:
+            steps, source, have = ["i32"], "i32", 32
+        goal = want if target[0] != "f" else max(have, 32)
+        while source[0] != "f" and have != goal:
+            have = have * 2 if have < goal else have // 2
+            steps.append(f"{source[0]}{have}")
+        for step in [*steps, *([target] if target not in steps[-1:] else [])]:
+            text = f"__builtin_convertvector({text}, {self.w.variant(step, self.lanes)})"
+        return text
+
+    def _as_mask(self, text: str, dtype: DType, inward: bool) -> str:
+        """Convert between the nest's masks and those that comparing a dtype gives."""
+        own = self._mask if dtype == BOOL else f"i{8 * dtype.itemsize}"
+        text = f"({self.w.variant(own if inward else self._mask, self.lanes)})({text})"
+        if own == self._mask:
+            return text
+        return self._resized(text, *((own, self._mask) if inward else (self._mask, own)))
+
+    def apply(self, expression: str, args: Sequence[Term], dtype: DType) -> str:
+        """C for an op's expression: a vector if any operand is."""
+        main = args[-1].dtype
+        if not any(arg.wide for arg in args):
+            if unknown_calls(expression, main) or re.search(r"\b[A-Z_]{3,}\b", expression):
+                self.w.helper("#include <math.h>")
+            text = self._filled(expression, [arg.text for arg in args], main, wide=False)
+            return f"({text}) != 0" if dtype == BOOL else f"({tag(dtype)})({text})"
+        if not _works_in_lanes(expression, main, dtype):
+            return self.each_lane(
+                dtype,
+                lambda lane: self.apply(expression, [self.lane(a, lane) for a in args], dtype),
+            ).text
+        texts = [self.spread(arg).text for arg in args]
+        texts = [
+            self._as_mask(text, main, inward=False) if arg.dtype == BOOL != main else text
+            for arg, text in zip(args, texts, strict=True)
+        ]
+        text = self._filled(expression, texts, main, wide=True)
+        return self._as_mask(text, main, inward=True) if dtype == BOOL else text
+
+    def _filled(self, expression: str, texts: Sequence[str], dtype: DType, wide: bool) -> str:
+        variant = self.type(dtype, wide)
+        known = library.functions(tag(dtype), 1)
+        if wide or dtype.kind == "f":
+            cast = f"gg_splat_{variant}" if wide else f"({variant})"
+            expression = _NUMBER.sub(lambda match: f"{cast}({match[0]})", expression)
+        expression = _CALL.sub(
+            lambda match: f"gg_{match[1]}_{variant}(" if match[1] in known else match[0], expression
+        )
+        return _OPERAND.sub(lambda match: texts[int(match[1])], expression)
+
+    def cast(self, term: Term, dtype: DType) -> str:
+        if dtype == BOOL:
+            return self.apply("{0} != 0", [term], BOOL)
+        if not term.wide:
+            return f"({tag(dtype)}){term.text}"
+        if term.dtype == BOOL:
+            return self.apply(
+                "select({0}, {1}, {2})", [term, Term("1", dtype), Term("0", dtype)], dtype
+            )
+        return self._resized(term.text, tag(term.dtype), tag(dtype))
+
+    def counting(self, first: str, step: str, dtype: DType) -> str:
+        """The vector `first + lane * step`."""
+        variant = self.type(dtype)
+        return f"gg_splat_{variant}({first}) + gg_iota_{variant}() * gg_splat_{variant}({step})"
+
+    def checked(self, index: Term, length: str, site: int) -> Term:
+        """An index counted from the front. The kernel fails if it is outside the axis."""
+
+        def check(term: Term) -> str:
+            outside = f"{term.text} < -{length} || {term.text} >= {length}"
+            self.w.line(f"if (GG_UNLIKELY({outside}))")
+            self.w.line(f"    return gg_bad_index(scratch, {site}, {term.text}, {length});")
+            return f"{term.text} < 0 ? {term.text} + {length} : {term.text}"
+
+        if not index.wide:
+            return self.define(check(index), INDEX, wide=False)
+        result, plain = self.define(index.text, INDEX, wide=True), self.w.variant("u64", self.lanes)
+        unusual = f"({plain}){index.text} >= gg_splat_{plain}({length})"
+        with self.w.block(f"if (GG_UNLIKELY(gg_any_{plain}((gg_mask_{plain})({unusual}))))"):
+            fixed = self.each_lane(INDEX, lambda lane: check(self.lane(index, lane)))
+            self.w.line(f"{result.text} = {fixed.text};")
+        return result
+
+    def load(
+        self, pointer: str, dtype: DType, stride: str | None, extra: Sequence[tuple[Term, str]]
+    ) -> str:
+        """Read the element `pointer` (`name[index]`), plus the lane times `stride` (if any) and each term times its scale."""
+        place = self._place(pointer, stride, extra)
+        test = " != 0" * (dtype == BOOL)
+        if stride is None and not any(term.wide for term, _ in extra):
+            return place("0") + test
+        if stride == "1" and not any(term.wide for term, _ in extra):
+            variant = self.w.variant(tag(dtype), self.lanes)
+            text = self._memory("load", variant, f"&{place('0')}")
+        elif self.count and not self.count.isdigit():
+            return self.each_lane(dtype, lambda lane: place(lane) + test).text
+        else:
+            variant = self.w.variant(tag(dtype), self.lanes)
+            lanes = range(int(self.count or self.lanes))
+            text = f"({variant}){{{', '.join(place(str(lane)) for lane in lanes)}}}"
+        return self._as_mask(text + test, np.dtype("u1"), inward=True) if dtype == BOOL else text
+
+    def store(
+        self, pointer: str, term: Term, stride: str | None, extra: Sequence[tuple[Term, str]]
+    ) -> None:
+        """Write where `load` would read."""
+        place = self._place(pointer, stride, extra)
+        if stride is None and not any(index.wide for index, _ in extra):
+            self.w.line(f"{place('0')} = {term.text};")
+        elif stride == "1" and not any(index.wide for index, _ in extra):
+            variant, text = self.w.variant(tag(term.dtype), self.lanes), self.spread(term).text
+            if term.dtype == BOOL:
+                text = f"({variant}){self._as_mask(text, np.dtype('u1'), inward=False)} & 1"
+            self.w.line(self._memory("store", variant, f"&{place('0')}, {text}") + ";")
+        else:
+            with self.lane_loop():
+                self.w.line(f"{place('l')} = {self.lane(term, 'l').text};")
+
+    def lane_loop(self) -> AbstractContextManager[None]:
+        """A loop in which `l` goes through the lanes in use."""
+        return self.w.block(f"for (int l = 0; l < {self.count or self.lanes}; l++)")
+
+    def _memory(self, action: str, variant: str, arguments: str) -> str:
+        if self.count:
+            return f"gg_{action}_n_{variant}({arguments}, {self.count})"
+        return f"gg_{action}_{variant}({arguments})"
+
+    def _place(
+        self, pointer: str, stride: str | None, extra: Sequence[tuple[Term, str]]
+    ) -> Callable[[str], str]:
+        def place(lane: str) -> str:
+            terms = [f"{self.lane(term, lane).text} * {scale}" for term, scale in extra]
+            terms += [f"{lane} * {stride}"] * (stride is not None and lane != "0")
+            return pointer[:-1] + "".join(f" + {term}" for term in terms) + "]"
+
+        return place

@@ -1,0 +1,150 @@
+"""One C function as it is written, with what it needs from the runtime."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gorgo.compiler.nests import Affine, Buffer
+from gorgo.graph.dims import Dim, Size, exact_quotient, names_in, substitute
+from gorgo.graph.dtypes import DType
+
+ALIGNMENT = 64
+MAX_LOCAL_BYTES = 512  # a larger buffer goes in scratch memory, not on the stack
+NAME = "GG_KERNEL"  # stands for a kernel's name, so that equal kernels have equal text
+
+
+def tag(dtype: DType) -> str:
+    """The C type of an element in memory."""
+    return "u8" if dtype.kind == "b" else f"{dtype.kind}{8 * dtype.itemsize}"
+
+
+def padded(nbytes: Size) -> Size:
+    """A number of bytes, rounded up to whole cache lines."""
+    return (nbytes + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
+
+
+class Address(NamedTuple):
+    """A place in this process, which must not be written into text that is cached."""
+
+    value: int
+
+
+@dataclass
+class Source:
+    """A kernel's text, and what it must be given. The runtime finds `operands` in its registers."""
+
+    text: str = ""
+    operands: list[Buffer | Dim | Address] = field(default_factory=list)
+    scratch: list[Size] = field(default_factory=list)  # each thread needs the most of these bytes
+    sites: list[str] = field(default_factory=list)  # the user's line of each check
+    variants: set[tuple[str, int]] = field(default_factory=set)  # of the maths library
+    helpers: dict[str, None] = field(default_factory=dict)  # definitions that go before it
+
+
+class Writer:
+    """Collects a kernel's lines."""
+
+    def __init__(self, vector_bytes: int, registers: int) -> None:
+        self.vector_bytes, self.registers = vector_bytes, registers
+        self.source = Source()
+        self._head: list[str] = []
+        self._lines: list[str] = []
+        self._depth = 1
+        self._names: dict[object, str] = {}
+        self._count = 0
+        self._scratch_used: Size = 0
+
+    def line(self, text: str) -> None:
+        self._lines.append("    " * self._depth + text)
+
+    @contextmanager
+    def block(self, head: str = "") -> Iterator[None]:
+        """Lines between braces. Scratch memory taken within is free again afterwards."""
+        self.line(f"{head} {{".lstrip())
+        self._depth += 1
+        used = self._scratch_used
+        yield
+        self._scratch_used = used
+        self._depth -= 1
+        self.line("}")
+
+    def fresh(self, prefix: str) -> str:
+        """A name that is not yet in use."""
+        self._count += 1
+        return f"{prefix}{self._count}"
+
+    def variant(self, type_: str, lanes: int) -> str:
+        """The library's name for a vector type, whose functions are now available."""
+        self.source.variants.add((type_, lanes))
+        return f"{type_}x{lanes}"
+
+    def helper(self, definition: str) -> None:
+        self.source.helpers[definition] = None
+
+    def operand(self, operand: Buffer | Dim | Address) -> str:
+        """The variable that holds a buffer's address, a named size or an outside address."""
+        if operand not in self._names:
+            register = f"r[o[{len(self.source.operands)}]]"
+            self.source.operands.append(operand)
+            if isinstance(operand, Dim):
+                self._names[operand] = name = self.fresh("n")
+                self._head.append(f"    const i64 {name} = {register};")
+            else:
+                type_ = tag(operand.dtype) if isinstance(operand, Buffer) else "void"
+                self._names[operand] = name = self.fresh("b")
+                self._head.append(f"    {type_} *const {name} = GG_POINTER({register});")
+        return self._names[operand]
+
+    def bind(self, buffer: Buffer, address: str) -> None:
+        """Point a buffer at an address, from here to the end of the block."""
+        self._names[buffer] = name = self.fresh("b")
+        self.line(f"{tag(buffer.dtype)} *const {name} = {address};")
+
+    def scratch(self, nbytes: Size) -> str:
+        """The address of memory that is this thread's until the end of the block."""
+        address = f"(void *)(scratch + {self.size(self._scratch_used)})"
+        self._scratch_used = self._scratch_used + padded(nbytes)
+        self.source.scratch.append(self._scratch_used)
+        return address
+
+    def declare(self, buffer: Buffer) -> None:
+        """Give a buffer memory until the end of the block."""
+        if isinstance(buffer.nbytes, int) and buffer.nbytes <= MAX_LOCAL_BYTES:
+            self._names[buffer] = name = self.fresh("b")
+            aligned = f" __attribute__((aligned({ALIGNMENT})))" * (buffer.nbytes >= ALIGNMENT)
+            self.line(f"{tag(buffer.dtype)} {name}[{buffer.size or 1}]{aligned};")
+        else:
+            self.bind(buffer, self.scratch(buffer.nbytes))
+
+    def size(self, size: Size) -> str:
+        """C for a size. A name that starts with `@` is the C variable of that name."""
+        if isinstance(size, int):
+            return str(size) if size >= 0 else f"({size})"
+        own = next((name for name in names_in(size) if name.startswith("@")), None)
+        if own is None:
+            return self.operand(size)
+        rest = substitute(size, {own: 0})
+        weight = exact_quotient(size - rest, Dim(own))
+        assert weight is not None
+        term = own[1:] if weight == 1 else f"{own[1:]} * {self.size(weight)}"
+        return (
+            f"({term} + {self.size(rest)})" if rest != 0 else term if weight == 1 else f"({term})"
+        )
+
+    def position(self, at: Affine, indices: Sequence[str | None]) -> str:
+        """C for an affine index, given the variable of each axis; None leaves an axis at 0."""
+        terms = [self.size(at.offset)] * (at.offset != 0)
+        for stride, index in zip(at.strides, indices, strict=True):
+            if stride != 0 and index:
+                terms.append(index if stride == 1 else f"{index} * {self.size(stride)}")
+        return " + ".join(terms) or "0"
+
+    def finished(self) -> Source:
+        head = f"int {NAME}(const i64 *r, const i32 *o, i64 begin, i64 end, char *scratch) {{"
+        self.source.text = "\n".join(
+            [head, *self._head, *self._lines, "    return GG_DONE;", "}\n"]
+        )
+        return self.source

@@ -1,0 +1,197 @@
+"""Row fusion: nests that share leading axes become one kernel, which takes a few rows at a time.
+
+Two nests may share a kernel if each row of one needs only the same row of the other. What passes
+between them then never leaves the cache.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from gorgo.compiler.clustering import Clusters, Link
+from gorgo.compiler.merging import merged
+from gorgo.compiler.nests import Affine, Buffer, Nest, distinct
+from gorgo.compiler.steps import Call, Kernel, Plan, Step
+from gorgo.compiler.unrolling import unrolled, worth_unrolling
+from gorgo.graph.dims import Shape, Size, exact_quotient, guess, product
+
+SMALL = 1024  # points; nests this small share a kernel whatever their shapes
+MAX_VALUES = 640  # in one kernel, which bounds the C compiler's time
+MAX_NESTS = 48
+MAX_ROW_BYTES = 256 * 1024  # of one buffer that passes between a kernel's nests
+ENOUGH_ROWS = 8  # fusing may cost parallelism only down to this
+
+
+def aligned_rows(shape: Shape, at: Affine, buffer: Buffer) -> Shape:
+    """The leading axes along which an access steps through equal, separate parts of its buffer."""
+    left = buffer.size
+    for axis, (size, stride) in enumerate(zip(shape, at.strides, strict=True)):
+        if size * stride != left:
+            return shape[:axis]
+        left = stride
+    return shape
+
+
+def common_rows(a: Shape, b: Shape) -> Shape:
+    """The longest leading axes that both shapes can be given, by splitting their own."""
+    found: list[Size] = []
+    ours, theirs = list(a[::-1]), list(b[::-1])
+    while ours and theirs:
+        if ours[-1] == theirs[-1]:
+            found.append(ours.pop())
+            theirs.pop()
+            continue
+        if exact_quotient(ours[-1], theirs[-1]) is not None:
+            ours, theirs = theirs, ours
+        if (rest := exact_quotient(theirs[-1], ours[-1])) is None or rest == 0:
+            break
+        found.append(ours.pop())
+        theirs[-1] = rest
+    return tuple(found)
+
+
+def rows_of(nest: Nest) -> Shape:
+    """The leading axes along which a nest's work can be cut into independent parts."""
+    if 0 in nest.shape:
+        return ()
+    roles = nest.roles.replace("m", "p")
+    rows = nest.shape[: len(roles) - len(roles.lstrip(roles[:1]))]
+    for store in nest.stores:
+        if store.args or (store.onto and not _distinct_places(nest.shape, store.at)):
+            rows = common_rows(rows, aligned_rows(nest.shape, store.at, store.buffer))
+    return rows
+
+
+def _distinct_places(shape: Shape, at: Affine) -> bool:
+    """Whether each point has an element of its own, as far as whole numbers can show it."""
+    reach = 0
+    moving = list(zip(at.strides, shape, strict=True))
+    for stride, size in sorted(moving, key=lambda pair: abs(guess(pair[0]))):
+        if not isinstance(stride, int) or not isinstance(reach, int) or abs(stride) <= reach:
+            return False
+        reach += abs(stride) * (size - 1)  # type: ignore[assignment]
+    return True
+
+
+def _rows_for(nest: Step, buffer: Buffer) -> Shape:
+    """The rows along which all of a nest's uses of a buffer are aligned."""
+    assert isinstance(nest, Nest)
+    rows = [aligned_rows(nest.shape, at, buffer) for used, at in nest.accesses() if used is buffer]
+    return min(rows, key=len)
+
+
+class _State(NamedTuple):
+    rows: Shape
+    values: int
+    loops: int
+    small: bool
+    open: bool = True
+
+
+def _state(step: Step) -> _State:
+    if not isinstance(step, Nest):
+        return _State((), 0, 0, small=False, open=False)
+    fixed = all(isinstance(size, int) for size in step.shape)
+    small = fixed and step.points <= SMALL * (16 if step.is_product else 1)
+    return _State(rows_of(step), len(step.values) + len(step.stores), bool(step.shape), small)
+
+
+def _together(a: _State, b: _State, rows: Shape) -> _State | None:
+    both = _State(rows, a.values + b.values, a.loops + b.loops, a.small and b.small)
+    return (
+        both
+        if a.open and b.open and both.values <= MAX_VALUES and both.loops <= MAX_NESTS
+        else None
+    )
+
+
+def _join_rows(a: _State, b: _State, links: list[Link]) -> _State | None:
+    rows = common_rows(a.rows, b.rows)
+    for first, second, buffer in links if rows else ():
+        rows = common_rows(common_rows(rows, _rows_for(first, buffer)), _rows_for(second, buffer))
+    count = guess(product(rows))
+    before = [guess(product(state.rows)) for state in (a, b) if not state.small]
+    if not rows or count < min([ENOUGH_ROWS, *before]):
+        return None
+    if any(guess(buffer.nbytes) > MAX_ROW_BYTES * count for _, _, buffer in links):
+        return None
+    return _together(a, b, rows)
+
+
+def _join_small(a: _State, b: _State, links: list[Link]) -> _State | None:
+    return _together(a, b, ()) if a.small and b.small else None
+
+
+def fused(plan: Plan) -> Plan:
+    """The plan with its nests, and those of its bodies, gathered into kernels."""
+    steps = [unrolled(s) if isinstance(s, Nest) and worth_unrolling(s) else s for s in plan.steps]
+    clusters = Clusters(steps, _state)
+    loops = [step for step in steps if isinstance(step, Nest) and step.shape]
+    pairs = [(buffer, first, second) for first, second, buffer in clusters.links]
+    pairs.sort(key=lambda pair: -guess(pair[0].nbytes))
+    for _ in range(2):  # one merge may clear the way for another
+        for _, first, second in pairs:
+            clusters.merge(first, second, _join_rows)
+        for first, second in _siblings(loops):
+            clusters.merge(first, second, _join_rows)
+    previous = None
+    for state, members in clusters.groups():
+        if state.small:
+            if previous:
+                clusters.merge(previous, members[0], _join_small)
+            previous = members[0]
+    result: list[Step] = []
+    for state, members in clusters.groups():
+        if isinstance(call := members[0], Call):
+            call.plans = [fused(body) for body in call.plans]
+            result.append(call)
+        else:
+            nests = [nest for nest in members if isinstance(nest, Nest)]
+            rows = () if state.small else state.rows
+            result.append(Kernel(rows, merged([split_into(nest, rows) for nest in nests])))
+    return Plan(plan.arguments, _without_dead_stores(result, plan.results), plan.results)
+
+
+def _siblings(nests: Iterable[Nest]) -> list[tuple[Nest, Nest]]:
+    """Pairs of nests that each go through the same large buffer by rows."""
+    pairs, last = [], dict[Buffer, Nest]()
+    for nest in nests:
+        for buffer in () if nest.is_product else nest.reads:
+            if guess(buffer.size) > SMALL and _rows_for(nest, buffer):
+                if buffer in last:
+                    pairs.append((last[buffer], nest))
+                last[buffer] = nest
+    return pairs
+
+
+def split_into(nest: Nest, rows: Shape) -> Nest:
+    """The nest with its leading axes split so that they are `rows`."""
+    for axis, size in enumerate(rows):
+        if nest.shape[axis] != size:
+            nest = nest.split(axis, size)
+    return nest
+
+
+def _without_dead_stores(steps: Sequence[Step], results: Iterable[Buffer]) -> list[Step]:
+    needed = set(results)
+    kept: list[Step] = []
+    for step in reversed(steps):
+        if isinstance(step, Kernel):
+            nests = []
+            for nest in reversed(step.nests):
+                nest = nest.keeping(store for store in nest.stores if store.buffer in needed)
+                needed.update(nest.reads)
+                nests += [nest] if nest.values else []
+            step.nests = nests[::-1]
+        needed.update(step.reads)
+        kept += [step] if not isinstance(step, Kernel) or step.nests else []
+    return kept[::-1]
+
+
+def private_buffers(plan: Plan) -> set[Buffer]:
+    """The buffers that only one of a plan's steps touches."""
+    counts = Counter(b for step in plan.steps for b in distinct([*step.reads, *step.writes]))
+    written = {buffer for step in plan.steps for buffer in step.writes}
+    return {b for b in written if counts[b] == 1} - {*plan.arguments, *plan.results}

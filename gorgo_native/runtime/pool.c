@@ -1,0 +1,182 @@
+/* Each thread starts on its own share of the tasks, so that it meets the same data in every kernel,
+   and then takes from the others'. The caller never waits for a worker that has not joined the job:
+   a sleeping or descheduled worker costs only its help. */
+#define _GNU_SOURCE
+#include "pool.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <string.h>
+#include <time.h>
+
+#define SPIN_NS 200000  /* how long an idle worker stays awake */
+#define SPINS_PER_YIELD 128
+#define TAKES_PER_SHARE 8
+
+/* The gate is one word: the job's number, whether workers may join, and how many are inside. */
+#define INSIDE 0xffffull
+#define OPEN 0x10000ull
+#define NEXT_JOB 0x20000ull
+#define JOB_OF(gate) ((gate) / NEXT_JOB)
+
+typedef struct {
+    _Alignas(128) _Atomic i64 next;
+    i64 end;
+} Share;
+
+static struct {
+    _Alignas(128) _Atomic u64 gate;
+    Job job;
+    int threads;
+    i64 take;
+    _Alignas(128) atomic_int status;
+    GgFault fault;
+    _Alignas(128) atomic_flag taken;
+    atomic_int sleepers;
+    int workers;
+    pthread_mutex_t mutex;
+    pthread_cond_t wake;
+    Share shares[POOL_MAX_THREADS];
+} pool = {
+    .taken = ATOMIC_FLAG_INIT, .mutex = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
+
+i64 now_ns(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * (i64)1000000000 + time.tv_nsec;
+}
+
+/* Waits a moment. Now and then it gives the core away, in case whoever we wait for needs it. */
+static int relax(unsigned *spins) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+    if (++*spins % SPINS_PER_YIELD)
+        return 0;
+    sched_yield();
+    return 1;
+}
+
+static void work(int thread) {
+    const Job *job = &pool.job;
+    char *scratch = job->scratch + thread * job->scratch_bytes;
+    for (int turn = 0; turn < pool.threads; turn++) {
+        Share *share = &pool.shares[(thread + turn) % pool.threads];
+        while (atomic_load_explicit(&share->next, memory_order_relaxed) < share->end) {
+            i64 begin = atomic_fetch_add_explicit(&share->next, pool.take, memory_order_relaxed);
+            if (begin >= share->end)
+                break;
+            i64 end = gg_least(begin + pool.take, share->end);
+            int status = job->kernel(job->registers, job->operands, begin, end, scratch);
+            int fine = GG_DONE;
+            if (status != GG_DONE) {
+                if (atomic_compare_exchange_strong(&pool.status, &fine, status))
+                    memcpy(&pool.fault, scratch, sizeof pool.fault);
+                return;
+            }
+        }
+    }
+}
+
+static u64 await_job_after(u64 seen) {
+    unsigned spins = 0;
+    i64 deadline = 0;
+    u64 gate;
+    while (JOB_OF(gate = atomic_load(&pool.gate)) == seen) {
+        if (!relax(&spins))
+            continue;
+        if (!deadline)
+            deadline = now_ns() + SPIN_NS;
+        if (now_ns() < deadline)
+            continue;
+        pthread_mutex_lock(&pool.mutex);
+        atomic_fetch_add(&pool.sleepers, 1);
+        while (JOB_OF(atomic_load(&pool.gate)) == seen)
+            pthread_cond_wait(&pool.wake, &pool.mutex);
+        atomic_fetch_sub(&pool.sleepers, 1);
+        pthread_mutex_unlock(&pool.mutex);
+    }
+    return gate;
+}
+
+static void *worker(void *argument) {
+    int thread = (int)(intptr_t)argument;
+    for (u64 seen = 0;;) {
+        u64 gate = await_job_after(seen);
+        while ((gate & OPEN) && !atomic_compare_exchange_weak(&pool.gate, &gate, gate + 1)) {}
+        seen = JOB_OF(gate);
+        if (!(gate & OPEN))
+            continue;
+        if (thread < pool.threads)
+            work(thread);
+        atomic_fetch_sub(&pool.gate, 1);
+    }
+    return NULL;
+}
+
+/* A child of fork has none of the workers, and none of the callers that held the pool. */
+static void forget_workers(void) {
+    pool.workers = 0;
+    atomic_store(&pool.gate, 0);
+    atomic_store(&pool.sleepers, 0);
+    atomic_flag_clear(&pool.taken);
+    pthread_mutex_init(&pool.mutex, NULL);
+    pthread_cond_init(&pool.wake, NULL);
+}
+
+__attribute__((constructor)) static void watch_for_forks(void) {
+    pthread_atfork(NULL, NULL, forget_workers);
+}
+
+static void start_workers(int count) {
+    sigset_t all, old; /* signals are for Python's threads */
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &old);
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, 8 << 20);
+    pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
+    for (pthread_t thread; pool.workers < count; pool.workers++)
+        if (pthread_create(&thread, &attributes, worker, (void *)(intptr_t)(pool.workers + 1)))
+            break;
+    pthread_attr_destroy(&attributes);
+    pthread_sigmask(SIG_SETMASK, &old, NULL);
+}
+
+int pool_run(const Job *job, int threads) {
+    threads = (int)gg_least(gg_least(threads, POOL_MAX_THREADS), job->tasks);
+    if (threads < 2 || atomic_flag_test_and_set(&pool.taken))
+        return job->kernel(job->registers, job->operands, 0, job->tasks, job->scratch);
+    if (pool.workers < threads - 1)
+        start_workers(threads - 1);
+    pool.job = *job;
+    pool.threads = threads;
+    pool.take = 1 + job->tasks / threads / (TAKES_PER_SHARE + 1);
+    for (int thread = 0; thread < threads; thread++) {
+        i64 each = job->tasks / threads, spare = job->tasks % threads;
+        i64 begin = thread * each + gg_least(thread, spare);
+        atomic_store_explicit(&pool.shares[thread].next, begin, memory_order_relaxed);
+        pool.shares[thread].end = begin + each + (thread < spare);
+    }
+    atomic_fetch_add(&pool.gate, NEXT_JOB + OPEN);
+    if (atomic_load(&pool.sleepers)) {
+        pthread_mutex_lock(&pool.mutex);
+        pthread_cond_broadcast(&pool.wake);
+        pthread_mutex_unlock(&pool.mutex);
+    }
+    work(0);
+    unsigned spins = 0;
+    for (u64 gate = atomic_fetch_and(&pool.gate, ~OPEN); gate & INSIDE; relax(&spins))
+        gate = atomic_load(&pool.gate);
+    int status = atomic_load(&pool.status);
+    if (status != GG_DONE) {
+        memcpy(job->scratch, &pool.fault, sizeof pool.fault);
+        atomic_store(&pool.status, GG_DONE);
+    }
+    atomic_flag_clear(&pool.taken);
+    return status;
+}
