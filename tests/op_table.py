@@ -170,7 +170,7 @@ TESTED_ELSEWHERE = {
     "CheckIndex": "test_indexing",
     "Masked": "test_autodiff",
     "StopGradient": "test_autodiff",
-    "Watch": "test_watch",
+    "Watch": "test_debugging",
 }
 
 

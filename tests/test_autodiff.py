@@ -197,6 +197,13 @@ def test_vmap_axes_and_per_example_gradients(backend, rng):
     assert_array_equal(table["w"], np.broadcast_to(w.value, (4, 4, 3)), strict=True)
 
 
+def test_vmap_needs_one_length():
+    x = gg.Input("x", "n")
+    assert_array_equal(gg.vmap(gg.multiply)(x[:2], np.array([1, 2])).eval(x=[3, 4, 5]), [3, 8])
+    with pytest.raises(gg.ShapeError, match="one length"):
+        gg.vmap(gg.multiply)(x, np.ones(2))
+
+
 def test_replace():
     x = gg.Input("x", 2)
     hidden = gg.exp(x)

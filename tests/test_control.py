@@ -153,6 +153,24 @@ def test_a_python_number_takes_the_bodys_dtype(dtype, backend):
     assert [value.dtype for value in found] == [dtype, dtype, "int64"]
 
 
+def test_a_python_number_stays_weak_through_a_choice():
+    xs = gg.Input("xs", 3, "float32")
+    for step in [
+        lambda c, x: (gg.where(x > 0, c, 0.0) + x, None),
+        lambda c, x: (gg.cond(x > 0, lambda: c, lambda: 0.0) + x, None),
+    ]:
+        assert_array_equal(
+            gg.scan(step, 0.0, xs)[0].eval(xs=[1, -2, 5]), np.float32(3), strict=True
+        )
+
+
+def test_a_python_number_narrows_only_if_it_keeps_its_value():
+    xs = gg.Input("xs", 3)
+    assert gg.scan(lambda c, x: (x > c, None), 0, xs)[0].dtype == bool
+    with pytest.raises(gg.DTypeError, match="carry"):
+        gg.scan(lambda c, x: (x > c, None), 0.5, xs)
+
+
 def test_a_carry_keeps_its_type():
     x = gg.Input("x", 2, "float32")
     with pytest.raises(gg.DTypeError, match="carry"):

@@ -57,6 +57,11 @@ def test_any_array_like_is_cast(build, dtype, given):
         assert total == 1
 
 
+def test_a_python_integer_of_any_size_is_a_float(build):
+    x = gg.Input("x")
+    assert build([x], -x)(10**30) == -1e30
+
+
 def test_results_share_memory_with_nothing(build):
     x, w, fixed = gg.Input("x", 3), gg.Param(np.ones(3)), gg.Constant(np.ones(3))
     doubled = 2 * x

@@ -13,9 +13,9 @@ from gorgo.graph.nests import flatten, map_nest, unflatten
 from gorgo.graph.node import Multiple, Node, Result, Type
 from gorgo.graph.origins import Inheriting
 from gorgo.graph.traversal import toposort
-from gorgo.ops.operands import as_node, one_axis
+from gorgo.ops.operands import as_node, common_size, one_axis
 from gorgo.ops.shapes import moveaxis
-from gorgo.ops.views import Broadcast
+from gorgo.ops.views import Broadcast, reshaped
 
 
 def with_batch(x: Node, mapped: bool, size: Size) -> Node:
@@ -92,12 +92,13 @@ def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callabl
         sizes = list(dict.fromkeys(batch.shape[0] for batch in batches.values()))
         if not sizes:
             raise ArgumentError("vmap: no argument is mapped: in_axes must name an axis.")
-        if len(sizes) > 1:
+        if any(common_size(sizes[0], other) is None for other in sizes):
             raise ShapeError(f"vmap: the mapped axes must have one length, but have {sizes}.")
+        batches = {x: reshaped(batch, (sizes[0], *x.shape)) for x, batch in batches.items()}
         result = map_nest(as_node, fn(*unflatten(args, leaves)))
         outputs, flags = vectorise(flatten(result), batches)
         axes = _axes_for(result, out_axes, "out_axes")
-        stacked = map(with_batch, outputs, flags, sizes * len(flags))
+        stacked = map(with_batch, outputs, flags, sizes[:1] * len(flags))
         return unflatten(result, map(moveaxis, stacked, [0] * len(axes), axes))
 
     return mapped

@@ -17,7 +17,7 @@ from gorgo.graph.nests import flatten, flatten_like, unflatten
 from gorgo.graph.node import Node
 from gorgo.graph.traversal import rebound
 from gorgo.ops.elementwise import Where
-from gorgo.ops.operands import as_node, fitted, promoted, with_dtype
+from gorgo.ops.operands import as_node, fitted, node_or_number, promoted, stays_weak, with_dtype
 from gorgo.ops.views import reshaped
 
 if TYPE_CHECKING:
@@ -127,7 +127,11 @@ def cond(pred: Operand, then_fn: Callable[[], Any], else_fn: Callable[[], Any]) 
     recording = Recording()
     then = then_fn()
     others = flatten_like(then, else_fn(), "cond: what else_fn returns")
-    pairs = [promoted(pair) for pair in zip(flatten(then), others, strict=True)]
+    given = [[*map(node_or_number, pair)] for pair in zip(flatten(then), others, strict=True)]
+    pairs = list(map(promoted, given))
     otherwise = [fitted(b, a.type, "cond: a result of else_fn, like then_fn's,") for a, b in pairs]
     bodies, captured = recording.close([], [a for a, _ in pairs], otherwise)
-    return unflatten(then, Cond(condition, *captured, bodies=tuple(bodies)).results)
+    results = Cond(condition, *captured, bodies=tuple(bodies)).results
+    for result, pair in zip(results, given, strict=True):
+        result.__dict__["weak"] = stays_weak(pair)
+    return unflatten(then, results)

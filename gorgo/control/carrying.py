@@ -7,8 +7,11 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
+import numpy as np
+
 from gorgo.autodiff.reverse import differentiable
 from gorgo.graph.bodies import Body, Recording, arguments_like
+from gorgo.graph.dtypes import DType
 from gorgo.graph.nests import flatten, flatten_like, unflatten
 from gorgo.graph.node import Node, Type
 from gorgo.graph.traversal import dependents, toposort
@@ -57,6 +60,8 @@ def trace_carry(
         for i, value in enumerate(values):
             kind = promotable(value)
             dtype = promote([kind, promotable(arguments[i])])
+            if weak[i] and not isinstance(kind, type) and _holds(kind, given[i]):
+                dtype = kind
             if weak[i] and (dtype != dtypes[i] or not isinstance(kind, type)):
                 dtypes[i], weak[i], settled = dtype, isinstance(kind, type), False
         if settled:
@@ -64,6 +69,14 @@ def trace_carry(
             pairs = enumerate(zip(values, arguments, strict=True))
             new = [fitted(value, argument.type, f"{what} {i}") for i, (value, argument) in pairs]
             return first, recording, arguments, new, rest
+
+
+def _holds(dtype: DType, number: object) -> bool:
+    """Whether a dtype of truth values or integers has this very number, as bool has 0.0."""
+    if dtype.kind not in "biu" or not isinstance(number, int | float):
+        return False
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return low <= number <= high and number % 1 == 0
 
 
 def reached(body: Body, carries: int, start: Iterable[int], slopes: bool = False) -> set[int]:

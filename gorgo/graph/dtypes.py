@@ -67,6 +67,8 @@ def as_array(value: object, what: str) -> Array:
 
 def cast_safely(value: object, dtype: DType, what: str) -> Array:
     """`value` as a C-ordered array of `dtype`: by NumPy's same_kind rule, and integers by value."""
+    if type(value) is int and dtype.kind in "fc" and 64 <= value.bit_length() < 1024:
+        value = float(value)  # no integer dtype holds it
     array = as_array(value, what)
     if array.dtype != dtype and array.size:
         if array.dtype.kind in "iu" and dtype.kind in "iu":

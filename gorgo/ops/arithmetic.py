@@ -68,6 +68,7 @@ __all__ = [
     "square",
     "reciprocal",
     "round",
+    "around",
     "clip",
 ]
 
@@ -402,5 +403,6 @@ floor = Floor
 ceil = Ceil
 trunc = Trunc
 rint = Round
+around = round
 maximum = Maximum
 minimum = Minimum

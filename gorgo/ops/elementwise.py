@@ -16,6 +16,7 @@ from gorgo.ops.operands import (
     node_or_number,
     promotable,
     promote,
+    stays_weak,
     with_dtype,
 )
 from gorgo.ops.views import stretched
@@ -68,8 +69,8 @@ class Elementwise(Node):
         nodes = list(map(with_dtype, values, dtypes))
         shape = common_shape(op, nodes)
         super().__init__([stretched(x, shape) for x in nodes], Type(shape, result), **attrs)
-        if all(isinstance(k, type) for k in kinds) and any(isinstance(v, Node) for v in values):
-            self.__dict__["weak"] = True  # arithmetic on dimensions, such as 1 / n
+        if not shape and stays_weak(values[1:] if isinstance(self, Where) else values):
+            self.__dict__["weak"] = True
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -183,8 +184,8 @@ def where(condition: Operand, x: Operand, y: Operand) -> Node:
     return Where(condition, x, y)
 
 
-def astype(x: Operand, dtype: DTypeLike) -> Node:
-    """`x` as another dtype."""
+def astype(x: Operand, dtype: DTypeLike, *, copy: bool = True) -> Node:
+    """`x` as another dtype. `copy` makes no difference, as nodes never change."""
     if not isinstance(x, Node):
         return with_dtype(x, as_dtype(dtype))
     return x if x.dtype == as_dtype(dtype) and not x.weak else Cast(x, dtype)

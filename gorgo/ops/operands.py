@@ -57,6 +57,12 @@ def promotable(value: Node | complex) -> Promotable:
     return next(kind for kind in _WEAK.values() if isinstance(value, kind))
 
 
+def stays_weak(values: Sequence[Node | complex]) -> bool:
+    """Whether a result is weak too, as `1 / n` is. As in NumPy, one of numbers alone is not."""
+    nodes = [value for value in values if isinstance(value, Node)]
+    return bool(nodes) and all(isinstance(promotable(node), type) for node in nodes)
+
+
 def promote(kinds: Iterable[Promotable]) -> DType:
     """The common dtype, by NumPy 2's rules."""
     return widened(np.result_type(*(k(0) if isinstance(k, type) else k for k in kinds)))
