@@ -97,7 +97,7 @@ def test_mistakes_in_calling(backend):
         (lambda: function(good, [1, 2, 2**70]), gg.DTypeError, "'k'"),
         (lambda: function(good, masked), gg.DTypeError, "masked"),
         (lambda: function([[1], [2, 3]], [1, 1]), gg.ShapeError, "rectangular"),
-        (lambda: function(a, k), gg.DTypeError, "not the node"),
+        (lambda: function(a, k), gg.DTypeError, "input .a."),
         *[
             (lambda junk=junk: function(good, junk), gg.DTypeError, "'k'")
             for junk in (None, "abc", {}, object(), np.array([None] * 3), np.zeros(3, "M8[s]"))
