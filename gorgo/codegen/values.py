@@ -145,7 +145,7 @@ class Lanes:
 
     def apply(self, expression: str, args: Sequence[Term], dtype: DType) -> str:
         """C for an op's expression: a vector if any operand is."""
-        main = args[-1].dtype
+        main = dtype if dtype.kind == "c" else args[-1].dtype
         if not any(arg.wide for arg in args):
             if unknown_calls(expression, main) or re.search(r"\b[A-Z_]{3,}\b", expression):
                 self.w.helper("#include <math.h>")

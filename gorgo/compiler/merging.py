@@ -15,14 +15,14 @@ MAX_LOOP_VALUES = 96  # more would only spill registers
 
 class _Loop(NamedTuple):
     shape: Shape
-    roles: str | None  # None while it reduces nothing
+    roles: str | None  # None while its stores are all plain
     values: int
     open: bool
 
 
 def _loop(nest: Step) -> _Loop:
     assert isinstance(nest, Nest)
-    roles = nest.roles if "r" in nest.roles else None
+    roles = nest.roles if any(store.combine for store in nest.stores) else None
     scatters = any(store.args for store in nest.stores)
     return _Loop(nest.shape, roles, len(nest.values), not nest.is_product and not scatters)
 

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from gorgo.backends.native.assembling import Program
 from gorgo.backends.native.hosting import Callback, Host
 from gorgo.backends.native.linking import linked
@@ -41,7 +43,7 @@ class _Processor:
         return routine
 
     def can_express(self, node: Elementwise) -> bool:
-        expression, dtype = node.expression(), node.inputs[-1].dtype
+        expression, dtype = node.expression(), np.result_type(node.dtype, node.inputs[-1].dtype)
         return expression is not None and not (
             dtype.kind == "c" and unknown_calls(expression, dtype)
         )
