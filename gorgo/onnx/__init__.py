@@ -1,0 +1,44 @@
+"""Run, differentiate and fine-tune ONNX models, and write gorgo's functions as ONNX."""
+
+import importlib as _importlib
+import typing as _typing
+
+from gorgo.errors import BackendError as _BackendError
+
+try:
+    _importlib.import_module("onnx")
+except ImportError as _error:
+
+    class _MissingExtra(_BackendError, ImportError):
+        """Either kind of error may be what a caller catches."""
+
+    raise _MissingExtra(
+        "gorgo.onnx needs the onnx package. Install gorgo's `onnx` extra: pip install '.[onnx]' "
+        "in gorgo's checkout, or pip install onnx."
+    ) from _error
+
+if _typing.TYPE_CHECKING:
+    from gorgo.onnx.backend import Backend as Backend
+    from gorgo.onnx.exporting import save as save
+    from gorgo.onnx.loading import Model as Model, load as load, unsupported as unsupported
+
+__all__ = ["load", "Model", "unsupported", "Backend", "save"]
+
+# Loaded on first use: importing a model and exporting one share little.
+_MODULES = {
+    "load": "loading",
+    "Model": "loading",
+    "unsupported": "loading",
+    "Backend": "backend",
+    "save": "exporting",
+}
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name in _MODULES:
+        return getattr(_importlib.import_module(f"gorgo.onnx.{_MODULES[name]}"), name)
+    raise AttributeError(f"module 'gorgo.onnx' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_MODULES]
