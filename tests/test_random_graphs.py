@@ -23,6 +23,8 @@ CONFIGURATIONS = [
     if optimize or backend != "numpy"
 ]
 FIRST, COUNT = (int(os.environ.get(name, 0)) for name in ("GORGO_FUZZ_SEED", "GORGO_FUZZ"))
+# Made of bits, as hypothesis draws integers from the source's literals too, which edits change.
+SEEDS = st.tuples(*[st.booleans()] * 24).map(lambda bits: sum(b << i for i, b in enumerate(bits)))
 
 
 def assert_agrees(seed):
@@ -40,7 +42,7 @@ def assert_agrees(seed):
     phases=[Phase.generate],  # a seed does not shrink; its script does
     suppress_health_check=list(HealthCheck),
 )
-@given(seed=st.integers(0, 2**32))
+@given(seed=SEEDS)
 def test_backends_agree(seed):
     assert_agrees(seed)
 
