@@ -43,11 +43,14 @@ class GPT(nn.Layer):
         return self.head(self.norm(x))
 
 
-def main(steps=2000, context=32, width=64, layers=2, batch=32, out="out"):
-    # Some topics repeat others, so keep each paragraph once: held-out text must be unseen.
+def prose():
+    """The paragraphs of prose, each once: topics overlap, and held-out text must be unseen."""
     paragraphs = (" ".join(p.split()) for topic in topics.values() for p in topic.split("\n\n"))
-    text = "\n".join(dict.fromkeys(paragraphs))
-    letters, codes = np.unique(list(text), return_inverse=True)
+    return "\n".join(p for p in dict.fromkeys(paragraphs) if p.endswith(".") and "..." not in p)
+
+
+def main(steps=1000, context=32, width=64, layers=2, batch=32, out="out"):
+    letters, codes = np.unique(list(prose()), return_inverse=True)
     train, held_out = np.split(codes, [len(codes) * 9 // 10])
     rng = np.random.default_rng(0)
 

@@ -1,4 +1,4 @@
-"""The eight schools model (Rubin, 1981) under Hamiltonian Monte Carlo.
+"""The eight schools model under Hamiltonian Monte Carlo.
 
 The whole sampler is one graph: a scan over draws, around a scan over leapfrog steps, around the
 gradient of the log density. The chains run side by side along the first axis.

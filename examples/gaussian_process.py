@@ -47,7 +47,7 @@ def main(points=80, out="out"):
         axes.plot(grid, truth(grid), "k--", label="truth")
         axes.plot(grid, mean, label="posterior mean")
         axes.fill_between(grid, mean - 2 * deviation, mean + 2 * deviation, alpha=0.2, label="2 sd")
-        axes.legend()
+        figure.legend(loc="outside lower center", ncols=4)
         Path(out).mkdir(parents=True, exist_ok=True)
         figure.savefig(path := Path(out, "gaussian_process.png"))
         print(f"Wrote {path}")
