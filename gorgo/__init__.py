@@ -70,7 +70,7 @@ if _typing.TYPE_CHECKING:
 __version__ = "0.1.0"
 
 # Loaded on first use, to keep `import gorgo` quick.
-_MODULES = ("linalg", "nn", "optim", "random")
+_MODULES = ("linalg", "nn", "onnx", "optim", "random")
 _FUNCTIONS = {"check_grad": "checking", "draw": "drawing", "load": "storage", "save": "storage"}
 
 

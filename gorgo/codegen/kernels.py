@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import re
-import zlib
 from collections.abc import Sequence
 from contextlib import ExitStack
+from typing import Any
 
 from gorgo.codegen.loops import write_nest
 from gorgo.codegen.products import write_product
-from gorgo.codegen.writer import MAX_LOCAL_BYTES, Address, Source, Writer, tag
-from gorgo.compiler.nests import Buffer, Nest
+from gorgo.codegen.writer import MAX_LOCAL_BYTES, Address, Outlined, Source, Writer, tag
+from gorgo.compiler.nests import Affine, Buffer, Nest, pointed_at
 from gorgo.compiler.steps import COUNT, Call, Launch, Plan, Step
 from gorgo.control.branching import Cond
 from gorgo.control.repeating import While
 from gorgo.control.scanning import Scan
-from gorgo.graph.dims import Size, product
+from gorgo.graph.dims import Size, names_in, product, substitute
 from gorgo.graph.node import Multiple
 from gorgo_native import library
 
 SMALL_BODY_CYCLES = 2000  # beyond this, a turn of the tape loop costs nothing by comparison
 SMALL_BODY_VALUES = 4000
 SMALL_BODY_BYTES = 16 * 1024
+OUTLINED_POINTS = 256  # a nest this large is a function of its own, which equal nests share
 POLL_CYCLES = 1 << 24  # a loop that may run longer than this checks for Ctrl-C
 
 
@@ -98,7 +99,27 @@ def _write_step(w: Writer, step: Step, begin: str, end: str) -> None:
 
 def _write_nests(w: Writer, nests: Sequence[Nest], known: dict[str, int]) -> None:
     for nest in nests:
-        (write_product if nest.is_product else write_nest)(w, nest, known)
+        write = write_product if nest.is_product else write_nest
+        if nest.points < OUTLINED_POINTS or nest.may_fail:
+            write(w, nest, known)
+            continue
+        inner = Outlined(w)
+        write(inner, _from_own_pointers(inner, nest), known)
+        w.line(inner.call())
+
+
+def _from_own_pointers(inner: Outlined, nest: Nest) -> Nest:
+    """The nest without the offsets that differ from block to block, which its caller adds."""
+    moved: dict[tuple[Buffer, Size], Buffer] = {}
+
+    def change(access: Any, buffer: Buffer) -> Any:
+        offset, strides = access.at
+        fixed = substitute(offset, dict.fromkeys(names_in(offset), 0))
+        if (key := (buffer, offset - fixed)) not in moved:
+            moved[key] = inner.pointer(*key)
+        return pointed_at(access, moved[key])._replace(at=Affine(fixed, strides))
+
+    return nest.rebuffered(change)
 
 
 def _write_launch(w: Writer, launch: Launch, begin: str, end: str) -> None:
@@ -106,7 +127,8 @@ def _write_launch(w: Writer, launch: Launch, begin: str, end: str) -> None:
     if launch.blocks == 1:
         return _write_nests(w, launch.all_nests, {})
     *outer, last = launch.rows
-    across = w.size((last + launch.block - 1) // launch.block)
+    across = w.size((last + launch.step - 1) // launch.step)
+    step = w.size(launch.step)
     with w.block(f"for (i64 task = {begin}; task < {end}; task++)"), ExitStack() as loop:
         _write_nests(w, launch.before, {})
         if launch.chunk > 1:
@@ -114,8 +136,8 @@ def _write_launch(w: Writer, launch: Launch, begin: str, end: str) -> None:
             head = f"for (i64 block = task * {launch.chunk}; block < {stop}; block++)"
             loop.enter_context(w.block(head))
         block = "block" if launch.chunk > 1 else "task"
-        w.line(f"const i64 start = {f'{block} % {across}' if outer else block} * {launch.block};")
-        w.line(f"const i64 count = gg_least({launch.block}, {w.size(last)} - start);")
+        w.line(f"const i64 start = {f'{block} % {across}' if outer else block} * {step};")
+        w.line(f"const i64 count = gg_least({step}, {w.size(last)} - start);")
         for axis, size in enumerate(outer):
             rest = w.size(product(outer[axis + 1 :]))
             w.line(f"const i64 row{axis} = {block} / ({across} * {rest}) % {w.size(size)};")
@@ -126,7 +148,7 @@ def _write_launch(w: Writer, launch: Launch, begin: str, end: str) -> None:
 
 
 def _declare(w: Writer, launch: Launch) -> None:
-    """Give the local buffers memory. One that is finished with passes it to the next of its size."""
+    """Give the local buffers memory. A finished one passes it to the next of its size."""
     lasting = {b for nest in (*launch.before, *launch.after) for b in (*nest.reads, *nest.writes)}
     last_use = {b: i for i, nest in enumerate(launch.nests) for b in (*nest.reads, *nest.writes)}
     waiting, free = set(launch.local), dict[Size, list[Buffer]]()
@@ -173,8 +195,7 @@ def _write_routine(w: Writer, call: Call, begin: str, end: str) -> None:
     arguments += [w.operand(Address(value)) for value in routine.addresses.values()]
     arguments.append(w.scratch(routine.scratch))
     body = f"({', '.join(parameters)}) {{\n" + "\n".join(lines) + f"\n{code}\n}}"
-    name = f"routine_{zlib.crc32(body.encode()):x}_{zlib.adler32(body.encode()):x}"
-    w.helper(f"static void {name}{body}")
+    name = w.function("routine", body, inline=True)
     w.line(f"for (i64 item = {begin}; item < {end}; item++)")
     w.line(f"    {name}({', '.join(arguments)});")
 

@@ -1,12 +1,13 @@
 """C loops for a nest.
 
 Kept axes go outside and reduced ones inside, so running totals stay in registers. Each value is
-computed in the outermost loop that it can be. Long reductions go by strips, each with a total of its
-own: rounding errors then grow with the logarithm of the length, and the strips overlap in time.
+computed in the outermost loop that it can be. Long reductions go by strips, each with its own
+total: rounding errors then grow with the logarithm of the length, and the strips overlap in time.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 from gorgo.codegen.turning import write_turning
@@ -18,6 +19,7 @@ from gorgo.graph.dims import Size, substitute
 from gorgo.graph.dtypes import BOOL
 
 STRIP = 16  # steps
+UNROLLED_COST = 64
 UNKNOWN_STRIPS = 3  # levels, for an axis of named length
 
 Totals = dict[int, Term]  # by the store's position
@@ -82,6 +84,8 @@ class _NestWriter:
         whole = f"({length} & -{step})" if step > 1 and not isinstance(size, int) else whole
 
         def steps(start: str, end: str, into: Totals) -> None:
+            if self._unrolls(level):
+                self.w.line("GG_UNROLL")
             with self.w.block(f"for (i64 {index} = {start}; {index} < {end}; {index} += {step})"):
                 self._nested(level, lanes, into)
 
@@ -94,7 +98,7 @@ class _NestWriter:
                 self._nested(level, self._with(count), totals)
 
     def _nested(self, level: int, lanes: Lanes, totals: Totals) -> None:
-        """One step of a loop. If the reduced loops within it are long, they get their own totals."""
+        """One step of a loop. Long reduced loops within it get their own totals."""
         inner = [self._trips(axis) for axis in self._order[level + 1 :]]
         if level >= self._kept and inner and _many([self._trips(self._order[level]), *inner]):
             own = self._identities(lanes)
@@ -102,6 +106,14 @@ class _NestWriter:
             self._gather(totals, own, lanes)
         else:
             self._inside(level + 1, lanes, totals)
+
+    def _unrolls(self, level: int) -> bool:
+        """Whether a loop and those within it are so short that their control would cost most."""
+        axes = self._order[level:]
+        if not all(isinstance(self.nest.shape[axis], int) for axis in axes):
+            return False
+        steps = math.prod(max(1, int(self._trips(axis))) for axis in axes)
+        return steps <= 8 and steps * sum(value.cost for value in self.nest.values) <= UNROLLED_COST
 
     def _trips(self, axis: int) -> Size:
         return self._bounds[axis] // (self._lanes if axis == self._axis else 1)

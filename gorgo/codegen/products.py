@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from gorgo.codegen.loops import write_nest
 from gorgo.codegen.tiles import Depth, Tile, most_rows, tile_call, tile_cost
 from gorgo.codegen.writer import Writer, tag
+from gorgo.compiler.layouts import magnitude
 from gorgo.compiler.nests import Affine, Buffer, Nest, c_strides, copying
 from gorgo.compiler.vectorising import vectorised
 from gorgo.graph.dims import Dim, Size, guess, product, substitute
@@ -144,7 +145,7 @@ class _ProductWriter:
         lengths = [depth, *(self.nest.shape[axis] for axis in summed[1:])]
         right, strides = self._pointer(buffer, at), [at.strides[axis] for axis in summed]
         rows = self._span([self._row, *self._axes("m")])
-        compact = strides[-1] == columns or rows <= FEW_ROWS
+        compact = magnitude(strides[-1]) <= 4 * self._lanes or rows <= FEW_ROWS
         packs = at.strides[self._column] != 1 or not isinstance(columns, int) or not compact
         if packs:
             width = vectors * self._lanes
@@ -154,9 +155,8 @@ class _ProductWriter:
             w.bind(panel, w.scratch(panel.nbytes))
             right = w.operand(panel)
             if columns != width:  # what is never read back should still be no slow denormal
-                w.line(
-                    f"if ({w.size(columns)} < {width}) __builtin_memset({right}, 0, {w.size(panel.nbytes)});"
-                )
+                w.line(f"if ({w.size(columns)} < {width})")
+                w.line(f"    __builtin_memset({right}, 0, {w.size(panel.nbytes)});")
             read = Affine(0, (*strides, at.strides[self._column]))
             *strides, _ = c_strides([*lengths, width])
             copy = copying((*lengths, columns), source, read, panel, Affine(0, (*strides, 1)))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -66,10 +65,10 @@ def tile_call(w: Writer, tile: Tile, left: str, right: str, result: str, onto: s
         depths=depths,
     )
     body = "\n".join("    " + line for line in _body(own, w.variant(tile.type_, tile.lanes)))
-    name, type_ = f"tile_{zlib.crc32(body.encode()):x}_{zlib.adler32(body.encode()):x}", tile.type_
+    type_ = tile.type_
     parameters = [f"const {type_} *a", f"const {type_} *b", f"{type_} *c", "int onto"]
     parameters += [f"i64 {parameter}" for parameter in arguments.values()]
-    w.helper(f"static GG_OUTLINED void {name}({', '.join(parameters)}) {{\n{body}\n}}")
+    name = w.function("tile", f"({', '.join(parameters)}) {{\n{body}\n}}")
     return f"{name}({', '.join([left, right, result, onto, *arguments])});"
 
 

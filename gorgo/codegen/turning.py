@@ -38,8 +38,8 @@ def _turn(w: Writer, type_: str, lanes: int) -> str:
         ", ".join(f"{start + i}, {lanes + start + i}" for i in range(half)) for start in (0, half)
     )
     w.helper(f"""\
-static GG_OUTLINED void turn_{vector}(const {type_} *from, i64 from_pitch, {type_} *to, i64 to_pitch,
-                                  i64 rows, i64 columns) {{
+static GG_OUTLINED void turn_{vector}(
+    const {type_} *from, i64 from_pitch, {type_} *to, i64 to_pitch, i64 rows, i64 columns) {{
     for (i64 i = 0; i < rows; i += {lanes})
         for (i64 j = 0; j < columns; j += {lanes}) {{
             const i64 height = gg_least({lanes}, rows - i), width = gg_least({lanes}, columns - j);

@@ -64,7 +64,7 @@ def number_text(number: np.generic) -> str:
     if isinstance(number, np.complexfloating):
         return f"gg_make_{type_}x1({number_text(number.real)}, {number_text(number.imag)})"
     if not isinstance(number, np.floating):
-        whole = int(number)  # type: ignore[call-overload]
+        whole = int(number)
         return str(whole) if 0 <= whole < 128 else f"({type_}){whole % 2**64}ull"
     if not math.isfinite(number):
         return f"({type_})" + (
@@ -75,7 +75,7 @@ def number_text(number: np.generic) -> str:
 
 
 class Lanes:
-    """Writes values for one vector width. `count` is C for how many lanes are in use, if not all."""
+    """Writes values for one vector width. `count` is C for the lanes in use, if not all."""
 
     def __init__(self, writer: Writer, lanes: int = 1, width: int = 4, count: str | None = None):
         self.w, self.lanes, self.count = writer, lanes, count
@@ -122,7 +122,7 @@ class Lanes:
         return result
 
     def _resized(self, text: str, source: str, target: str) -> str:
-        """Convert a vector, in steps of at most twice or half the width, which compilers do well."""
+        """Convert a vector, at most doubling or halving at a step, which compilers do well."""
         have, want = int(source[1:]), int(target[1:])
         steps = []
         if source[0] == "f" and target[0] != "f" and want < 32:
@@ -212,7 +212,7 @@ class Lanes:
     def load(
         self, pointer: str, dtype: DType, stride: str | None, extra: Sequence[tuple[Term, str]]
     ) -> str:
-        """Read the element `pointer` (`name[index]`), plus the lane times `stride` (if any) and each term times its scale."""
+        """Read `pointer`, which is `name[index]`, moved by `stride` a lane and by scaled terms."""
         place = self._place(pointer, stride, extra)
         test = " != 0" * (dtype == BOOL)
         if stride is None and not any(term.wide for term, _ in extra):

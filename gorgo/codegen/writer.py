@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -84,6 +85,12 @@ class Writer:
     def helper(self, definition: str) -> None:
         self.source.helpers[definition] = None
 
+    def function(self, kind: str, text: str, inline: bool = False) -> str:
+        """Define a function, from its parameters on. Its name follows from its text."""
+        name = f"{kind}_{hashlib.blake2b(text.encode(), digest_size=8).hexdigest()}"
+        self.helper(f"static {'' if inline else 'GG_OUTLINED '}void {name}{text}")
+        return name
+
     def operand(self, operand: Buffer | Dim | Address) -> str:
         """The variable that holds a buffer's address, a named size or an outside address."""
         if operand not in self._names:
@@ -148,3 +155,47 @@ class Writer:
             [head, *self._head, *self._lines, "    return GG_DONE;", "}\n"]
         )
         return self.source
+
+
+class Outlined(Writer):
+    """Collects a function that another calls, and that is given what it needs as arguments.
+
+    Short functions compile sooner than a long one, and the layers of a network often share them.
+    """
+
+    def __init__(self, caller: Writer) -> None:
+        super().__init__(caller.vector_bytes, caller.registers)
+        self._caller, self._own_names = caller, set[str]()
+        self.source = Source(variants=caller.source.variants, helpers=caller.source.helpers)
+        self._parameters: dict[str, str] = {}  # each with its argument
+
+    def fresh(self, prefix: str) -> str:
+        self._own_names.add(name := super().fresh(prefix))
+        return name
+
+    def pointer(self, buffer: Buffer, offset: Size) -> Buffer:
+        """A buffer that starts within one of the caller's."""
+        own = Buffer(buffer.dtype, buffer.size)
+        self._names[own] = name = self.fresh("b")
+        address = self._caller.operand(buffer) + f" + {self._caller.size(offset)}" * (offset != 0)
+        self._parameters[f"{tag(buffer.dtype)} *const {name}"] = address
+        return own
+
+    def size(self, size: Size) -> str:
+        names = (name[1:].partition("_")[0] for name in names_in(size) if name.startswith("@"))
+        if isinstance(size, int) or not self._own_names.isdisjoint(names):
+            return super().size(size)
+        if size not in self._names:
+            self._names[size] = name = self.fresh("n")
+            self._parameters[f"const i64 {name}"] = self._caller.size(size)
+        return self._names[size]
+
+    def call(self) -> str:
+        """Define the function, and give the statement that calls it."""
+        if self.source.scratch:
+            self._parameters["char *scratch"] = self._caller.scratch(0)
+            self._caller.source.scratch += [
+                self._caller._scratch_used + n for n in self.source.scratch
+            ]
+        text = "\n".join([f"({', '.join(self._parameters)}) {{", *self._lines, "}"])
+        return f"{self._caller.function('nest', text)}({', '.join(self._parameters.values())});"

@@ -5,13 +5,18 @@ Every choice here follows from shapes alone, so results have the same bits on an
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import replace
 from typing import Any
 
-from gorgo.compiler.contractions import extent
 from gorgo.compiler.fusion import private_buffers, rows_of
+from gorgo.compiler.granularity import (
+    BLOCK_POINTS,
+    LARGEST_BLOCK_BYTES,
+    Grain,
+    grain_of,
+    live_bytes,
+)
 from gorgo.compiler.nests import (
     Affine,
     Buffer,
@@ -21,17 +26,13 @@ from gorgo.compiler.nests import (
     Value,
     c_strides,
     copying,
-    distinct,
     filling,
     pointed_at,
 )
 from gorgo.compiler.steps import COUNT, START, TASK, Call, Kernel, Launch, Plan, Step, row_index
 from gorgo.compiler.vectorising import vectorised
-from gorgo.graph.dims import Shape, Size, exact_quotient, guess, names_in, product
+from gorgo.graph.dims import Shape, Size, guess, product
 
-BLOCK_POINTS = 4096  # in a block's largest nest
-BLOCK_BYTES = 32 * 1024  # of a block's own data, which should stay in the first-level cache
-LARGEST_BLOCK_BYTES = 512 * 1024  # where matrix products or lanes of rows need more rows than that
 MAX_CHUNK = 32  # blocks that are summed one after another
 MAX_LANE_BYTES = 32 * 1024  # of a sum over blocks that keeps its lanes apart
 
@@ -56,19 +57,10 @@ def _launches(kernel: Kernel, private: Set[Buffer], vector_bytes: int) -> list[L
         cycles = sum(_cycles(nest, vector_bytes) for nest, _ in choices)
         return [Launch((), [nest for nest, _ in choices], local=own, cycles=cycles)]
     lanes = vector_bytes // max(buffer.dtype.itemsize for buffer in kernel.writes)
-    depth, block = _block_size(kernel, own, lanes)
-    options = [_Cutting(kernel, own, depth, block, vector_bytes, rows_last=False)]
-    # With short rows it may pay to run the lanes across rows, which needs a vector of rows.
-    for depth in (
-        range(1, len(kernel.rows) + 1) if not any(n.is_product for n in kernel.nests) else ()
-    ):
-        row_bytes = _bytes(own) // guess(product(kernel.rows[:depth]))
-        if depth <= len(options[0].launch.rows) and guess(kernel.rows[depth - 1]) >= lanes // 2:
-            if row_bytes * lanes <= LARGEST_BLOCK_BYTES and any(
-                len(n.shape) > depth for n in kernel.nests
-            ):
-                rows = max(lanes, block if depth == len(options[0].launch.rows) else 0)
-                options.append(_Cutting(kernel, own, depth, rows, vector_bytes, rows_last=True))
+    grain = grain_of(kernel, own, lanes)
+    options = [_Cutting(kernel, own, grain, vector_bytes, rows_last=False)]
+    for turned in _across_rows(kernel, own, grain, lanes):
+        options.append(_Cutting(kernel, own, turned, vector_bytes, rows_last=True))
     best = min(options, key=lambda option: option.cost)
     best.carry_sums()
     ends = [launch for end in best.ends for launch in _launches(end, set(), vector_bytes)]
@@ -84,8 +76,21 @@ def _with_fewest_rows(kernel: Kernel) -> Kernel:
     return Kernel(rows, nests)
 
 
-def _bytes(buffers: Sequence[Buffer]) -> int:
-    return sum(guess(buffer.nbytes) for buffer in buffers)
+def _across_rows(
+    kernel: Kernel, own: Sequence[Buffer], grain: Grain, lanes: int
+) -> Iterator[Grain]:
+    """Blocks of whole vectors of rows. With short rows, it may pay to run the lanes across them."""
+    if any(nest.is_product for nest in kernel.nests):
+        return
+    for depth in range(1, grain.depth + 1):
+        row_bytes = live_bytes(kernel, own) // max(1, guess(product(kernel.rows[:depth])))
+        if (
+            guess(kernel.rows[depth - 1]) >= lanes // 2
+            and row_bytes * lanes <= LARGEST_BLOCK_BYTES
+            and any(len(nest.shape) > depth for nest in kernel.nests)
+        ):
+            rows = max(lanes, grain.most // lanes * lanes if depth == grain.depth else 0)
+            yield Grain(depth, rows, rows)
 
 
 def _cycles(nest: Nest, vector_bytes: int) -> Size:
@@ -97,46 +102,6 @@ def _cycles(nest: Nest, vector_bytes: int) -> Size:
     return nest.work // (2 * lanes)
 
 
-def _product_points(nest: Nest) -> int:
-    """The part of a matrix product that one block should take: enough to pay for packing."""
-    lead = nest.roles.lstrip("p")[0]
-    length = extent(nest, lead)
-    fixed = isinstance(product(nest.shape), int)
-    if lead == "m":
-        rows = max(48, min(256, length // 2, 8 * math.isqrt(length))) if fixed else 96
-        rows = max(rows, min(length, 256)) if extent(nest, "p") >= 4 else rows
-    else:
-        rows = 256 if lead == "r" else 64
-    return max(rows * nest.points // (length * extent(nest, "p")), 1 << 17)
-
-
-def _block_size(kernel: Kernel, own: Sequence[Buffer], lanes: int) -> tuple[int, int]:
-    """How many of the kernel's rows' axes to step through, and how far at a time on the last."""
-    products = [nest for nest in kernel.nests if nest.is_product]
-    if products:
-        blocks = min(nest.points / _product_points(nest) for nest in products)
-        blocks = max(blocks, _bytes(own) / LARGEST_BLOCK_BYTES)
-    else:
-        blocks = max(nest.points / BLOCK_POINTS for nest in kernel.nests)
-        blocks = max(blocks, _bytes(own) / BLOCK_BYTES)
-    counts = [guess(product(kernel.rows[: i + 1])) for i in range(len(kernel.rows))]
-    depth = next((i + 1 for i, count in enumerate(counts) if count >= blocks), len(counts))
-    wanted, length = max(1.0, counts[depth - 1] / max(blocks, 1e-9)), kernel.rows[depth - 1]
-    if not isinstance(length, int):
-        return depth, int(wanted) // lanes * lanes or 1 << int(math.log2(wanted))
-    if wanted >= length * 0.8:
-        return depth, length
-    # A block that divides the rows saves the code for a short one; whole vectors save masks.
-    unit = lanes if wanted >= lanes else 1
-    near = range(max(unit, int(wanted * 0.6) // unit * unit), int(wanted * 1.45) + 1, unit)
-    even = [size for size in near if length % size == 0]
-    paired = [size for size in even if counts[depth - 1] // size % 2 == 0]
-    if even:
-        return depth, min(paired or even, key=lambda size: abs(math.log(size / wanted)))
-    parts = 2 * max(1, round(length / wanted / 2))
-    return depth, -(-length // (parts * unit)) * unit
-
-
 class _Cutting:
     """One way to cut a kernel. With `rows_last`, a block's own data has its rows adjacent."""
 
@@ -144,17 +109,18 @@ class _Cutting:
         self,
         kernel: Kernel,
         own: Sequence[Buffer],
-        depth: int,
-        block: int,
+        grain: Grain,
         vector_bytes: int,
         rows_last: bool,
     ) -> None:
+        depth, block, step = grain
         rows, length = kernel.rows[:depth], kernel.rows[depth - 1]
-        block = min(block, length) if isinstance(length, int) else block
+        if isinstance(length, int):
+            block = step = min(block, length)
         self._depth, self._vector_bytes, self._rows_last = depth, vector_bytes, rows_last
         self._count: Size = block if isinstance(length, int) and length % block == 0 else COUNT
         self._known = {str(COUNT): block}
-        self.launch = launch = Launch(rows, [], block)
+        self.launch = launch = Launch(rows, [], block, step)
         self.ends: list[Kernel] = []
         self._local = {buffer: self._local_for(buffer, kernel) for buffer in own}
         self._staged: dict[tuple[Buffer, Affine, Shape], Buffer] = {}
@@ -245,8 +211,9 @@ class _Cutting:
         if not any(self._over_rows):
             return
         heavy = any(nest.is_product for nest in launch.nests)
-        least = -(-16 // launch.block) if not heavy else 1  # so that partial sums stay small
-        launch.chunk = min(MAX_CHUNK, max(least, 1 if heavy else 4, guess(launch.blocks) // 16))
+        least = 1 if heavy else -(-16 // launch.block)  # so that partial sums stay small
+        usual = launch.blocks // 16 if isinstance(launch.blocks, int) else 1 if heavy else 4
+        launch.chunk = min(MAX_CHUNK, max(least, usual, 1))
         ends: list[Nest] = []
         for nest, over_rows in zip(launch.nests, self._over_rows, strict=True):
             if over_rows:

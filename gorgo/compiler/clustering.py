@@ -57,7 +57,7 @@ class Clusters(Generic[State]):
     def merge(
         self, x: Step, y: Step, join: Callable[[State, State, list[Link]], State | None]
     ) -> bool:
-        """Merge two steps' groups, if `join` gives a state for both and nothing lies between them."""
+        """Merge two steps' groups, if `join` gives them a state and nothing lies between."""
         a, b = sorted((self._group[x], self._group[y]), key=lambda group: group.position)
         if a is b or (state := join(a.state, b.state, a.after.get(b, []))) is None:
             return False

@@ -14,6 +14,7 @@ from gorgo.ops.arithmetic import Mul
 from gorgo.ops.contraction import Contract, Labels, roles
 from gorgo.ops.reductions import Sum
 
+LARGE_OPERAND = 1 << 16  # elements; threads should each read a part of such a one, not all of it
 MIN_TILED_WORK = 512  # multiplications in one matrix product; fewer are quicker as plain loops
 
 
@@ -37,8 +38,15 @@ def product_nest(node: Contract, a: Layout, b: Layout, vector_bytes: int) -> tup
     left, right, out = node.labels
     choices = [_arranged(node, a, b, (left, right, out)), _arranged(node, b, a, (right, left, out))]
     lanes = vector_bytes // node.dtype.itemsize
-    nest, layout = min(choices, key=lambda choice: _cost(*choice, lanes))
-    return _led(nest), layout
+    nest, layout = min(choices, key=lambda choice: _cost(choice[0], choice[1], lanes))
+    return _led(_with_joined_columns(nest)), layout
+
+
+def _with_joined_columns(nest: Nest) -> Nest:
+    for axis in reversed(range(len(nest.shape) - 1)):
+        if nest.roles[axis] == "n" and nest.joinable(axis):
+            nest = nest.joined(axis)
+    return nest
 
 
 def extent(nest: Nest, roles: str) -> int:
@@ -51,11 +59,13 @@ def extent(nest: Nest, roles: str) -> int:
 def _led(nest: Nest) -> Nest:
     """The nest with the axes first that are best cut into tasks. Usually those are the rows."""
     batch, rows, columns, depth = (extent(nest, role) for role in "pmnr")
-    lead = "m"
-    if batch == 1 and depth >= max(1024, 4 * rows, 4 * columns):
+    left, lead = nest.values[0].at, "m"
+    assert left is not None
+    along = {role: magnitude(left.strides[nest.roles.index(role)]) for role in "mr"}
+    if batch == 1 and depth >= max(1024, 4 * rows, 4 * columns) and along["r"] > along["m"]:
         lead = "r"
     elif batch == 1 and rows < 64 and columns >= 128 and nest.roles.count("n") == 1:
-        lead = "n"
+        lead = "n" if columns * depth >= LARGE_OPERAND else "m"
     return nest.with_axes(
         sorted(range(len(nest.shape)), key=lambda i: nest.roles[i] not in "p" + lead)
     )
@@ -105,5 +115,7 @@ def _cost(nest: Nest, result: Layout, lanes: int) -> float:
     columns, right = guess(nest.shape[column]), nest.values[1].at
     assert right is not None
     packing = 1 if right.strides[column] == 1 else 6 if right.strides[-1] == 1 else 2 * lanes
-    turning = 0 if result.whole else 2 * lanes  # a reader may have to transpose the result
-    return -(-columns // lanes) * lanes / columns * (1 + packing / min(rows, 128)) + turning / depth
+    packing *= nest.values[1].what.constant is None  # a constant is packed while compiling
+    # A transposed result may have to be turned back, and keeps its readers out of the kernel.
+    turning = 0 if result.whole else 0.3 + 2 * lanes / depth
+    return -(-columns // lanes) * lanes / columns * (1 + packing / min(rows, 128)) + turning

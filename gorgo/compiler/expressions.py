@@ -33,7 +33,7 @@ def combining(reduction: type[Reduce], dtype: DType) -> Combine:
 
 
 class Builder:
-    """The values of one nest of `ndim` axes. Nodes that have a layout are loaded; others inlined."""
+    """The values of one nest of `ndim` axes. Nodes with a layout are loaded; others inlined."""
 
     def __init__(self, ndim: int, layout_of: Callable[[Node], Layout | None]) -> None:
         self.ndim, self._layout_of = ndim, layout_of

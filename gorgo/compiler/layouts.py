@@ -73,10 +73,11 @@ class Layout(NamedTuple):
 
 
 def splitting(old: Sequence[Size], new: Shape) -> list[tuple[int, Size] | None] | None:
-    """For a reshape that only splits axes: the old axis that each new one steps along, and how far."""
+    """For a reshape that only splits axes: the old axis and the step of each new one."""
     moves: list[tuple[int, Size] | None] = []
     axes = ((axis, size) for axis, size in enumerate(old) if size != 1)
-    axis, left = 0, 1
+    axis = 0
+    left: Size = 1
     for size in new:
         if size == 1:
             moves.append(None)
@@ -101,6 +102,6 @@ def natural_order(shape: Shape, values: Sequence[Value]) -> list[int]:
     for value in values:
         if value.kind == "load" and value.at and all(value.at.strides[i] != 0 for i in axes):
             strides = value.at.strides
-            votes[tuple(sorted(axes, key=lambda i: -magnitude(strides[i])))] += value.dtype.itemsize  # noqa: B023
+            votes[tuple(sorted(axes, key=lambda i: -magnitude(strides[i])))] += value.dtype.itemsize
     best = max([tuple(axes), *votes], key=votes.__getitem__)
     return [axis for axis, size in enumerate(shape) if size == 1] + list(best)

@@ -10,6 +10,7 @@ from gorgo.compiler.expressions import Builder, combining, expression_of
 from gorgo.compiler.inlining import Inlining
 from gorgo.compiler.layouts import Layout, natural_order, splitting
 from gorgo.compiler.nests import Affine, Buffer, Nest, Store, Value, filling, literal
+from gorgo.compiler.packing import Packer
 from gorgo.compiler.routines import Routine
 from gorgo.compiler.steps import Call, Plan, Step
 from gorgo.graph.bodies import Control
@@ -32,6 +33,7 @@ class Device(Protocol):
     """What lowering needs to know of a backend."""
 
     vector_bytes: int
+    registers: int
 
     def routine(self, node: Node) -> Routine | None:
         """The hand-written kernel for a node, if there is one."""
@@ -48,6 +50,7 @@ def lowered(arguments: Sequence[Node], outputs: Sequence[Node], device: Device) 
 class _Lowering:
     def __init__(self, arguments: Sequence[Node], outputs: Sequence[Node], device: Device) -> None:
         self._device = device
+        self._packer = Packer(device.vector_bytes, device.registers)
         self._steps: list[Step] = []
         self._layouts = {x: Layout.of(Buffer(x.dtype, x.size), x.shape) for x in arguments}
         self._results: dict[Node, list[Buffer]] = {}
@@ -177,7 +180,11 @@ class _Lowering:
         at = layout.at(
             [origin if axis is None else builder.index[axis] for axis in kept], len(shape)
         )
-        store = Store(layout.buffer, at, value, combining(op, node.dtype))
+        store = Store(layout.buffer, at, value, combine := combining(op, node.dtype))
+        if all(roles[axis] == "p" for axis in order):  # there is one element to each result
+            both = (value, builder.values.add(combine.identity))
+            value = builder.values.add(Value("op", node.dtype, combine.expression, both))
+            store = Store(layout.buffer, at, value)
         self._emit(node, builder, shape, roles, store, order)
 
     def _reduce(self, node: Reduce) -> None:
@@ -191,7 +198,7 @@ class _Lowering:
         if suits_tiles(node):
             a, b = map(self._stored, node.inputs)
             nest, self._layouts[node] = product_nest(node, a, b, self._device.vector_bytes)
-            self._steps.append(nest)
+            self._steps += self._packer.packed(nest)
             return
         # The labels of the largest array lead, so that the loops follow it through memory.
         sizes, arrays = node.sizes, [*node.inputs, node]

@@ -36,7 +36,8 @@ def _pointwise(link: Link) -> bool:
     if any(load.args for load in loads):
         return False
     if not first.shape:  # straight-line code: it is enough to know which elements are the same
-        return all(item.at and isinstance(item.at.offset, int) for item in (*stores, *loads))
+        places = [*(store.at for store in stores), *(load.at for load in loads)]
+        return all(at and isinstance(at.offset, int) for at in places)
     if len(stores) > 1 or stores[0].combine or product(first.shape) != buffer.size:
         return False
     return all(load.at == stores[0].at for load in loads)
@@ -58,9 +59,9 @@ def merged(nests: Sequence[Nest]) -> list[Nest]:
     """The same work in fewer nests. Stores that nobody reads any more are left to the caller."""
     if len(nests) == 1 and not any(store.onto for store in nests[0].stores):
         return list(nests)
-    if not any(nest.shape for nest in nests) and all(_loop(nest).open for nest in nests):
-        if all(map(_pointwise, links_between(nests))):
-            return [_concatenated(nests, None)]
+    straight = all(not nest.shape and _loop(nest).open for nest in nests)
+    if straight and all(map(_pointwise, links_between(nests))):
+        return [_concatenated(nests, None)]
     clusters = Clusters(nests, _loop)
     for first, second, _ in clusters.links:
         clusters.merge(first, second, _join)
@@ -78,13 +79,13 @@ def merged(nests: Sequence[Nest]) -> list[Nest]:
     return [_concatenated(members, loop.roles) for loop, members in clusters.groups()]
 
 
-def _concatenated(nests: Sequence[Step], roles: str | None) -> Nest:
+def _concatenated(steps: Sequence[Step], roles: str | None) -> Nest:
+    nests = [step for step in steps if isinstance(step, Nest)]
+    if len(nests) == 1 and (nests[0].shape or not _loop(nests[0]).open):
+        return nests[0]
     values, nodes = Values(), []
     stores: dict[tuple[Buffer, Affine | None], Store] = {}
     for nest in nests:
-        assert isinstance(nest, Nest)
-        if len(nests) == 1 and (nest.shape or not _loop(nest).open):
-            return nest
         new: list[int] = []
         for value in nest.values:
             known = stores.get((value.what, value.at)) if value.kind == "load" else None

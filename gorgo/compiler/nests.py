@@ -33,7 +33,7 @@ class Buffer:
 
 
 def distinct(items: Iterable[T]) -> list[T]:
-    """The items, each once. Unlike a set's, their order is the same in every run, as code must be."""
+    """The items, each once. Unlike a set's, their order is the same in every run."""
     return list(dict.fromkeys(items))
 
 
@@ -91,7 +91,7 @@ def literal(number: Any, dtype: DType) -> Value:
 
 
 class Combine(NamedTuple):
-    """How a reduction merges two values: a C expression, its identity, and its form across lanes."""
+    """How a reduction merges two values: a C expression, its identity, its form across lanes."""
 
     expression: str
     identity: Value

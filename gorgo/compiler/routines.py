@@ -12,8 +12,8 @@ from gorgo.graph.dims import Size
 class Routine:
     """What a function registered with `@kernel(Op, "native")` returns.
 
-    `code` is the body of a C function that returns nothing. It runs once for each item of the first
-    `batch` axes, which all inputs and results share, and perhaps on several threads at once. It sees:
+    `code` is the body of a C function that returns nothing. It runs once for each item of the
+    first `batch` axes, which all inputs and results share, perhaps on several threads. It sees:
 
     - `x0`, `x1`, ...: the item's part of each input, C-ordered and read-only;
     - `y0`, `y1`, ...: the same for each result, every element of which it must write;

@@ -29,6 +29,9 @@ class Signature:
             if isinstance(size, Dim)
         ]
         self.bindings = self._solved()
+        for name in self.bindings:
+            if name.startswith(("#", "@")):  # the compiler's own names start so
+                raise ShapeError(f"the name of the dimension {name!r} must not start with # or @.")
 
     def _solved(self) -> dict[str, Size]:
         """Each name in terms of the arguments' axes: from a size `n`, or else from `2 * n + 1`."""

@@ -44,11 +44,12 @@ class Kernel:
 class Launch(Kernel):
     """A kernel cut into tasks, each of `chunk` blocks of rows.
 
-    A block takes one index of each of `rows` but the last, and `block` of the last. Its nests are
+    A block takes one index of each of `rows` but the last, and `step` of the last. Its nests are
     written in terms of the names below, and `local` buffers hold one block's or one task's data.
     """
 
-    block: int = 1
+    block: int = 1  # the most that `step` can be
+    step: Size = 1
     chunk: int = 1
     before: list[Nest] = field(default_factory=list)  # once for each task
     after: list[Nest] = field(default_factory=list)
@@ -62,7 +63,7 @@ class Launch(Kernel):
     @property
     def blocks(self) -> Size:
         *outer, last = self.rows or (1,)
-        return product(outer) * ((last + self.block - 1) // self.block)
+        return product(outer) * ((last + self.step - 1) // self.step)
 
     @property
     def tasks(self) -> Size:
@@ -79,7 +80,7 @@ def row_index(axis: int) -> Dim:
 
 @dataclass(eq=False)
 class Call:
-    """One op on whole C-ordered arrays. It has a routine, or plans for its bodies, or NumPy runs it."""
+    """One op on whole C-ordered arrays. With no routine and no plans for bodies, NumPy runs it."""
 
     node: Node
     operands: list[Buffer]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from gorgo.graph.leaves import Argument, Input, Param
 from gorgo.graph.node import Multiple, Node, Result, next_serial
@@ -67,9 +67,9 @@ class Control(Multiple):
 
     bodies: tuple[Body, ...]
 
-    def changed(self, inputs: Iterable[Node], bodies: Iterable[Body], **attrs: Any) -> Control:
+    def changed(self, inputs: Iterable[Node], bodies: Iterable[Body], **attrs: Any) -> Self:
         """The same op with other inputs and bodies, and perhaps other settings."""
-        op: Callable[..., Control] = type(self)
+        op: Callable[..., Self] = type(self)
         return op(*inputs, **{**self.attrs, "bodies": tuple(bodies), **attrs})
 
     @property

@@ -52,9 +52,7 @@ class Host:
         def view(register: int, type_: Type) -> Array:
             shape = [int(substitute(size, sizes)) for size in type_.shape]
             nbytes = int(np.prod(shape)) * type_.dtype.itemsize
-            memory = (
-                (ctypes.c_char * nbytes).from_address(words[register]) if nbytes else bytearray()
-            )
+            memory: Any = (ctypes.c_char * nbytes).from_address(words[register])
             return np.frombuffer(memory, type_.dtype).reshape(shape)
 
         # Copies, since the op's code may keep or change what it is given.

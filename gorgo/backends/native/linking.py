@@ -24,7 +24,7 @@ def c_file(sources: Iterable[Source]) -> str:
 
 def _weight(source: Source, present: Iterable[str] = ()) -> int:
     """How much text a kernel adds to a file that has some helpers already."""
-    return len(source.text) + sum(map(len, source.helpers.keys() - present)) // 2
+    return len(source.text) + sum(map(len, source.helpers.keys() - present))
 
 
 def linked(sources: Sequence[Source]) -> tuple[list[int], list[cache.Library]]:

@@ -9,23 +9,25 @@ from typing import Any
 import numpy as np
 
 from gorgo.backends.native.assembling import Program
-from gorgo.backends.native.hosting import Callback, Host
+from gorgo.backends.native.hosting import Host
 from gorgo.backends.native.linking import linked
 from gorgo.backends.native.listing import FusedTape, described
-from gorgo.backends.reference import prepared
 from gorgo.backends.registry import Timing, expansion, kernel_for
 from gorgo.codegen.kernels import cycles_of
 from gorgo.codegen.values import unknown_calls
 from gorgo.compiler.planning import planned
 from gorgo.compiler.routines import Routine
 from gorgo.compiler.signature import Signature, axis_name
-from gorgo.compiler.steps import Call, Plan
+from gorgo.compiler.steps import Plan
 from gorgo.compiler.tape import Tape
+from gorgo.control.hoisting import hoisted
 from gorgo.errors import BackendError
 from gorgo.graph import claims
+from gorgo.graph.bodies import Control
 from gorgo.graph.dims import Dim
 from gorgo.graph.nests import unflatten
 from gorgo.graph.node import Node
+from gorgo.graph.traversal import toposort
 from gorgo.ops.elementwise import Elementwise
 from gorgo.rewrite import rewritten, simplified
 from gorgo_native import target, toolchain
@@ -35,8 +37,8 @@ from gorgo_native.machine import Port
 class _Processor:
     """See `gorgo.compiler.lowering.Device`."""
 
-    def __init__(self, vector_bytes: int) -> None:
-        self.vector_bytes = vector_bytes
+    def __init__(self, chosen: target.Target) -> None:
+        self.vector_bytes, self.registers = chosen.vector_bytes, chosen.registers
 
     def routine(self, node: Node) -> Routine | None:
         routine: Routine | None = kernel_for(node, "native")
@@ -54,7 +56,7 @@ def _container(structure: Any) -> Callable[[list[Any]], Any] | None:
     if structure == 0:
         return None
     if type(structure) in (list, tuple) and all(item == 0 for item in structure):
-        return type(structure)  # type: ignore[no-any-return]
+        return type(structure)
     return partial(unflatten, structure)
 
 
@@ -72,12 +74,12 @@ class NativeRunner:
 
     def _compile(self, tape: Tape, processor: target.Target, threads: int) -> None:
         results = (simplified if tape.optimize else rewritten)(tape.results, [expansion("native")])
+        if tape.optimize and any(isinstance(node, Control) for node in toposort(results)):
+            results = simplified(hoisted(results))
         params, count = list(tape.params.values()), len(tape.outputs)
         place = {param: i for i, param in enumerate(params, len(tape.inputs))}
         updates = {i: place[param] for i, param in enumerate(tape.updates, count)}
-        plan = planned(
-            [*tape.inputs, *params], results, updates, _Processor(processor.vector_bytes)
-        )
+        plan = planned([*tape.inputs, *params], results, updates, _Processor(processor))
 
         program = Program(tape.signature.bindings, processor)
         inputs = _input_ports(program, tape.signature, plan)
