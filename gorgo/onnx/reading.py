@@ -1,0 +1,113 @@
+"""Reading a model's file and its tensors."""
+
+from __future__ import annotations
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from gorgo.errors import ArgumentError, FormatError
+from gorgo.graph.dtypes import Array
+from gorgo.onnx.values import dtype_of
+
+LFS_POINTER = b"version https://git-lfs"
+OTHER_KINDS = {
+    LFS_POINTER: "a Git LFS pointer, not the file that it points to. Fetch that with `git lfs pull`",
+    b"PK\x03\x04": "a zip archive (a PyTorch checkpoint, perhaps), not an ONNX model",
+    b"\x1f\x8b": "compressed with gzip, so it is not an ONNX model. Unpack it first",
+    b"<": "HTML or XML (a download's web page, perhaps), not an ONNX model",
+}
+
+
+def read_model(source: Any) -> tuple[onnx.ModelProto, Path | None]:
+    """The model in a path, bytes, a binary file or a ModelProto, and its path if it has one."""
+    if isinstance(source, onnx.ModelProto):
+        if not source.HasField("graph"):
+            raise FormatError("the ONNX model has no graph.")
+        return source, None
+    path = Path(source) if isinstance(source, str | os.PathLike) else None
+    data = path.read_bytes() if path else source.read() if hasattr(source, "read") else source
+    if not isinstance(data, bytes | bytearray | memoryview):
+        raise ArgumentError(
+            f"onnx.load takes a path, bytes, a binary file or a ModelProto, not {source!r:.60}."
+        )
+    return _parsed(bytes(data), str(path or "the data")), path
+
+
+def _parsed(data: bytes, what: str) -> onnx.ModelProto:
+    from google.protobuf.message import DecodeError
+
+    if not data:
+        raise FormatError(f"{what} is empty, so it is not an ONNX model.")
+    for start, kind in OTHER_KINDS.items():
+        if data.startswith(start):
+            raise FormatError(f"{what} is {kind}.")
+    try:
+        model = onnx.ModelProto.FromString(data)
+        if model.HasField("graph") and (model.opset_import or model.ir_version < 3):
+            return model
+    except DecodeError:
+        pass
+    if data[0] == 8:  # the tag of `ir_version`, which comes first
+        raise FormatError(f"{what} starts as an ONNX model does, but is truncated or damaged.")
+    raise FormatError(f"{what} is not an ONNX model.")
+
+
+def read_tensor(tensor: onnx.TensorProto, folder: Path | None) -> Array:
+    """A tensor's value. It may be a view of the model's bytes or of a mapped file."""
+    dtype, shape = dtype_of(tensor.data_type).newbyteorder("<"), tuple(tensor.dims)
+    if min(shape, default=0) < 0:
+        raise FormatError(f"the tensor {tensor.name!r} has the shape {shape}.")
+    try:
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            return _external(tensor, folder, math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+        if tensor.HasField("raw_data"):
+            return np.frombuffer(tensor.raw_data, dtype).reshape(shape)
+        return onnx.numpy_helper.to_array(tensor)
+    except FormatError:
+        raise
+    except ValueError as error:
+        raise FormatError(f"the tensor {tensor.name!r} {shape} is damaged: {error}") from None
+
+
+def _external(tensor: onnx.TensorProto, folder: Path | None, size: int) -> Array:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location = entries.get("location", "")
+    what = f"the tensor {tensor.name!r} is kept in {location!r}"
+    if folder is None:
+        raise FormatError(f"{what}. Load the model by its path, so that this file can be found.")
+    path = (folder / location).resolve()
+    if Path(location).is_absolute() or not path.is_relative_to(folder.resolve()):
+        raise FormatError(
+            f"{what}, which leads outside the model's folder. External data is read only from "
+            "under that folder: copy the file there, in place of any link."
+        )
+    if not path.is_file():
+        raise FormatError(f"{what}, which is missing from {folder}.")
+    offset = int(entries.get("offset", 0))
+    if offset < 0 or int(entries.get("length", size)) != size:
+        raise FormatError(f"{what}, with an offset or a length that does not fit its shape.")
+    with path.open("rb") as file:
+        if file.read(len(LFS_POINTER)) == LFS_POINTER:
+            raise FormatError(f"{what}, which is {OTHER_KINDS[LFS_POINTER]}.")
+        if offset + size > path.stat().st_size:
+            raise FormatError(f"{what}, which is truncated: it needs {offset + size} bytes.")
+        return np.memmap(file, np.uint8, "r", offset, size) if size else np.empty(0, np.uint8)
+
+
+def read_sparse(tensor: onnx.SparseTensorProto, folder: Path | None) -> Array:
+    """A sparse tensor's value, with its zeros."""
+    values, indices = read_tensor(tensor.values, folder), read_tensor(tensor.indices, folder)
+    dense = np.zeros(tuple(tensor.dims), values.dtype)
+    try:
+        if indices.ndim == 1:
+            dense.reshape(-1)[indices] = values
+        else:
+            dense[tuple(indices.T)] = values
+    except (IndexError, ValueError) as error:
+        raise FormatError(f"the sparse tensor {tensor.values.name!r} is damaged: {error}") from None
+    return dense
