@@ -1,0 +1,149 @@
+"""Reading and writing at indices, and the ops whose output's shape depends on data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+import gorgo as gg
+from gorgo.errors import FormatError, UnsupportedError
+from gorgo.graph.dims import product
+from gorgo.graph.dtypes import Array
+from gorgo.graph.node import Node
+from gorgo.onnx.registry import converter
+from gorgo.onnx.values import conformed, known, require
+from gorgo.ops.gathering import CheckIndex
+from gorgo.ops.operands import one_axis
+from gorgo.ops.views import stretched
+
+COMBINED: dict[str, Callable[[Node, Node], Node]] = {
+    "mul": gg.multiply,
+    "max": gg.maximum,
+    "min": gg.minimum,
+}
+
+
+def _counting(like: Node, axis: int) -> Node:
+    """Each element's own index on an axis, ready to broadcast."""
+    shape = [size if i == axis else 1 for i, size in enumerate(like.shape)]
+    return gg.arange(like.shape[axis]).reshape(shape)
+
+
+@converter("Gather")
+def gather(x: Node, indices: Node, *, axis: int) -> Node:
+    before = [slice(None)] * one_axis("axis", axis, x.ndim)
+    if isinstance(indices, gg.Constant) and not indices.ndim:
+        return x[(*before, indices.scalar)]  # a view
+    return x[(*before, indices)]
+
+
+def _element_key(x: Node, indices: Node, axis: int) -> tuple[Node, ...]:
+    axis = one_axis("axis", axis, x.ndim)
+    if indices.ndim != x.ndim:
+        raise FormatError(f"the indices {indices.shape} must have the rank of the data {x.shape}.")
+    return tuple(indices if i == axis else _counting(indices, i) for i in range(x.ndim))
+
+
+@converter("GatherElements")
+def gather_elements(x: Node, indices: Node, *, axis: int) -> Node:
+    return x[_element_key(x, indices, axis)]
+
+
+@converter("GatherND")
+def gather_nd(x: Node, indices: Node, *, batch_dims: int = 0) -> Node:
+    indices = conformed(indices, (*x.shape[:batch_dims], *indices.shape[batch_dims:]))
+    columns = gg.unstack(indices, axis=-1)
+    return x[(*(_counting(columns[0], i) for i in range(batch_dims)), *columns)]
+
+
+def _scattered(x: Node, key: Sequence[Node], updates: Node, reduction: str) -> Node:
+    picked = x[tuple(key)]
+    updates = conformed(updates, picked.shape)
+    if reduction in ("none", "add"):
+        target = x.at[tuple(key)]
+        return target.set(updates) if reduction == "none" else target.add(updates)
+    if reduction not in COMBINED:
+        raise UnsupportedError(f"reduction={reduction!r} is not supported")
+    # Sort the updates by their place and run along them: the last for each place has its total.
+    lead, rest = x.shape[: len(key)], x.shape[len(key) :]
+    places = gg.asarray(0)
+    for index, length in zip(key, lead, strict=True):
+        places = places * length + CheckIndex(index, length)
+    places = gg.ravel(places)
+    order = gg.argsort(places)
+    rows = x.reshape((product(lead), *rest))
+
+    def step(carry: tuple[Node, Node], item: tuple[Node, ...]) -> tuple[tuple[Node, Node], Node]:
+        (previous, total), (place, old, update) = carry, item
+        total = COMBINED[reduction](gg.where(place == previous, total, old), update)
+        return (place, total), total
+
+    places, updates = places[order], updates.reshape((places.size, *rest))[order]
+    first = (gg.asarray(-1), gg.zeros(rest, x.dtype))
+    _, totals = gg.scan(step, first, (places, rows[places], updates))
+    return rows.at[places].set(totals).reshape(x.shape)
+
+
+@converter("Scatter", "ScatterElements")
+def scatter_elements(
+    x: Node, indices: Node, updates: Node, *, axis: int, reduction: str = "none"
+) -> Node:
+    return _scattered(x, _element_key(x, indices, axis), updates, reduction)
+
+
+@converter("ScatterND")
+def scatter_nd(x: Node, indices: Node, updates: Node, *, reduction: str = "none") -> Node:
+    return _scattered(x, gg.unstack(indices, axis=-1), updates, reduction)
+
+
+@converter("TensorScatter")
+def tensor_scatter(cache: Node, update: Node, starts: Node | None, *, axis: int, mode: str) -> Node:
+    if mode not in ("linear", "circular"):
+        raise UnsupportedError(f"mode={mode!r} is not supported")
+    axis = one_axis("axis", axis, cache.ndim)
+    if axis == 0:
+        raise FormatError("axis 0 is the batch.")
+    batch, length = cache.shape[0], cache.shape[axis]
+    require(length - update.shape[axis], f"{update.shape} is longer than the cache {cache.shape}")
+    places = gg.arange(update.shape[axis])[None]
+    if starts is not None:
+        places = places + conformed(starts, [batch])[:, None]
+    key = [gg.arange(batch)[:, None], places % length if mode == "circular" else places]
+    written = _scattered(gg.moveaxis(cache, axis, 1), key, gg.moveaxis(update, axis, 1), "none")
+    return gg.moveaxis(written, 1, axis)
+
+
+@converter("ReverseSequence")
+def reverse_sequence(x: Node, lengths: Node, *, batch_axis: int, time_axis: int) -> Node:
+    if {batch_axis, time_axis} != {0, 1}:
+        raise FormatError("batch_axis and time_axis must be 0 and 1, in either order.")
+    batch, time = _counting(x, batch_axis), _counting(x, time_axis)
+    ends = conformed(lengths, [x.shape[batch_axis]]).reshape(batch.shape)
+    sources = gg.where(time < ends, ends - 1 - time, time)
+    return gg.take_along_axis(x, stretched(sources, x.shape), time_axis)
+
+
+def _constant(x: Node) -> Array:
+    """The value that an output's shape depends on. It is data, so `Backend` does not fix it."""
+    if (value := known(x)) is None:
+        raise UnsupportedError("its output's shape depends on data, which is not constant")
+    return value
+
+
+@converter("NonZero")
+def non_zero(x: Node) -> Node:
+    return gg.Constant(np.argwhere(_constant(x)).T, "int64")
+
+
+@converter("Compress")
+def compress(x: Node, condition: Node, *, axis: int | None) -> Node:
+    return gg.take(x, np.flatnonzero(_constant(condition)), axis)
+
+
+@converter("Unique")
+def unique(x: Node, *, axis: int | None, sorted: int) -> tuple[Node, ...]:
+    values, first, inverse, counts = np.unique(_constant(x), True, True, True, axis)
+    order = np.arange(len(first)) if sorted else np.argsort(first)
+    places = [first[order], np.argsort(order)[inverse.ravel()], counts[order]]
+    return gg.Constant(values.take(order, axis)), *(gg.Constant(a, "int64") for a in places)
