@@ -1,0 +1,133 @@
+"""Fourier transforms and the mel filter bank."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+import gorgo as gg
+from gorgo.errors import FormatError
+from gorgo.graph.dims import Size, size_max
+from gorgo.graph.node import Node
+from gorgo.nn.windows import Sweep, windows
+from gorgo.onnx.registry import converter
+from gorgo.onnx.values import dtype_of, fixed, integers, matched, require, sizes
+from gorgo.ops.operands import one_axis
+from gorgo.ops.views import reshaped
+
+LONGEST_DIRECT = 32  # a longer transform is split into two, where its length has a factor
+
+
+def _turns(rows: Size, columns: Size, length: Size, sign: int) -> Node:
+    """exp(sign * 2 pi i * row * column / length). Whole turns are removed before any rounding."""
+    angle = gg.arange(rows)[:, None] * gg.arange(columns) % length / length * (sign * 2 * math.pi)
+    return gg.cos(angle) + 1j * gg.sin(angle)
+
+
+def _fourier(z: Node, sign: int) -> Node:
+    """The unscaled transform along the last axis, by Cooley and Tukey's splitting."""
+    *leading, length = z.shape
+    if isinstance(length, int) and length > LONGEST_DIRECT:
+        rows = next(n for n in range(math.isqrt(length), 0, -1) if length % n == 0)
+        if rows > 1:
+            columns = length // rows
+            inner = _fourier(z.reshape((*leading, rows, columns)).swapaxes(-1, -2), sign)
+            turned = inner * _turns(columns, rows, length, sign)
+            return _fourier(turned.swapaxes(-1, -2), sign).swapaxes(-1, -2).reshape(z.shape)
+    return z @ _turns(length, length, length, sign)
+
+
+def _complex(x: Node) -> Node:
+    """From a last axis of parts. Double precision keeps a large bin's error out of small ones."""
+    if x.ndim < 2 or x.shape[-1] not in (1, 2):
+        raise FormatError(f"the last axis of the signal {x.shape} must be 1 (real) or 2 (complex)")
+    real = x[..., 0].astype("complex128")
+    return real if x.shape[-1] == 1 else real + 1j * x[..., 1].astype("float64")
+
+
+def _parts(z: Node, like: Node) -> Node:
+    return gg.stack([z.real, z.imag], -1).astype(like.dtype)
+
+
+def _with_length(z: Node, length: Size) -> Node:
+    """Cut, or padded with zeros, along the last axis."""
+    padded = gg.pad(z, {-1: (0, size_max(length - z.shape[-1], 0))})
+    return reshaped(padded[..., :length], (*z.shape[:-1], length))
+
+
+@converter("DFT", until=20)
+def dft(x: Node, dft_length: Node | None = None, *, axis: int, inverse: int, onesided: int) -> Node:
+    axis = one_axis("DFT", axis, x.ndim)
+    z = gg.moveaxis(_complex(x), axis, -1)
+    length = 2 * (z.shape[-1] - 1) if inverse and onesided else z.shape[-1]
+    if dft_length is not None:
+        (length,) = sizes(dft_length)
+    require(length - 1, "the length of a DFT must be positive")
+    z = _with_length(z, length)
+    if inverse and onesided:  # each bin that has a mirror image stands for both
+        twice = 2 * gg.arange(length)
+        z = gg.where(twice > length, 0, gg.where((twice == 0) | (twice == length), z, 2 * z))
+        return gg.moveaxis(_fourier(z, 1).real / length, -1, axis)[..., None].astype(x.dtype)
+    z = _fourier(z, 1) / length if inverse else _fourier(z, -1)
+    return _parts(gg.moveaxis(z[..., : length // 2 + 1] if onesided else z, -1, axis), x)
+
+
+@converter("DFT", since=20)
+def dft_with_axis(
+    x: Node,
+    dft_length: Node | None = None,
+    axis: Node | None = None,
+    *,
+    inverse: int,
+    onesided: int,
+) -> Node:
+    (along,) = [-2] if axis is None else integers(axis)
+    return dft(x, dft_length, axis=along, inverse=inverse, onesided=onesided)
+
+
+@converter("STFT")
+def stft(
+    signal: Node,
+    frame_step: Node,
+    window: Node | None = None,
+    frame_length: Node | None = None,
+    *,
+    onesided: int,
+) -> Node:
+    (step,) = integers(frame_step)
+    z = _complex(signal[..., None] if signal.ndim == 2 else signal)
+    if z.ndim != 2 or step < 1:
+        raise FormatError(f"the signal {signal.shape} has no frames at steps of {step}")
+    length = z.shape[1] if window is None else window.size
+    if frame_length is not None:
+        (stated,) = sizes(frame_length)
+        length = stated if window is None else matched(length, stated)
+    for margin in (length - 1, z.shape[1] - length):
+        require(margin, f"a frame of {length} does not fit the signal {signal.shape}")
+    frames = windows(z, [Sweep(length, step, 1, 0, 0)], 2)
+    z = _fourier(frames if window is None else frames * reshaped(window, (length,)), -1)
+    return _parts(z[..., : length // 2 + 1] if onesided else z, signal)
+
+
+@converter("MelWeightMatrix")
+def mel_weight_matrix(
+    num_mel_bins: Node,
+    dft_length: Node,
+    sample_rate: Node,
+    lower_edge_hertz: Node,
+    upper_edge_hertz: Node,
+    *,
+    output_datatype: int,
+) -> Node:
+    (bands,), (length,), (rate,) = map(integers, (num_mel_bins, dft_length, sample_rate))
+    hertz = np.array([fixed(lower_edge_hertz).item(), fixed(upper_edge_hertz).item()])
+    if min(bands, length, rate) < 1 or not 0 <= hertz[0] <= hertz[1] <= rate:
+        raise FormatError(f"there are no {bands} bands over {hertz} Hz at a sample rate of {rate}")
+    low, high = 2595 * np.log10(1 + hertz / 700)
+    mels = np.linspace(low, high, bands + 2, endpoint=False)
+    edges = np.floor(700 * (10 ** (mels / 2595) - 1) * (length + 1) / rate)
+    left, peak, right = edges[:-2], edges[1:-1], edges[2:]
+    offset = np.arange(length // 2 + 1)[:, None] - peak
+    width = np.maximum(np.where(offset < 0, peak - left, right - peak), 1)
+    return gg.Constant(np.maximum(1 - abs(offset) / width, 0), dtype_of(output_datatype))
