@@ -114,8 +114,9 @@ def _items(self: Node) -> Iterator[Node]:
 
 def _no_value(self: Node, *_: Any, **__: Any) -> NoReturn:
     raise DTypeError(
-        f"{self!r} has no value until the graph runs. Use gorgo's functions on it, and get "
-        "values from gorgo.compile(...) or .eval(...)."
+        f"{self!r} has no value until the graph runs. Get values from gorgo.compile(...), "
+        ".eval(...) or a Param's .value. To build on it use gorgo's functions: gorgo.stack for a "
+        "list of nodes, and gorgo.Constant(array)[node] to index an array with it."
     )
 
 

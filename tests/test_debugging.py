@@ -45,6 +45,15 @@ def test_watch_in_loops_branches_and_vmap(backend, capsys):
     assert lines == ["all: [2. 4.]", "item: 1.0", "item: 2.0", *["same: 1.0"] * 2, "taken: 5.0"]
 
 
+def test_a_derivative_does_not_print_again(backend, capsys):
+    def step(c, item):
+        return gg.cond(item > 0, lambda: gg.sin(gg.watch(item, "item") * c), lambda: c), None
+
+    y = gg.scan(step, 1.0, x)[0]
+    gg.compile([x], [y, gg.grad(y, x), gg.jvp(y, x, x)], backend=backend)([1, 2])
+    assert capsys.readouterr().out == "item: 1.0\nitem: 2.0\n"
+
+
 def test_watch_keeps_types_and_checks_its_label():
     single = gg.Input("single", "n", "float32")
     assert (single / gg.watch(single.shape[0])).dtype == "float32"

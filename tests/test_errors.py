@@ -139,3 +139,11 @@ def test_a_missing_compiler(tmp_path):
     assert warned.startswith("[('numpy', 1.0), ('numpy', 2.0)] 1 ")
     assert refused.startswith("refused:")
     assert all("install" in line.lower() for line in (warned, refused))
+
+
+def test_grad_says_when_an_expression_was_written_twice():
+    x = gg.Input("x", (3,))
+    with pytest.raises(gg.GraphError, match="new node"):
+        gg.grad(gg.sum(x[:2] ** 2), x[:2])
+    with pytest.raises(gg.ArgumentError, match=r"gorgo\.params"):
+        gg.grad(gg.sum(x))

@@ -231,7 +231,7 @@ X = np.ones((3, 4))
         (lambda: nn.cross_entropy(X, X), gg.DTypeError, "one-hot"),
         (lambda: nn.cross_entropy(X, [[0], [1], [2]]), gg.ShapeError, "one more axis"),
         (lambda: nn.cross_entropy(X, [0, 1, 4]), gg.IndexingError, "out of range"),
-        (lambda: nn.cross_entropy(X, [0, 1, -1]), gg.IndexingError, "negative"),
+        (lambda: nn.cross_entropy(X, [0, 1, -1]), gg.IndexingError, "index -1 is out of range"),
         (lambda: nn.mse(X[:, :1], X[:, 0]), gg.ShapeError, "one shape"),
         (lambda: nn.mse(X, X, reduction="max"), gg.GraphError, "reduction"),
         (lambda: nn.layer_norm(X[:, :1], np.ones(4)), gg.ShapeError, "stretch"),

@@ -122,3 +122,13 @@ def test_dtypes_and_errors():
             function(x * 1j)
     with pytest.raises(ValueError, match="whole number"):
         gg.polygamma(0.5, x)
+
+
+def test_weighted_logsumexp(backend):
+    a, b = gg.Input("a", (2, 3)), gg.Input("b", (3,))
+    values, weights = np.array([[1000.0, 1001, 999], [1, 2, np.inf]]), np.array([2, -0.5, 0])
+    y = gg.logsumexp(a, 1, b)
+    total, slope = gg.compile([a, b], [y, gg.grad(y[0], b)], backend=backend)(values, weights)
+    scaled = np.log(2 - 0.5 * np.e)
+    np.testing.assert_allclose(total, [1000 + scaled, 1 + scaled], rtol=1e-14)
+    np.testing.assert_allclose(slope, np.exp([0, 1, -1]) / (2 - 0.5 * np.e), rtol=1e-14)

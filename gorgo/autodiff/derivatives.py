@@ -51,7 +51,7 @@ def _paired(op: str, what: str, nest: Any, given: Any) -> list[tuple[Node, Node]
     ]
 
 
-def grad(loss: Node, params: Any, *, allow_unused: bool = False) -> Any:
+def grad(loss: Node, params: Any = None, *, allow_unused: bool = False) -> Any:
     """The gradient of a real scalar with respect to a node, or to each node of a nest.
 
     A node that the loss does not use is an error, unless `allow_unused` asks for zeros.
@@ -61,6 +61,8 @@ def grad(loss: Node, params: Any, *, allow_unused: bool = False) -> Any:
             f"grad: the loss must be a node, not a {type(loss).__name__}. Build it from gorgo "
             "Inputs and Params, then call grad(loss, params)."
         )
+    if params is None:
+        raise ArgumentError("grad: say what to differentiate against, such as gorgo.params(loss).")
     if loss.shape != ():
         raise ShapeError(
             f"grad: the loss must be a scalar, but {loss.name} has shape {loss.shape}. "
@@ -75,10 +77,11 @@ def grad(loss: Node, params: Any, *, allow_unused: bool = False) -> Any:
     if not allow_unused and any(g is None for g in found):
         used = set(toposort([loss]))
         if unused := [f"{x.name} (made at {x.origin})" for x in variables if x not in used]:
-            raise GraphError(
-                f"grad: the loss does not use {', '.join(unused)}. "
-                "Pass allow_unused=True to get zeros."
-            )
+            computed = any(x.inputs and x not in used for x in variables)
+            advice = "Pass allow_unused=True to get zeros."
+            if computed:
+                advice = "Writing an expression again makes a new node: pass the one in the loss."
+            raise GraphError(f"grad: the loss does not use {', '.join(unused)}. {advice}")
     return unflatten(params, _or_zeros(found, variables))
 
 

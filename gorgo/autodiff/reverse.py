@@ -14,6 +14,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from gorgo.errors import GraphError
+from gorgo.graph.dims import Shape
 from gorgo.graph.dtypes import BOOL
 from gorgo.graph.leaves import Constant
 from gorgo.graph.node import Multiple, Node, Result
@@ -22,7 +23,7 @@ from gorgo.graph.traversal import dependents, toposort
 from gorgo.ops.elementwise import Elementwise, Flat, Masked, Where
 from gorgo.ops.gathering import ScatterAdd
 from gorgo.ops.placing import Place
-from gorgo.ops.views import Rearrangement, stretched
+from gorgo.ops.views import Rearrangement, Region, stretched
 from gorgo.rewrite.stable import stable_form
 
 
@@ -158,11 +159,15 @@ def summed_gradients(terms: list[Node]) -> Node:
     """The sum of gradients. Those of slices and of gathers go into one array, not one each."""
     placed = [term for term in terms if isinstance(term, Place) and term.fill == 0]
     if len(placed) > 1:
-        pieces = [piece for term in placed for piece in term.inputs]
-        regions = [region for term in placed for region in term.regions]
+        pieces: dict[tuple[Region, Shape], Node] = {}
+        for term in placed:
+            for piece, region in zip(term.inputs, term.regions, strict=True):
+                key = region, piece.shape
+                pieces[key] = pieces[key] + piece if key in pieces else piece
+        regions = [region for region, _ in pieces]
         merged = set(placed)
         terms = [term for term in terms if term not in merged]
-        terms.append(Place(*pieces, shape=placed[0].shape, regions=regions))
+        terms.append(Place(*pieces.values(), shape=placed[0].shape, regions=regions))
     terms = sorted(terms, key=_scatters_into_zeros)
     total = terms[0]
     for term in terms[1:]:

@@ -179,7 +179,7 @@ class _NestWriter:
         if total.wide and self.nest.roles[self._axis] == "r" and not store.lanes:
             across, variant = store.combine.across, lanes.type(total.dtype)
             if total.dtype == BOOL:  # true is -1 in a mask
-                text = f"gg_{'hmin' if across == 'hmax' else 'hmax'}_{variant}({total.text}) != 0"
+                text = f"gg_{'hmin' if across in ('hmax', 'hsum') else 'hmax'}_{variant}({total.text}) != 0"
             else:
                 text = f"gg_{across}_{variant}({total.text})"
             total = lanes.define(text, total.dtype, wide=False)
@@ -233,7 +233,7 @@ class _NestWriter:
             return lanes.literal(value)
         if value.kind == "check":
             self.w.source.sites.append(value.what)
-            return lanes.checked(args[0], self.w.size(at.offset), len(self.w.source.sites) - 1)
+            return lanes.checked(args[0], *map(self.w.size, (*value.scales, at.offset)))
         if value.kind == "load":
             pointer, stride, extra = self._address(value.what, at, value.args, value.scales)
             text = lanes.load(pointer, value.dtype, stride, extra)

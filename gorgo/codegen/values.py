@@ -191,11 +191,12 @@ class Lanes:
         variant = self.type(dtype)
         return f"gg_splat_{variant}({first}) + gg_iota_{variant}() * gg_splat_{variant}({step})"
 
-    def checked(self, index: Term, length: str, site: int) -> Term:
+    def checked(self, index: Term, lowest: str, length: str) -> Term:
         """An index counted from the front. The kernel fails if it is outside the axis."""
+        site = len(self.w.source.sites) - 1
 
         def check(term: Term) -> str:
-            outside = f"{term.text} < -{length} || {term.text} >= {length}"
+            outside = f"{term.text} < {lowest} || {term.text} >= {length}"
             self.w.line(f"if (GG_UNLIKELY({outside}))")
             self.w.line(f"    return gg_bad_index(scratch, {site}, {term.text}, {length});")
             return f"{term.text} < 0 ? {term.text} + {length} : {term.text}"

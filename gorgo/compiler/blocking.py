@@ -56,7 +56,7 @@ def _launches(kernel: Kernel, private: Set[Buffer], vector_bytes: int) -> list[L
         choices = [vectorised(nest.collapsed(), vector_bytes, {}) for nest in kernel.nests]
         cycles = sum(_cycles(nest, vector_bytes) for nest, _ in choices)
         return [Launch((), [nest for nest, _ in choices], local=own, cycles=cycles)]
-    lanes = vector_bytes // max(buffer.dtype.itemsize for buffer in kernel.writes)
+    lanes = vector_bytes // max((buffer.dtype.itemsize for buffer in kernel.writes), default=8)
     grain = grain_of(kernel, own, lanes)
     options = [_Cutting(kernel, own, grain, vector_bytes, rows_last=False)]
     for turned in _across_rows(kernel, own, grain, lanes):

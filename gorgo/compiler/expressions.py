@@ -92,7 +92,10 @@ class Builder:
         args = tuple(self.value(x, index) for x in node.inputs)
         if isinstance(node, CheckIndex):
             length = self._fixed(node.length)
-            return add(Value("check", node.dtype, str(node.origin), args, length, cost=node.cost))
+            lowest = (-node.length if node.wraps else 0,)
+            return add(
+                Value("check", node.dtype, str(node.origin), args, length, lowest, node.cost)
+            )
         if isinstance(node, Cast):
             same = node.dtype == node.inputs[0].dtype
             return args[0] if same else add(Value("cast", node.dtype, args=args))

@@ -73,7 +73,7 @@ class Value(NamedTuple):
     load     from the Buffer `what`, at `at` plus each of `args` times its one of `scales`
     op       `what` is a C expression in `args`
     cast     `args[0]` as `dtype`
-    check    `args[0]` as an index into `at.offset` elements; `what` is the user's line
+    check    `args[0]` as an index, from `scales[0]` to below `at.offset`; `what` is the user's line
     """
 
     kind: str

@@ -28,7 +28,11 @@ def lane_bytes(nest: Nest, axis: int, varying: Sequence[int]) -> int:
     """The widest element that varies along an axis, which sets the lanes; 0 if complex."""
     dtypes = [v.dtype for v, bits in zip(nest.values, varying, strict=True) if bits >> axis & 1]
     dtypes += [store.buffer.dtype for store in nest.stores]
-    return 0 if any(dtype.kind == "c" for dtype in dtypes) else max(d.itemsize for d in dtypes)
+    return (
+        0
+        if any(dtype.kind == "c" for dtype in dtypes)
+        else max((d.itemsize for d in dtypes), default=0)
+    )
 
 
 def is_plain_copy(nest: Nest) -> bool:

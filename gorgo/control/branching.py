@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from gorgo.autodiff.batching import vectorise, with_batch
 from gorgo.autodiff.forward import push_forward
 from gorgo.autodiff.reverse import backpropagate, differentiable
-from gorgo.control.carrying import or_zeros, part_of, picked, scattered
+from gorgo.control.carrying import or_zeros, part_of, picked, scattered, unwatched
 from gorgo.errors import ArgumentError, ShapeError
 from gorgo.graph.bodies import Body, Control, Recording, arguments_like
 from gorgo.graph.dtypes import BOOL
@@ -50,7 +50,8 @@ class Cond(Control):
 
         def branch(body: Body) -> list[Node]:
             arguments = arguments_like(body.arguments)
-            return rebound(derive(arguments, body(*arguments)), arguments, self.inputs[1:])
+            outputs = unwatched(body)(*arguments)
+            return rebound(derive(arguments, outputs), arguments, self.inputs[1:])
 
         results: list[Node] = cond(self.inputs[0], *(partial(branch, b) for b in self.bodies))
         return results

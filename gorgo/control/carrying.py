@@ -17,6 +17,8 @@ from gorgo.graph.node import Node, Type
 from gorgo.graph.traversal import dependents, toposort
 from gorgo.ops.operands import as_node, fitted, node_or_number, promotable, promote, with_dtype
 from gorgo.ops.views import filled
+from gorgo.ops.watching import Watch
+from gorgo.rewrite.driver import rewrite, rewritten
 
 T = TypeVar("T")
 _STEPS: ContextVar[tuple[Node, ...]] = ContextVar("steps", default=())
@@ -65,7 +67,7 @@ def trace_carry(
             if weak[i] and (dtype != dtypes[i] or not isinstance(kind, type)):
                 dtypes[i], weak[i], settled = dtype, isinstance(kind, type), False
         if settled:
-            what = f"{op}: a carry keeps its type, so the next value of carry"
+            what = f"{op}: a carry keeps the type that it has in init, so the next value of carry"
             pairs = enumerate(zip(values, arguments, strict=True))
             new = [fitted(value, argument.type, f"{what} {i}") for i, (value, argument) in pairs]
             return first, recording, arguments, new, rest
@@ -105,6 +107,12 @@ def kept_for(body: Body, carries: int, used: Set[int]) -> tuple[list[int], list[
 def part_of(body: Body, arguments: Sequence[int], outputs: Sequence[int]) -> Body:
     """A body with only some of its arguments and outputs."""
     return Body(tuple(picked(body.arguments, arguments)), tuple(picked(body.outputs, outputs)))
+
+
+def unwatched(body: Body) -> Body:
+    """A body that prints nothing, for a derivative that runs it a second time."""
+    drop = rewrite(Watch)(lambda node: node.inputs[0])
+    return Body(body.arguments, tuple(rewritten(body.outputs, [drop])))
 
 
 def picked(items: Sequence[T], positions: Iterable[int]) -> list[T]:

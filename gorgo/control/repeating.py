@@ -18,6 +18,7 @@ from gorgo.control.carrying import (
     reached,
     scattered,
     trace_carry,
+    unwatched,
 )
 from gorgo.graph.bodies import Body, Control, Recording, arguments_like
 from gorgo.graph.dtypes import BOOL, INDEX
@@ -78,7 +79,7 @@ class While(Control):
 
         def step(carry: list[Node]) -> list[Node]:
             arguments = [*carry[:count], *arguments_like(self.inputs[count:])]
-            outputs = self.body(*arguments)
+            outputs = unwatched(self.body)(*arguments)
             seeds = zip(
                 picked(arguments, moving), carry[count:] + known[len(carried) :], strict=True
             )

@@ -18,6 +18,7 @@ from gorgo.control.carrying import (
     reached,
     scattered,
     trace_carry,
+    unwatched,
 )
 from gorgo.errors import ArgumentError, ShapeError
 from gorgo.graph.bodies import Body, Control, Recording, arguments_like
@@ -105,7 +106,7 @@ class Scan(Control):
 
         def step(carry: list[Node], xs: list[Node]) -> tuple[list[Node], list[Node]]:
             arguments = [*xs[:end], *arguments_like(self.inputs[end:])]
-            outputs = body(*arguments)  # computed again, so only the carries are stored
+            outputs = unwatched(body)(*arguments)  # computed again, so only the carries are stored
             seeds = zip(
                 picked(outputs, carried + stacked), carry[: len(carried)] + xs[end:], strict=True
             )
@@ -133,7 +134,7 @@ class Scan(Control):
 
         def step(carry: list[Node], xs: list[Node]) -> tuple[list[Node], list[Node]]:
             arguments = [*carry[:count], *xs[: self.sequences], *arguments_like(self.inputs[end:])]
-            outputs = body(*arguments)
+            outputs = unwatched(body)(*arguments)
             seeds = [*carry[count:], *xs[self.sequences :], *picked(known, captured)]
             moving = picked(arguments, carried + sliced + captured)
             found = push_forward(outputs, dict(zip(moving, seeds, strict=True)))
@@ -243,7 +244,10 @@ def scan(
 
 def _length(sequences: Sequence[Node], length: SizeLike | None) -> Size:
     if any(x.ndim == 0 for x in sequences):
-        raise ShapeError("scan: each of xs needs a first axis to step along, but one is a scalar.")
+        raise ShapeError(
+            "scan: each of xs needs a first axis to step along, but one is a scalar. "
+            "A list is a nest of sequences: make one sequence an array."
+        )
     lengths = [*(() if length is None else as_shape([length])), *(x.shape[0] for x in sequences)]
     if not lengths:
         raise ArgumentError("scan: give xs to step along, or a length.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from string import ascii_letters
 from typing import NamedTuple
@@ -44,7 +45,10 @@ class Place(NamedTuple):
 def where_from(nodes: Iterable[Node]) -> str:
     """The source lines that made some nodes, with their text."""
     origins = dict.fromkeys(node.origin._replace(scope=(), gradient=False) for node in nodes)
-    return "\n".join(f"{origin}  {origin.code}".rstrip() for origin in list(origins)[:8])
+    return "\n".join(
+        f"{os.path.basename(origin.file)}:{origin.line}  {origin.code}".rstrip()
+        for origin in list(origins)[:8]
+    )
 
 
 class Sketch:

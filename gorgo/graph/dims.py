@@ -123,7 +123,7 @@ class Dim(DimOperators):
     def __index__(self) -> NoReturn:
         raise ShapeError(
             f"the dimension {self} has no value until the function is called, so Python cannot "
-            "count with it. Use gorgo's arange or scan, or give the input a fixed size."
+            "count with it. Use gorgo's zeros, eye, arange or scan, or give the input a fixed size."
         )
 
     def __str__(self) -> str:

@@ -5,15 +5,14 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from gorgo.errors import DTypeError, GraphError, IndexingError, ShapeError
-from gorgo.graph.dims import Shape, Size, may_equal
-from gorgo.graph.dtypes import INDEX
-from gorgo.graph.leaves import Constant, Iota
+from gorgo.errors import DTypeError, GraphError, ShapeError
+from gorgo.graph.dims import Shape, may_equal
+from gorgo.graph.leaves import Iota
 from gorgo.graph.node import Node
 from gorgo.nn.settings import as_float, as_number
 from gorgo.ops.elementwise import Where
 from gorgo.ops.exponential import Softplus
-from gorgo.ops.gathering import CheckIndex
+from gorgo.ops.gathering import CheckLabel
 from gorgo.ops.normalising import LogSoftmax
 from gorgo.ops.operands import as_node, is_number, with_dtype
 from gorgo.ops.reductions import Sum
@@ -47,16 +46,6 @@ def _paired(op: str, predictions: Operand, targets: Operand) -> tuple[Node, Node
     return x, y
 
 
-def _checked_labels(labels: Node, classes: Size) -> Node:
-    """The labels as int32. Unlike an index, a negative label is out of range."""
-    if isinstance(labels, Constant) and (labels.value < 0).any():
-        raise IndexingError(f"cross_entropy: the label {labels.value.min()} is negative.")
-    if labels.dtype.kind == "i" and not isinstance(labels, Constant):
-        labels = with_dtype(labels, INDEX)
-        labels = Where(labels < 0, labels - classes, labels)  # beyond what counts from the end
-    return CheckIndex(labels, classes).astype("int32")
-
-
 def cross_entropy(logits: Operand, labels: Operand, *, reduction: str = "mean") -> Node:
     """-log(softmax(logits)) at integer labels. The classes lie along the last axis of `logits`."""
     logits, labels = as_float("cross_entropy", logits), as_node(labels)
@@ -71,7 +60,9 @@ def cross_entropy(logits: Operand, labels: Operand, *, reduction: str = "mean") 
             f"{labels.shape} and one more axis, the last, for the classes."
         )
     *rows, classes = logits.shape
-    chosen = Iota(classes, "int32") == reshaped(_checked_labels(labels, classes), (*rows, 1))
+    chosen = Iota(classes, "int32") == reshaped(
+        CheckLabel(labels, classes).astype("int32"), (*rows, 1)
+    )
     return _reduced("cross_entropy", -Sum(Where(chosen, LogSoftmax(logits), 0), -1), reduction)
 
 

@@ -32,6 +32,7 @@ class CheckIndex(Flat):
     c = "{0}"  # the renderer adds the check, which has to leave the kernel
     cost = 4
     length: Size
+    wraps = True  # whether a negative index counts from the end
 
     def __init__(self, index: Operand, length: Size) -> None:
         index = as_node(index)
@@ -48,12 +49,18 @@ class CheckIndex(Flat):
             index = Minimum(index, 2**63 - 1)
         Node.__init__(self, [index.astype(INDEX)], Type(index.shape, INDEX), length=length)
 
-    @staticmethod
-    def numpy(index: Array, length: int) -> Array:
-        outside = (index < -length) | (index >= length)
+    @classmethod
+    def numpy(cls, index: Array, length: int) -> Array:
+        outside = (index < -length * cls.wraps) | (index >= length)
         if outside.any():
             raise out_of_range(int(np.asarray(index)[outside].flat[0]), length)
         return np.where(index < 0, index.astype(INDEX) + length, index)
+
+
+class CheckLabel(CheckIndex):
+    """An index that may not be negative."""
+
+    wraps = False
 
 
 def _with_batch_index(indices: Sequence[Node]) -> list[Node]:

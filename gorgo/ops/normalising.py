@@ -14,8 +14,9 @@ from gorgo.graph.node import Composite, Node
 from gorgo.ops.elementwise import StopGradient, Where
 from gorgo.ops.exponential import Exp, Log
 from gorgo.ops.logic import IsFinite
-from gorgo.ops.operands import as_node, many_axes, with_dtype
+from gorgo.ops.operands import as_node, many_axes, promoted, with_dtype
 from gorgo.ops.reductions import Max, OverAxes, Sum
+from gorgo.ops.shapes import broadcast_arrays
 from gorgo.ops.views import reshaped
 
 if TYPE_CHECKING:
@@ -96,6 +97,20 @@ class LogSumExp(OverAxes, Composite):
         return (terms * Where(total == 0, 0, reshaped(grad, total.shape) / total),)
 
 
+def logsumexp(
+    a: Operand, axis: Axes = None, b: Operand | None = None, keepdims: bool = False
+) -> Node:
+    """log(sum(b * exp(a))) along some axes, without overflow; by default, along all."""
+    if b is None:
+        return LogSumExp(a, axis, keepdims)
+    a, b = broadcast_arrays(*promoted([a, b]))
+    total = LogSumExp(Where(b == 0, -math.inf, a), axis, keepdims)
+    shift, _, _ = _exponentials(total.inputs[0], total.axis)
+    terms = Exp(a - shift)
+    # A zero weight hides even an infinite term, but where the term is finite it has a gradient.
+    weighted = Sum(b * Where((b == 0) & ~IsFinite(terms), 0, terms), total.axis, keepdims=True)
+    return reshaped(Log(weighted) + shift, total.shape)
+
+
 softmax = Softmax
 log_softmax = LogSoftmax
-logsumexp = LogSumExp

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from functools import reduce
+from itertools import accumulate
 
 from gorgo.backends.native.hosting import Callback
 from gorgo.backends.reference import prepared
@@ -204,6 +205,15 @@ class Program:
         for inner in moving:
             del self._homes[inner]
         self._touch(lasting)
+
+    def live_bytes(self) -> int | None:
+        """The most that the arena's buffers hold at once, unless that depends on named sizes."""
+        changes: list[Size] = [0] * (len(self.code.running) + 2)
+        for buffer, (first, last) in self.lives.items():
+            changes[first] += buffer.nbytes
+            changes[last + 1] -= buffer.nbytes
+        totals = list(accumulate(changes))
+        return max(map(int, totals)) if all(isinstance(n, int) for n in totals) else None
 
     def place(self) -> int:
         """Lay out the arena, once all the code is there. Returns the register of its size."""

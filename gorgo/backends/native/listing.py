@@ -65,6 +65,7 @@ class FusedTape:
     sources: Sequence[Source]
     steps: Sequence[Step]
     arena_bytes: int | None  # None if it depends on named sizes
+    live_bytes: int | None  # the most that is in use in the arena at once
 
     @property
     def c(self) -> str:

@@ -97,7 +97,8 @@ class NativeRunner:
         names = dict(zip(plan.arguments, [*inputs, *tape.params], strict=True))
         self._steps = program.steps
         sources, steps = list(program.sources.values()), list(program.steps.values())
-        self.tape = FusedTape(plan, names, results, sources, steps, program.code.value(arena_bytes))
+        sizes = program.code.value(arena_bytes), program.live_bytes()
+        self.tape = FusedTape(plan, names, results, sources, steps, *sizes)
         self.call = program.code.function(
             inputs,
             outputs,
