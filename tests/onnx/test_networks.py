@@ -106,6 +106,8 @@ def pooling(rng):
     own = {"MaxPool": "storage_order", "AveragePool": "count_include_pad", "LpPool": "p"}[op]
     attributes = sliding(rng, axes) | {"ceil_mode": draw(rng, 0, 1)}
     attributes[own] = draw(rng, 1, 3) if op == "LpPool" else draw(rng, 0, 1)
+    if attributes.get("count_include_pad") and attributes["ceil_mode"]:
+        attributes["dilations"] = None
     return Case(op, [x], attributes, 2 if op == "MaxPool" else 1, named=range(x.ndim))
 
 
@@ -207,7 +209,7 @@ def sampling(rng):
     return pick(
         rng,
         *[Case("GridSample", [x, normal(rng, 2, 4, 3, 2)], grid, named=range(4))] * 3,
-        *[Case("RoiAlign", [x, boxes, np.array([1, 0, 1])], roi, named=range(4))] * 2,
+        *[Case("RoiAlign", [x, boxes, np.array([1, 0, 1])], roi, 1, 16, named=range(4))] * 2,
         Case("AffineGrid", [normal(rng, 2, 3, 4), np.array([2, 1, 3, 2, 4])], align),
     )
 
@@ -250,6 +252,17 @@ def attending(rng):
     )
 
 
+def signals(rng):
+    """Lengths are powers of two, since onnxruntime loses digits at the others."""
+    length, (inverse, onesided) = np.int64(pick(rng, 4, 8, 16)), draw(rng, 0, 1, 2)
+    if rng.random() < 0.3:
+        inputs = [normal(rng, 2, 30, 1), np.int64(draw(rng, 1, 9)), normal(rng, length)]
+        return Case("STFT", inputs, {"onesided": onesided}, named=(0, 1))
+    x = normal(rng, 2, 8, 1 if onesided else pick(rng, 1, 2))
+    attributes = {"inverse": inverse and not onesided, "onesided": onesided}
+    return Case("DFT", [x, pick(rng, None, length)], attributes, named=(0, 1))
+
+
 def losses(rng):
     op = pick(rng, "NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
     rest, ignored = draw(rng, 2, 3, draw(rng, 0, 2)), pick(rng, None, 1, -100)
@@ -261,7 +274,7 @@ def losses(rng):
 
 
 KINDS = [convolution, pooling, unfolding, recurrent, normalisation, resizing, sampling]
-KINDS += [attending, losses]
+KINDS += [attending, signals, losses]
 
 
 def assert_matches(case, names, backend):
@@ -319,9 +332,7 @@ def test_fourier_transforms(length, named, rng, backend):
         assert_allclose(y @ [1, 1j][: y.shape[-1]], expected, rtol=0, atol=1e-11)
 
 
-def test_spectrogram_and_mel_bands(rng):
-    signal, window = normal(rng, 2, 200, 1), abs(normal(rng, 64))
-    assert_matches(Case("STFT", [signal, np.int64(24), window], {}, opset=17), (0, 1), "numpy")
+def test_mel_bands():
     settings = [np.array(20), np.int64(256), np.int64(16000), np.float32(60), np.float32(7600)]
     model = model_of(Case("MelWeightMatrix", settings, {}, opset=17))
     (found,) = gg.onnx.Backend.prepare(model).run([settings[0]])
@@ -366,11 +377,13 @@ def test_pools_at_the_edges(op, x, attributes, expected, named, backend):
 
 def test_what_cannot_be_done_exactly_is_refused():
     x = np.ones((1, 1, 4), "float32")
-    inexact = Case("Resize", [x, None, np.float32([1, 1, 0.6])], {})
+    inexact = Case("Resize", [x, None, np.float32([1, 1, 0.6])], {}, named=(2,))
     unknown = Case("RNN", [x, x, x[..., :1]], {"activations": ["Mish"]})
-    for case, reason in [(inexact, "inexact"), (unknown, "Mish")]:
+    window = {"kernel_shape": [2], "strides": [2], "dilations": [2]}
+    disputed = Case("AveragePool", [x], window | {"ceil_mode": 1, "count_include_pad": 1}, named=())
+    for case, reason in [(inexact, "named dimension"), (unknown, "Mish"), (disputed, "agreed")]:
         with pytest.raises(NotImplementedError, match=reason):
-            gg.onnx.load(model_of(case, (2,)))
+            gg.onnx.load(model_of(case, case.named))
 
 
 def with_random_weights(name, rng):

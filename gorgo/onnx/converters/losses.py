@@ -5,6 +5,7 @@ from __future__ import annotations
 import gorgo as gg
 from gorgo.errors import FormatError
 from gorgo.graph.node import Node
+from gorgo.onnx.converters.reductions import log_softmax
 from gorgo.onnx.registry import converter
 from gorgo.onnx.values import conformed
 
@@ -31,7 +32,7 @@ def negative_log_likelihood(
 def softmax_cross_entropy(
     x: Node, labels: Node, weight: Node | None = None, *, ignore_index: int | None, reduction: str
 ) -> tuple[Node, Node]:
-    logs = gg.log_softmax(x, 1)
+    logs = log_softmax(x, 1)
     loss = negative_log_likelihood(
         logs, labels, weight, ignore_index=ignore_index, reduction=reduction
     )

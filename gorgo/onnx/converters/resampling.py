@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 from functools import partial, reduce
@@ -18,6 +19,7 @@ from gorgo.graph.node import Node
 from gorgo.nn.windows import channels_first, channels_last, counts, spatial_axes
 from gorgo.onnx.converters.windows import Ints, by_channel, pool_sweeps, window_of, with_channels
 from gorgo.onnx.registry import converter
+from gorgo.onnx.symbols import NotFixed
 from gorgo.onnx.values import fixed, known, matched, sizes
 from gorgo.ops.operands import many_axes, with_dtype
 from gorgo.ops.views import reshaped
@@ -95,7 +97,7 @@ class Stretch(NamedTuple):
             return min(self.scale, 1)
         if isinstance(self.old, int) and isinstance(self.new, int):
             return min(self.new / self.old, 1) if self.old and self.new else 1
-        raise UnsupportedError("antialias=1 needs scales, or axes of fixed sizes")
+        raise NotFixed
 
 
 def _scaled(length: Size, scale: float) -> Stretch:
@@ -104,8 +106,10 @@ def _scaled(length: Size, scale: float) -> Stretch:
     if isinstance(length, int):  # in float32, where 10 * 0.7 is 7
         return Stretch(length, int(np.float32(length * scale)), scale)
     ratio = Fraction(scale)
-    if ratio.denominator > 1024:
-        raise UnsupportedError(f"the scale {scale:g} is inexact, so {length} needs a fixed size")
+    if (
+        ratio.denominator > 1024
+    ):  # not a short binary fraction, so the rounding depends on the length
+        raise NotFixed
     return Stretch(length, length * ratio.numerator // ratio.denominator, scale)
 
 
@@ -117,8 +121,10 @@ def _sized(lengths: list[Size], wanted: Sequence[Size], policy: str) -> list[Str
         for old, new in zip(lengths, wanted, strict=True)
         if isinstance(old, int) and isinstance(new, int) and old
     ]
-    if len(pairs) < len(lengths) or policy not in ("not_larger", "not_smaller"):
-        raise UnsupportedError(f"keep_aspect_ratio_policy={policy!r} with the sizes {lengths}")
+    if len(pairs) < len(lengths):
+        raise NotFixed
+    if policy not in ("not_larger", "not_smaller"):
+        raise UnsupportedError(f"keep_aspect_ratio_policy={policy!r} is not supported")
     scale = (min if policy == "not_larger" else max)(Fraction(new, old) for old, new in pairs)
     return [Stretch(old, int(old * scale + Fraction(1, 2)), float(scale)) for old, _ in pairs]
 
@@ -246,7 +252,7 @@ def _terms(image: Node, leading: Sequence[Node], taps: Sequence[Taps]) -> Iterat
     for corner in itertools.product(*taps):
         indices, weights = zip(*corner, strict=True)
         clipped = [gg.clip(index, 0, last) for index, last in zip(indices, lasts, strict=True)]
-        inside = reduce(gg.logical_and, map(gg.equal, indices, clipped))
+        inside = reduce(operator.and_, map(operator.eq, indices, clipped))
         weight = with_dtype(reduce(gg.multiply, weights), image.dtype)
         yield gg.where(inside[..., None], image[(*leading, *clipped)] * weight[..., None], 0)
 

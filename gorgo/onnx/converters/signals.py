@@ -2,52 +2,52 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
 import gorgo as gg
 from gorgo.errors import FormatError
 from gorgo.graph.dims import Size, size_max
-from gorgo.graph.node import Node
+from gorgo.graph.dtypes import Array
+from gorgo.graph.node import Node, Type
 from gorgo.nn.windows import Sweep, windows
 from gorgo.onnx.registry import converter
 from gorgo.onnx.values import dtype_of, fixed, integers, matched, require, sizes
 from gorgo.ops.operands import one_axis
 from gorgo.ops.views import reshaped
 
-LONGEST_DIRECT = 32  # a longer transform is split into two, where its length has a factor
 
+class Fourier(Node):
+    """NumPy's `fft` or `ifft` along the last axis, which is not empty.
 
-def _turns(rows: Size, columns: Size, length: Size, sign: int) -> Node:
-    """exp(sign * 2 pi i * row * column / length). Whole turns are removed before any rounding."""
-    angle = gg.arange(rows)[:, None] * gg.arange(columns) % length / length * (sign * 2 * math.pi)
-    return gg.cos(angle) + 1j * gg.sin(angle)
+    As a product with a matrix, a named or a prime length would cost its square in time and memory.
+    """
 
+    inverse: bool
 
-def _fourier(z: Node, sign: int) -> Node:
-    """The unscaled transform along the last axis, by Cooley and Tukey's splitting."""
-    *leading, length = z.shape
-    if isinstance(length, int) and length > LONGEST_DIRECT:
-        rows = next(n for n in range(math.isqrt(length), 0, -1) if length % n == 0)
-        if rows > 1:
-            columns = length // rows
-            inner = _fourier(z.reshape((*leading, rows, columns)).swapaxes(-1, -2), sign)
-            turned = inner * _turns(columns, rows, length, sign)
-            return _fourier(turned.swapaxes(-1, -2), sign).swapaxes(-1, -2).reshape(z.shape)
-    return z @ _turns(length, length, length, sign)
+    def __init__(self, z: Node, inverse: bool) -> None:
+        super().__init__([z], Type(z.shape, np.promote_types(z.dtype, "c8")), inverse=inverse)
+
+    @staticmethod
+    def numpy(z: Array, inverse: bool) -> Array:
+        return np.fft.ifft(z) if inverse else np.fft.fft(z)
+
+    def vjp(self, grad: Node) -> tuple[Node]:
+        back, length = Fourier(grad, not self.inverse), self.shape[-1]
+        return (back / length if self.inverse else back * length,)
+
+    def batched(self, *inputs: Node) -> Node:
+        return Fourier(inputs[0], self.inverse)
 
 
 def _complex(x: Node) -> Node:
-    """From a last axis of parts. Double precision keeps a large bin's error out of small ones."""
+    """From a last axis of parts."""
     if x.ndim < 2 or x.shape[-1] not in (1, 2):
         raise FormatError(f"the last axis of the signal {x.shape} must be 1 (real) or 2 (complex)")
-    real = x[..., 0].astype("complex128")
-    return real if x.shape[-1] == 1 else real + 1j * x[..., 1].astype("float64")
+    return x[..., 0] + (0j if x.shape[-1] == 1 else 1j * x[..., 1])
 
 
-def _parts(z: Node, like: Node) -> Node:
-    return gg.stack([z.real, z.imag], -1).astype(like.dtype)
+def _parts(z: Node) -> Node:
+    return gg.stack([z.real, z.imag], -1)
 
 
 def _with_length(z: Node, length: Size) -> Node:
@@ -68,9 +68,9 @@ def dft(x: Node, dft_length: Node | None = None, *, axis: int, inverse: int, one
     if inverse and onesided:  # each bin that has a mirror image stands for both
         twice = 2 * gg.arange(length)
         z = gg.where(twice > length, 0, gg.where((twice == 0) | (twice == length), z, 2 * z))
-        return gg.moveaxis(_fourier(z, 1).real / length, -1, axis)[..., None].astype(x.dtype)
-    z = _fourier(z, 1) / length if inverse else _fourier(z, -1)
-    return _parts(gg.moveaxis(z[..., : length // 2 + 1] if onesided else z, -1, axis), x)
+        return gg.moveaxis(Fourier(z, True).real, -1, axis)[..., None]
+    z = Fourier(z, bool(inverse))
+    return _parts(gg.moveaxis(z[..., : length // 2 + 1] if onesided else z, -1, axis))
 
 
 @converter("DFT", since=20)
@@ -106,8 +106,8 @@ def stft(
     for margin in (length - 1, z.shape[1] - length):
         require(margin, f"a frame of {length} does not fit the signal {signal.shape}")
     frames = windows(z, [Sweep(length, step, 1, 0, 0)], 2)
-    z = _fourier(frames if window is None else frames * reshaped(window, (length,)), -1)
-    return _parts(z[..., : length // 2 + 1] if onesided else z, signal)
+    z = Fourier(frames if window is None else frames * reshaped(window, (length,)), False)
+    return _parts(z[..., : length // 2 + 1] if onesided else z)
 
 
 @converter("MelWeightMatrix")

@@ -7,8 +7,8 @@ from typing import TypeAlias
 
 import gorgo as gg
 from gorgo import nn
-from gorgo.errors import FormatError
-from gorgo.graph.dims import Size, product, size_max
+from gorgo.errors import FormatError, UnsupportedError
+from gorgo.graph.dims import Size, never_negative, product, size_max
 from gorgo.graph.node import Node
 from gorgo.nn.pooling import MaxPool, SumPool, _rounded_up
 from gorgo.nn.windows import (
@@ -21,6 +21,7 @@ from gorgo.nn.windows import (
     windows,
 )
 from gorgo.onnx.registry import converter
+from gorgo.onnx.symbols import NotFixed
 from gorgo.onnx.values import matched, require, sizes
 from gorgo.ops.placing import Place
 from gorgo.ops.views import Slice, reshaped
@@ -188,6 +189,19 @@ def max_pool(
     return y if outputs < 2 else (y, _first_largest(x, y, sweeps, storage_order))
 
 
+def _refuse_dilated_overhang(x: Node, sweeps: Sequence[Sweep]) -> None:
+    """ONNX's conformance cases count such a window's missing elements, and onnxruntime does not."""
+    for sweep, length in zip(sweeps, x.shape[2:], strict=True):
+        overhang = _rounded_up(sweep, length).after - sweep.after
+        if sweep.dilation > 1 and sweep.stride > 1 and not never_negative(-overhang):
+            if not isinstance(overhang, int):
+                raise NotFixed
+            raise UnsupportedError(
+                "count_include_pad=1 has no agreed meaning for a dilated window that ceil_mode=1 "
+                "takes beyond the padding"
+            )
+
+
 @converter("AveragePool")
 def average_pool(
     x: Node,
@@ -200,13 +214,18 @@ def average_pool(
     pads: Ints,
     strides: Ints,
 ) -> Node:
+    ceil = bool(ceil_mode) and not _is_same(auto_pad)
+    if ceil and count_include_pad:
+        _refuse_dilated_overhang(
+            x, pool_sweeps(x, kernel_shape, auto_pad, pads, strides, dilations)
+        )
     return nn.avg_pool(
         x,
         kernel_shape,
         strides or 1,
         _padding(x, kernel_shape, auto_pad, pads, strides, dilations),
         dilations or 1,
-        ceil_mode=bool(ceil_mode) and not _is_same(auto_pad),
+        ceil_mode=ceil,
         count_include_pad=bool(count_include_pad),
     )
 
@@ -276,7 +295,7 @@ def max_unpool(
     else:
         shape = sizes(output_shape)
     values = reshaped(x, indices.shape)
-    return gg.zeros(product(shape), x.dtype).at[indices].set(values).reshape(shape)
+    return reshaped(gg.zeros(product(shape), x.dtype).at[indices].set(values), shape)
 
 
 @converter("Col2Im")
