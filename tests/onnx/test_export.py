@@ -1,191 +1,10 @@
 """Exported models pass the checker, and onnxruntime gives what gorgo's NumPy backend gives."""
 
-import os
-
 import numpy as np
 import pytest
-import rounding
-from op_table import ELEMENTWISE, SHAPED
-from random_graphs import generate
+from onnx_export_checks import Exported, assert_close, exporting, onnx
 
 import gorgo as gg
-from gorgo.graph.bodies import all_nodes
-
-onnx = pytest.importorskip("onnx")
-onnxruntime = pytest.importorskip("onnxruntime")
-
-import gorgo.onnx  # noqa: E402
-from gorgo.onnx import exporting  # noqa: E402
-
-DTYPES = [
-    "bool",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "uint8",
-    "uint16",
-    "uint32",
-    "uint64",
-    "float32",
-    "float64",
-]
-REFUSED = {"Gammaln", "Digamma", "Polygamma"}
-FIRST, COUNT = (int(os.environ.get(name, 0)) for name in ("GORGO_FUZZ_SEED", "GORGO_FUZZ"))
-
-
-class Exported:
-    """A function, and its model in onnxruntime."""
-
-    def __init__(self, inputs, outputs, optimize=True, disabled=()):
-        self.vm = gg.compile(inputs, outputs, backend="numpy", optimize=optimize)
-        self.model = exporting.model_of(self.vm.portable_tape)
-        onnx.checker.check_model(self.model, full_check=True)
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = 1, 4
-        self.session = onnxruntime.InferenceSession(
-            self.model.SerializeToString(), options, disabled_optimizers=disabled
-        )
-
-    def __call__(self, *arrays):
-        pairs = zip(self.vm.inputs, arrays, strict=True)
-        return self.session.run(None, {x.name: np.asarray(a, x.dtype) for x, a in pairs})
-
-    def check(self, *arrays):
-        """Equal to within the rounding of a sum whose terms are like the largest result."""
-        for found, expected in zip(self(*arrays), self.vm(*arrays), strict=True):
-            assert_close(found, np.asarray(expected))
-
-    @property
-    def ops(self):
-        return {node.op_type for node in self.model.graph.node}
-
-
-def assert_close(found, expected, what=""):
-    if expected.dtype.kind != "f":
-        np.testing.assert_array_equal(found, expected, what, strict=True)
-        return
-    scale = max(abs(expected[np.isfinite(expected)]).max(initial=0), 1)
-    allowed = 32 * np.finfo(expected.dtype).eps * scale
-    np.testing.assert_allclose(found, expected, 0, allowed, err_msg=what, strict=True)
-
-
-def built(table, operands):
-    """The rows' nodes, without those that the dtype does not have or that are refused."""
-    nodes = {}
-    for name, row in table.items():
-        try:
-            node = row.build(*operands(name, row))
-        except gg.GorgoError:
-            continue
-        if name not in REFUSED and all(x.dtype.kind != "c" for x in all_nodes([node])):
-            nodes[name] = node
-    return nodes
-
-
-def awkward(dtype):
-    if dtype.kind == "b":
-        return np.array([False, True])
-    if dtype.kind in "iu":
-        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
-        values = [low, low + 1, -7, -2, -1, 0, 1, 2, 3, 7, 9, 33, 63, 64, 100, high // 3, high]
-        return np.array([value for value in values if value >= low], dtype)
-    sizes = [0, 1e-30, 1e-9, 1e-3, 0.1, 0.49, 0.5, 0.9, 0.9999, 1, 1.0001, 1.5, 2, 2.5, 3, 6.2, 7]
-    sizes += [np.pi / 2, np.pi, 4.5 * np.pi, 1e22, 9, 20, 26, 50, 80, 500, 1e5, 1e10, 1e30, np.inf]
-    return np.array([*sizes, *(-float(size) for size in sizes), np.nan], dtype)
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_elementwise_ops_on_awkward_values(dtype):
-    values = awkward(np.dtype(dtype))
-    arrays = [x.ravel() for x in np.meshgrid(values, values)]
-    a, b = (gg.Input(name, "n", dtype) for name in "ab")
-    nodes = built(ELEMENTWISE, lambda _, row: (a, b, a)[: len(row.intervals)])
-    model = Exported([a, b], list(nodes.values()), optimize=False)
-    wrong = []
-    for name, found, expected in zip(nodes, model(*arrays), model.vm(*arrays), strict=True):
-        assert found.dtype == expected.dtype, name
-        right = found == expected
-        if found.dtype.kind == "f":
-            limits = np.finfo(found.dtype)
-            with np.errstate(all="ignore"):
-                x, y = (array.astype(float) for array in arrays)
-                scale = abs(expected.astype(float))
-                if name in ("Erfc", "Ndtr", "LogNdtr"):  # SciPy rounds x * x before taking exp
-                    scale = scale * (1 + np.minimum(x * x, 1500) / 8)
-                elif name == "LogAddExp":  # its two terms can cancel
-                    scale = scale + np.minimum(abs(np.maximum(x, y)), 1)
-                near = abs(found - expected) <= 8 * limits.eps * scale + limits.tiny
-            right |= near & np.isfinite(expected) | np.isnan(found) & np.isnan(expected)
-            if name not in ("Maximum", "Minimum", "clip", "Relu"):  # NumPy may give either zero
-                right &= (
-                    (expected != 0) | (found != 0) | (np.signbit(found) == np.signbit(expected))
-                )
-        for i in np.flatnonzero(~right)[:3]:
-            wrong.append(f"{name}({arrays[0][i]}, {arrays[1][i]}): {found[i]}, not {expected[i]}")
-    assert not wrong, "\n".join(wrong)
-
-
-@pytest.mark.parametrize("dtype", ["int8", "int64", "uint64", "float32", "float64"])
-def test_constant_operands_survive_onnxruntimes_optimiser(dtype):
-    x, values = gg.Input("x", "n", dtype), awkward(np.dtype(dtype))
-    ops = [gg.add, gg.subtract, gg.multiply, gg.divide, gg.floor_divide, gg.remainder, gg.fmod]
-    ops.append(lambda a, b: gg.where(x > 1, a, b))
-    numbers = [gg.Constant(number, dtype) for number in (0, -0.0, 1, 3)]
-    nodes = [op(*pair) for op in ops for c in numbers for pair in ((x, c), (c, x))]
-    model = Exported([x], nodes, optimize=False)
-    for i, (found, expected) in enumerate(zip(model(values), model.vm(values), strict=True)):
-        np.testing.assert_array_equal(found, expected, f"{i}: {nodes[i]}", strict=True)
-        zeros = expected == 0
-        assert (np.signbit(found[zeros]) == np.signbit(expected[zeros])).all(), (i, nodes[i])
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_shaped_ops(dtype, rng):
-    inputs, dtype = [], np.dtype(dtype)
-
-    def operands(name, row):
-        inputs.extend(gg.Input(f"{name} {i}", shape, dtype) for i, shape in enumerate(row.shapes))
-        return inputs[-len(row.shapes) :]
-
-    nodes = built(SHAPED, operands)
-    nodes["argsort"] = gg.argsort(inputs[0])
-    model = Exported(inputs, list(nodes.values()), optimize=False)
-    for extreme in (False, True):
-        pool = awkward(dtype) if extreme else rng.uniform(0, 3, 50).astype(dtype)
-        if extreme and dtype.kind == "f":
-            pool = np.array([*rng.normal(size=12), -np.inf, -np.inf, np.inf, np.nan], dtype)
-        arrays = [rng.choice(pool, x.shape) for x in inputs]
-        for name, found, expected in zip(nodes, model(*arrays), model.vm(*arrays), strict=True):
-            if not extreme or expected.dtype.kind != "f" or dtype.kind == "f":
-                assert_close(found, np.asarray(expected), name)
-
-
-def compare_exported(inputs, outputs, updates, bindings, configurations):
-    """`rounding.compare` for onnxruntime, with the new values of Params as further outputs."""
-    results = [*outputs, *updates.values()]
-    reference = gg.compile(inputs, results, backend="numpy", optimize=False)
-    # That fusion makes y * (1 / x) into y / x, which moves the last bit of an exact value.
-    models = [Exported(inputs, results, optimize, ["DivMulFusion"]) for optimize in (False, True)]
-    for sizes in bindings:
-        arrays = [rounding.leaf_value(x, sizes) for x in inputs]
-        expected = list(map(np.asarray, reference(*arrays)))
-        allowed = rounding.tolerances(inputs, results, arrays, sizes, expected)
-        for model in models:
-            for i, triple in enumerate(zip(model(*arrays), expected, allowed, strict=True)):
-                rounding.assert_within(*triple, f"{sizes}, result {i}")
-
-
-@pytest.mark.parametrize("seed", range(FIRST, FIRST + (COUNT or 60)))
-def test_random_graphs(seed, monkeypatch):
-    monkeypatch.setattr(rounding, "compare", compare_exported)
-    script = generate(seed, [])
-    error = script.failure()
-    if isinstance(error, gg.UnsupportedError):
-        for line in str(error).splitlines()[1:-1]:
-            assert "complex numbers" in line or line[2:].split(":")[0] in REFUSED
-    else:
-        assert error is None, f"{error}\n{script}"
 
 
 def with_gradients(loss):
@@ -249,7 +68,7 @@ def test_round_trip(build, rng, tmp_path, backend):
     inputs, outputs, calls = build(rng, "float32")
     vm = gg.compile(inputs, outputs, backend="numpy")
     exporting.save(vm, tmp_path / "model.onnx")
-    loaded = gorgo.onnx.load(tmp_path / "model.onnx")
+    loaded = gg.onnx.load(tmp_path / "model.onnx")
     again = gg.compile(loaded.inputs, loaded.outputs, backend=backend)
     assert [x.type for x in loaded.inputs] == [x.type for x in inputs]
     for arrays in calls:
@@ -321,6 +140,14 @@ def test_an_index_out_of_range_fails():
             model(table, [index])
 
 
+def test_a_negative_label_fails():
+    labels = gg.Input("labels", 1, "int64")
+    model = Exported([labels], [gg.nn.cross_entropy(np.zeros((1, 4)), labels)])
+    np.testing.assert_allclose(model([3])[0], np.log(4))
+    with pytest.raises(Exception, match="out of data bounds"):
+        model([-1])
+
+
 def test_max_pool_keeps_nan_and_infinity():
     x = gg.Input("x", (1, 1, 8), "float32")
     model = Exported([x], [gg.nn.max_pool(x, 2)])
@@ -345,7 +172,7 @@ def test_names_and_current_params(tmp_path):
     x, w = gg.Input("x", ("batch", 2)), gg.Param(np.zeros(2), "w")
     vm = gg.compile([x], {"x": x, "parts": [x @ w, w], "rest": x[1:]}, backend="numpy")
     w.value = [1, 2]
-    gorgo.onnx.save(vm, tmp_path / "model.onnx")
+    gg.onnx.save(vm, tmp_path / "model.onnx")
     graph = onnx.load(tmp_path / "model.onnx").graph
     assert [y.name for y in graph.output] == ["x_", "parts.0", "parts.1", "rest"]
     for value in (graph.input[0], graph.output[1]):
@@ -365,7 +192,7 @@ def test_one_error_lists_all_that_is_refused(tmp_path):
     vm = gg.compile([x], outputs, {w: w + 1}, backend="numpy")
     (path := tmp_path / "model.onnx").write_text("old")
     with pytest.raises(gg.UnsupportedError) as caught:
-        gorgo.onnx.save(vm, path)
+        gg.onnx.save(vm, path)
     for part in ("Cholesky", "Gammaln", "complex", "Twice", "update of w", factor.source):
         assert part in str(caught.value)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
@@ -375,12 +202,12 @@ def test_bad_arguments(tmp_path, monkeypatch):
     x = gg.Input("x", 1000)
     vm, path = gg.compile([x], x + np.arange(1000), backend="numpy"), tmp_path / "model.onnx"
     with pytest.raises(gg.ArgumentError, match=r"gorgo\.compile"):
-        gorgo.onnx.save(x, path)
+        gg.onnx.save(x, path)
     with pytest.raises(gg.ArgumentError, match="path"):
-        gorgo.onnx.save(vm, 3)
+        gg.onnx.save(vm, 3)
     with pytest.raises(gg.UnsupportedError, match="no outputs"):
-        gorgo.onnx.save(gg.compile([x], [], backend="numpy"), path)
+        gg.onnx.save(gg.compile([x], [], backend="numpy"), path)
     monkeypatch.setattr(exporting, "MAX_BYTES", 4000)
     with pytest.raises(gg.UnsupportedError, match="too large"):
-        gorgo.onnx.save(vm, path)
+        gg.onnx.save(vm, path)
     assert not path.exists()

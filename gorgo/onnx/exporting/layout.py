@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gorgo.graph.dims import Shape, Size, product
-from gorgo.onnx.exporting.building import Value
+from gorgo.onnx.exporting.building import Value, where
 from gorgo.onnx.exporting.converting import Exporter, converts
-from gorgo.ops.gathering import CheckIndex, Gather, Scatter, ScatterAdd, ScatterSet
+from gorgo.ops.gathering import CheckIndex, CheckLabel, Gather, Scatter, ScatterAdd, ScatterSet
 from gorgo.ops.placing import Concatenate, Overwrite, Place
 from gorgo.ops.views import Broadcast, Region, Reshape, Slice, Transpose
 
@@ -137,9 +137,11 @@ def _overwrite(graph: Exporter, node: Overwrite, base: Value, piece: Value) -> V
     return base.reshape([node.size]).apply("ScatterElements", index, values).reshape(node.shape)
 
 
-@converts(CheckIndex)
+@converts(CheckIndex, CheckLabel)
 def _check_index(graph: Exporter, node: CheckIndex, index: Value) -> Value:
     """Gather counts a negative index from the end, and fails on one that is out of range."""
+    if not node.wraps:
+        index = where(index < 0, graph.size(node.length), index)
     return graph.range(node.length).apply("Gather", index)
 
 
