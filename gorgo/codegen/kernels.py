@@ -98,9 +98,10 @@ def _write_step(w: Writer, step: Step, begin: str, end: str) -> None:
 
 
 def _write_nests(w: Writer, nests: Sequence[Nest], known: dict[str, int]) -> None:
+    least = OUTLINED_POINTS if len(nests) <= 16 else OUTLINED_POINTS // 8
     for nest in nests:
         write = write_product if nest.is_product else write_nest
-        if nest.points < OUTLINED_POINTS or nest.may_fail:
+        if nest.points < least or nest.may_fail:
             write(w, nest, known)
             continue
         inner = Outlined(w)

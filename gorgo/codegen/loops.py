@@ -19,6 +19,8 @@ from gorgo.graph.dims import Size, substitute
 from gorgo.graph.dtypes import BOOL
 
 STRIP = 16  # steps
+FUNCTION_COST = 16
+MOST_INLINED_FUNCTIONS = 12
 UNROLLED_COST = 64
 UNKNOWN_STRIPS = 3  # levels, for an axis of named length
 
@@ -178,10 +180,9 @@ class _NestWriter:
         assert store.combine is not None
         if total.wide and self.nest.roles[self._axis] == "r" and not store.lanes:
             across, variant = store.combine.across, lanes.type(total.dtype)
-            if total.dtype == BOOL:  # true is -1 in a mask
-                text = f"gg_{'hmin' if across in ('hmax', 'hsum') else 'hmax'}_{variant}({total.text}) != 0"
-            else:
-                text = f"gg_{across}_{variant}({total.text})"
+            if total.dtype == BOOL:  # true is -1 in a mask, so "any" is the least lane
+                across = "hmin" if across in ("hmax", "hsum") else "hmax"
+            text = f"gg_{across}_{variant}({total.text})" + " != 0" * (total.dtype == BOOL)
             total = lanes.define(text, total.dtype, wide=False)
         self._store(store, total, lanes)
 
@@ -225,6 +226,14 @@ class _NestWriter:
         moves = self._lanes > 1 and at.strides[self._axis] != 0
         return self.w.size(at.strides[self._axis]) if moves else None
 
+    def _may_inline(self, lanes: Lanes) -> bool:
+        """Whether one more function such as exp is worth its time to compile here."""
+        bound = self._bounds[self._axis] if lanes.count else 0
+        if not isinstance(bound, int) or bound >= 4 * self._lanes:  # a tail, of little weight
+            return False
+        self.w.inlined_functions += 1
+        return self.w.inlined_functions <= MOST_INLINED_FUNCTIONS
+
     def _value(self, position: int, lanes: Lanes) -> Term:
         value: Value = self.nest.values[position]
         wide = self._lanes > 1 and bool(self._varying[position] >> self._axis & 1)
@@ -242,6 +251,8 @@ class _NestWriter:
             text = lanes.counting(text, self._stride(at) or "0", value.dtype) if wide else text
         elif value.kind == "cast":
             text = lanes.cast(args[0], value.dtype)
+        elif value.cost >= FUNCTION_COST and not self._may_inline(lanes):
+            text = lanes.called(value.what, args, value.dtype)
         else:
             text = lanes.apply(value.what, args, value.dtype)
         return lanes.define(text, value.dtype, wide)

@@ -164,6 +164,17 @@ class Lanes:
         text = self._filled(expression, texts, main, wide=True)
         return self._as_mask(text, main, inward=True) if dtype == BOOL else text
 
+    def called(self, expression: str, args: Sequence[Term], dtype: DType) -> str:
+        """As `apply`, through a function that is compiled once however often it is used."""
+        wide = any(arg.wide for arg in args)
+        if wide and not _works_in_lanes(expression, args[-1].dtype, dtype):
+            return self.apply(expression, args, dtype)
+        own = [arg._replace(text=f"a{i}") for i, arg in enumerate(args)]
+        parameters = ", ".join(f"{self.type(arg.dtype, arg.wide)} {arg.text}" for arg in own)
+        text = f"({parameters}) {{ return {self.apply(expression, own, dtype)}; }}"
+        name = self.w.function("op", text, result=self.type(dtype, wide))
+        return f"{name}({', '.join(arg.text for arg in args)})"
+
     def _filled(self, expression: str, texts: Sequence[str], dtype: DType, wide: bool) -> str:
         variant = self.type(dtype, wide)
         known = library.functions(tag(dtype), 1)

@@ -56,6 +56,7 @@ class Writer:
         self._depth = 1
         self._names: dict[object, str] = {}
         self._count = 0
+        self.inlined_functions = 0  # such as exp, each of which takes milliseconds to compile
         self._scratch_used: Size = 0
 
     def line(self, text: str) -> None:
@@ -85,10 +86,10 @@ class Writer:
     def helper(self, definition: str) -> None:
         self.source.helpers[definition] = None
 
-    def function(self, kind: str, text: str, inline: bool = False) -> str:
+    def function(self, kind: str, text: str, inline: bool = False, result: str = "void") -> str:
         """Define a function, from its parameters on. Its name follows from its text."""
         name = f"{kind}_{hashlib.blake2b(text.encode(), digest_size=8).hexdigest()}"
-        self.helper(f"static {'' if inline else 'GG_OUTLINED '}void {name}{text}")
+        self.helper(f"static {'' if inline else 'GG_OUTLINED '}{result} {name}{text}")
         return name
 
     def operand(self, operand: Buffer | Dim | Address) -> str:

@@ -6,8 +6,7 @@ import os
 
 import numpy as np
 import pytest
-from native import maths_harness as harness
-from native import test_maths
+from native import maths_harness as harness, test_maths
 from native.maths_harness import (
     COMPLEXES,
     DTYPES,
