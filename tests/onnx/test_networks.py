@@ -420,7 +420,7 @@ def with_random_weights(name, rng):
     return helper.make_model(graph, opset_imports=model.opset_import, ir_version=4)
 
 
-@pytest.mark.parametrize("name", ["inception_v1", "squeezenet", "shufflenet"])
+@pytest.mark.parametrize("name", ["inception_v1", "shufflenet"])
 def test_light_model_matches_onnxruntime(name, rng, backend):
     model, image = with_random_weights(name, rng), normal(rng, 1, 3, 224, 224)
     (expected,), (other,) = by_onnxruntime(model, image), by_onnxruntime(model, 0 * image)

@@ -22,7 +22,7 @@ from gorgo.nn.windows import (
 )
 from gorgo.onnx.registry import converter
 from gorgo.onnx.symbols import NotFixed
-from gorgo.onnx.values import matched, require, sizes
+from gorgo.onnx.values import conformed, matched, require, sizes
 from gorgo.ops.placing import Place
 from gorgo.ops.views import Slice, reshaped
 
@@ -321,3 +321,27 @@ def col2im(
     image = Place(blocks, shape=padded, regions=[((0,) * len(padded), moves)])
     starts = (0, 0, *(sweep.before for sweep in sweeps))
     return Slice(image, (*leading, *lengths), starts, tuple((i, 1) for i in range(image.ndim)))
+
+
+@converter("CausalConvWithState")
+def causal_conv_with_state(
+    x: Node,
+    w: Node,
+    b: Node | None = None,
+    past: Node | None = None,
+    *,
+    activation: str,
+    dilation: int = 1,
+) -> tuple[Node, Node]:
+    """ONNX has a body for this only where the channels are a number in the file."""
+    if w.ndim != 3 or dilation < 1 or activation not in ("none", "silu", "swish"):
+        raise FormatError(f"no such op for {w.shape}, dilation={dilation} and {activation!r}")
+    x = with_channels(x, w.shape[0])
+    length, state = x.shape[-1], (*x.shape[:2], (w.shape[2] - 1) * dilation)
+    seen = gg.concatenate(
+        [gg.zeros(state, x.dtype) if past is None else conformed(past, state), x], 2
+    )
+    moves = (0, 1), (1, 1), (2, 1), (2, dilation)
+    y = gg.sum(Slice(seen, (*x.shape, w.shape[2]), (0, 0, 0), moves) * w, -1)
+    y = y if b is None else y + by_channel(b, y)
+    return y if activation == "none" else nn.silu(y), seen[:, :, length:]
