@@ -9,12 +9,14 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
-from gorgo.errors import ArgumentError, BackendError
+from gorgo.compiler.signature import Signature
+from gorgo.compiler.tape import lower
+from gorgo.errors import ArgumentError, BackendError, IndexingError, ShapeError
 from gorgo.graph.dtypes import Array, as_array
 from gorgo.onnx.loading import load
 from gorgo.onnx.reading import read_model
 from gorgo.onnx.refusals import Refused
-from gorgo.vm import VM, compile
+from gorgo.vm import VM
 
 KEPT = 16  # compiled functions of one model, each for other shapes or axes
 
@@ -32,7 +34,7 @@ class Prepared(base.BackendRep):
         self._outputs = base.namedtupledict("Outputs", [y.name for y in proto.graph.output])
         self.fixed: set[str] = set()  # the inputs whose values are compiled in
         self.sized = False  # whether the inputs' sizes are
-        self._functions: dict[object, VM] = {}
+        self._functions: dict[object, tuple[Signature, VM]] = {}
         try:
             self._function({})
         except Refused as error:
@@ -48,7 +50,7 @@ class Prepared(base.BackendRep):
         self.fixed |= wanted
         self.sized |= not wanted
 
-    def _function(self, arrays: Mapping[str, Array]) -> VM:
+    def _function(self, arrays: Mapping[str, Array]) -> tuple[Signature, VM]:
         constants = {k: a for k, a in arrays.items() if k in self.fixed or k in self._optional}
         shapes = {k: a.shape for k, a in arrays.items() if self.sized}
         key = (*((k, a.shape, a.dtype, a.tobytes()) for k, a in constants.items()), *shapes.items())
@@ -56,7 +58,9 @@ class Prepared(base.BackendRep):
             model = load(self._model, constants=constants, shapes=shapes)
             if len(self._functions) == KEPT:
                 del self._functions[next(iter(self._functions))]
-            self._functions[key] = compile(model.inputs, model.outputs, **self._options)
+            options = dict(self._options)
+            tape = lower(model.inputs, model.outputs, optimize=options.pop("optimize", True))
+            self._functions[key] = tape.signature, VM(tape, **options)
         return self._functions[key]
 
     def _by_name(self, inputs: Any) -> dict[str, Array]:
@@ -74,12 +78,22 @@ class Prepared(base.BackendRep):
         arrays = self._by_name(inputs)
         while True:
             try:
-                function = self._function(arrays)
+                signature, function = self._function(arrays)
             except Refused as error:
                 self._learn(error)
-            else:
-                results = function(*(arrays[x.name] for x in function.tape.inputs))
-                return self._outputs(*map(np.asarray, results))
+                continue
+            arguments = [arrays[x.name] for x in signature.inputs]
+            if self.sized or _fit(signature, arguments):
+                return self._outputs(*map(np.asarray, function(*arguments)))
+            self.sized = True  # ONNX lets a named size stretch where it is 1, and gorgo does not
+
+
+def _fit(signature: Signature, arguments: Sequence[Array]) -> bool:
+    try:
+        signature.sizes(arguments)
+    except (ShapeError, IndexingError):
+        return False
+    return True
 
 
 class Backend(base.Backend):

@@ -40,7 +40,7 @@ class Source:
     """What all the scopes of one model share."""
 
     origin: Origin
-    folder: Path | None
+    path: Path | None
     functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
     stand_in: Callable[[str], Any]
 
@@ -108,7 +108,7 @@ class Scope:
             if name not in self.values.maps[0]:
                 self.values[name] = REFUSED
                 with self.refusing("initializer", name):
-                    self.values[name] = leaf(name, read(tensor, self.source.folder))
+                    self.values[name] = leaf(name, read(tensor, self.source.path))
 
     def run(self, nodes: Iterable[onnx.NodeProto], outputs: Sequence[str]) -> list[Any]:
         """Import the nodes and give the named values, or raise `Refused` with every reason."""
@@ -140,7 +140,14 @@ class Scope:
                 results = self._results(node, name, inputs)
             except UnsupportedError:
                 raise
-            except (GorgoError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            except (
+                GorgoError,
+                ArithmeticError,
+                AttributeError,
+                LookupError,
+                TypeError,
+                ValueError,
+            ) as error:
                 self._failed(error, op, name, inputs)
         for index, output in enumerate(node.output):
             if results is None:
@@ -237,7 +244,11 @@ def _check_attributes(
         raise FormatError(f"it needs the attribute {' and '.join(sorted(missing))}.")
     taken = op.attributes.intersection(entry.keywords) if entry else op.attributes
     value = onnx.helper.get_attribute_value
-    usual = (k for k in given.keys() - taken if k in op.defaults and value(op.defaults[k]) == value(given[k]))
+    usual = (
+        k
+        for k in given.keys() - taken
+        if k in op.defaults and value(op.defaults[k]) == value(given[k])
+    )
     _refuse_others(given, {*taken, *usual})
     for key in DTYPE_ATTRIBUTES:
         if key in given and given[key].i:
@@ -275,9 +286,9 @@ def _attribute_value(attribute: onnx.AttributeProto, scope: Scope) -> Any:
             case list():
                 return list(map(plain, value))
             case onnx.TensorProto():
-                return read_tensor(value, scope.source.folder)
+                return read_tensor(value, scope.source.path)
             case onnx.SparseTensorProto():
-                return read_sparse(value, scope.source.folder)
+                return read_sparse(value, scope.source.path)
             case onnx.GraphProto():
                 return Subgraph(value, scope)
         return value

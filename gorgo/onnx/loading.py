@@ -27,7 +27,7 @@ from gorgo.onnx.values import dtype_of
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-# The inputs of each op that are statistics or settings, though a file keeps them as it does weights.
+# Each op's inputs that are statistics or settings, though a file keeps them as it does weights.
 NOT_WEIGHTS = {
     "BatchNormalization": (3, 4),
     "Clip": (1, 2),
@@ -76,7 +76,10 @@ def load(
     graph = model.graph
     stored = {t.name for t in graph.initializer} | {t.values.name for t in graph.sparse_initializer}
     declared = {x.name: x for x in graph.input}
-    constants, shapes = _by_name("constants", constants, declared), _by_name("shapes", shapes, declared)
+    constants, shapes = (
+        _by_name("constants", constants, declared),
+        _by_name("shapes", shapes, declared),
+    )
     scope = Scope(_source(model, path), opsets_of(model))
     names = _Names()
     inputs: list[Input] = []
@@ -202,7 +205,9 @@ def _trainable(graph: onnx.GraphProto, trainable: Any, stored: set[str]) -> set[
     if isinstance(trainable, Iterable):
         chosen = {trainable} if isinstance(trainable, str) else set(trainable)
         if unknown := chosen - stored:
-            raise ArgumentError(f"onnx.load: the model has no initializers named {sorted(unknown)}.")
+            raise ArgumentError(
+                f"onnx.load: the model has no initializers named {sorted(unknown)}."
+            )
         return chosen
     if not trainable:
         return set()
@@ -219,7 +224,8 @@ def _source(model: onnx.ModelProto, path: Path | None) -> Source:
     @cache
     def inferred() -> dict[str, onnx.ValueInfoProto]:
         try:
-            graph = onnx.shape_inference.infer_shapes(model).graph
+            # Inference follows calls, so a function that calls itself would overflow its stack.
+            graph = (model if model.functions else onnx.shape_inference.infer_shapes(model)).graph
         except Exception:  # of any kind: the types serve only to make a list of refusals longer
             graph = model.graph
         return {value.name: value for value in [*graph.value_info, *graph.output]}
@@ -233,4 +239,4 @@ def _source(model: onnx.ModelProto, path: Path | None) -> Source:
 
     origin = current_origin()._replace(file=path.name if path else "ONNX")
     functions = {(f.domain, f.name, f.overload): f for f in model.functions}
-    return Source(origin, path and path.parent, functions, stand_in)
+    return Source(origin, path, functions, stand_in)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+from google.protobuf.message import DecodeError
 
 from gorgo.errors import ArgumentError, FormatError
 from gorgo.graph.dtypes import Array
@@ -16,7 +17,7 @@ from gorgo.onnx.values import dtype_of
 
 LFS_POINTER = b"version https://git-lfs"
 OTHER_KINDS = {
-    LFS_POINTER: "a Git LFS pointer, not the file that it points to. Fetch that with `git lfs pull`",
+    LFS_POINTER: "a Git LFS pointer, not the file itself. Fetch that with `git lfs pull`",
     b"PK\x03\x04": "a zip archive (a PyTorch checkpoint, perhaps), not an ONNX model",
     b"\x1f\x8b": "compressed with gzip, so it is not an ONNX model. Unpack it first",
     b"<": "HTML or XML (a download's web page, perhaps), not an ONNX model",
@@ -39,15 +40,13 @@ def read_model(source: Any) -> tuple[onnx.ModelProto, Path | None]:
 
 
 def _parsed(data: bytes, what: str) -> onnx.ModelProto:
-    from google.protobuf.message import DecodeError
-
     if not data:
         raise FormatError(f"{what} is empty, so it is not an ONNX model.")
     for start, kind in OTHER_KINDS.items():
         if data.startswith(start):
             raise FormatError(f"{what} is {kind}.")
     try:
-        model = onnx.ModelProto.FromString(data)
+        model: onnx.ModelProto = onnx.ModelProto.FromString(data)
         if model.HasField("graph") and (model.opset_import or model.ir_version < 3):
             return model
     except DecodeError:
@@ -57,14 +56,18 @@ def _parsed(data: bytes, what: str) -> onnx.ModelProto:
     raise FormatError(f"{what} is not an ONNX model.")
 
 
-def read_tensor(tensor: onnx.TensorProto, folder: Path | None) -> Array:
-    """A tensor's value. It may be a view of the model's bytes or of a mapped file."""
+def read_tensor(tensor: onnx.TensorProto, model: Path | None) -> Array:
+    """A tensor's value. `model` is the path of the file that has it, to find external data by."""
     dtype, shape = dtype_of(tensor.data_type).newbyteorder("<"), tuple(tensor.dims)
     if min(shape, default=0) < 0:
         raise FormatError(f"the tensor {tensor.name!r} has the shape {shape}.")
     try:
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            return _external(tensor, folder, math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+            return (
+                _external(tensor, model, math.prod(shape) * dtype.itemsize)
+                .view(dtype)
+                .reshape(shape)
+            )
         if tensor.HasField("raw_data"):
             return np.frombuffer(tensor.raw_data, dtype).reshape(shape)
         return onnx.numpy_helper.to_array(tensor)
@@ -74,14 +77,17 @@ def read_tensor(tensor: onnx.TensorProto, folder: Path | None) -> Array:
         raise FormatError(f"the tensor {tensor.name!r} {shape} is damaged: {error}") from None
 
 
-def _external(tensor: onnx.TensorProto, folder: Path | None, size: int) -> Array:
+def _external(tensor: onnx.TensorProto, model: Path | None, size: int) -> Array:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
     what = f"the tensor {tensor.name!r} is kept in {location!r}"
-    if folder is None:
+    if model is None:
         raise FormatError(f"{what}. Load the model by its path, so that this file can be found.")
+    folder = model.parent
     path = (folder / location).resolve()
-    if Path(location).is_absolute() or not path.is_relative_to(folder.resolve()):
+    # In a download cache the model and its data are both links, into one other folder.
+    homes = (folder.resolve(), model.resolve().parent)
+    if Path(location).is_absolute() or not any(map(path.is_relative_to, homes)):
         raise FormatError(
             f"{what}, which leads outside the model's folder. External data is read only from "
             "under that folder: copy the file there, in place of any link."
@@ -99,9 +105,9 @@ def _external(tensor: onnx.TensorProto, folder: Path | None, size: int) -> Array
         return np.memmap(file, np.uint8, "r", offset, size) if size else np.empty(0, np.uint8)
 
 
-def read_sparse(tensor: onnx.SparseTensorProto, folder: Path | None) -> Array:
+def read_sparse(tensor: onnx.SparseTensorProto, model: Path | None) -> Array:
     """A sparse tensor's value, with its zeros."""
-    values, indices = read_tensor(tensor.values, folder), read_tensor(tensor.indices, folder)
+    values, indices = read_tensor(tensor.values, model), read_tensor(tensor.indices, model)
     dense = np.zeros(tuple(tensor.dims), values.dtype)
     try:
         if indices.ndim == 1:

@@ -21,7 +21,8 @@
   the array, or None, for a converter that can do without.
 - **Sizes.** `values.require(margin, message)` has `margin >= 0` checked at each call, and
   `values.matched(a, b)` does the same for two sizes that must be equal, and returns one.
-  `values.broadcast(*nodes)` makes operands agree whose axes have different names.
+  `values.conformed(x, shape)` and `values.broadcast(*nodes)` make operands agree whose axes have
+  different names. `values.dtype_of(code)` reads an attribute that names a dtype.
 - **Refusing.** Raise `UnsupportedError("mode='cubic' is not supported")`. The importer adds the
   op and the node's name, and lists it with the model's other refusals. Raise `FormatError` for a
   node that is not valid ONNX.
@@ -54,7 +55,9 @@ class Converter(NamedTuple):
 CONVERTERS: dict[str, list[Converter]] = {}
 
 
-def converter(*ops: str, since: int = 1, until: int | None = None) -> Callable[[Function], Function]:
+def converter(
+    *ops: str, since: int = 1, until: int | None = None
+) -> Callable[[Function], Function]:
     """Register a function for these ops, in the opsets from `since` up to, but without, `until`."""
 
     def register(function: Function) -> Function:

@@ -10,8 +10,10 @@ import onnx
 from onnx import defs, helper
 
 from gorgo.errors import FormatError, UnsupportedError
+from gorgo.graph.dims import names_in
 from gorgo.graph.node import Node
 from gorgo.onnx.registry import OLDEST_OPSET
+from gorgo.onnx.symbols import NotFixed
 
 NEWEST_OPSET: int = defs.onnx_opset_version()
 _Option = defs.OpSchema.FormalParameterOption
@@ -65,7 +67,9 @@ def check_inputs(op: Definition, inputs: Sequence[Any]) -> None:
         if x is None and option == _Option.Single and not op.schema.name.startswith("Optional"):
             raise FormatError(f"its input {name} is missing.")
         if shared and isinstance(x, Node) and dtypes.setdefault(shared, x.dtype) != x.dtype:
-            raise FormatError(f"its inputs must have one dtype, not {dtypes[shared]} and {x.dtype}.")
+            raise FormatError(
+                f"its inputs must have one dtype, not {dtypes[shared]} and {x.dtype}."
+            )
 
 
 def _type_proto(value: Any) -> onnx.TypeProto:
@@ -73,6 +77,11 @@ def _type_proto(value: Any) -> onnx.TypeProto:
         return onnx.TypeProto()
     shape = [size if isinstance(size, int) else str(size) for size in value.shape]
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), shape)
+
+
+def _function(data: bytes) -> onnx.FunctionProto:
+    function: onnx.FunctionProto = onnx.FunctionProto.FromString(data)
+    return function
 
 
 def function_body(
@@ -88,7 +97,7 @@ def function_body(
     versions = dependent or schema.function_opset_versions
     version = max((v for v in versions if v <= opset), default=min(versions))
     if not dependent:
-        return onnx.FunctionProto.FromString(schema.get_function_with_opset_version(version))
+        return _function(schema.get_function_with_opset_version(version))
     call = helper.make_node(node.op_type, [], node.output)
     call.input.extend(f"input{i}" * (x is not None) for i, x in enumerate(inputs))
     for name, attribute in attributes.items():
@@ -101,6 +110,8 @@ def function_body(
         )
     except (RuntimeError, ValueError, onnx.shape_inference.InferenceError) as error:
         raise FormatError(f"ONNX rejects it: {error}") from None
+    if not body and any(names_in(x.shape) for x in inputs if isinstance(x, Node)):
+        raise NotFixed
     if not body:
         raise UnsupportedError("ONNX gives it no function body for these attributes and types")
-    return onnx.FunctionProto.FromString(body)
+    return _function(body)

@@ -183,7 +183,8 @@ def evaluated(node: Node, *, weights: bool) -> Array:
     sources = [
         x
         for x in order
-        if isinstance(x, Input | Argument) or (isinstance(x, Param) and not (weights and x.trainable))
+        if isinstance(x, Input | Argument)
+        or (isinstance(x, Param) and not (weights and x.trainable))
     ]
     if sources:
         raise NotFixed(sources)

@@ -124,7 +124,8 @@ def broadcast(*nodes: Node) -> list[Node]:
 @contextmanager
 def collecting_needs() -> Iterator[Needs]:
     """Gathers what `require` is asked within the block."""
-    token = _NEEDS.set(needs := [])
+    needs: Needs = []
+    token = _NEEDS.set(needs)
     try:
         yield needs
     finally:

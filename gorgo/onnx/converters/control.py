@@ -112,7 +112,12 @@ def batched_scan(
 
     def member(*values: Node) -> list[Node]:
         return list(
-            scan(*values, body=body, num_scan_inputs=num_scan_inputs, scan_input_directions=directions)
+            scan(
+                *values,
+                body=body,
+                num_scan_inputs=num_scan_inputs,
+                scan_input_directions=directions,
+            )
         )
 
     return tuple(_scanned(member, [], inputs)[1])
@@ -135,13 +140,12 @@ def loop(limit: Node | None, condition: Node | None, *states: Any, body: Body) -
         turn = Argument(Constant(0).type)
         again, new, ys = step(turn, [Argument(x.type) for x in _alike(states, states)])
         _alike([*new, *ys], [*states, *ys])
-    except (_Varies, Refused) as error:
+    except (_Varies, Refused):
         # Unrolled, each step has its own shapes and knows its number.
         try:
             return _unrolled(step, limit, start, states)
         except NotFixed:
-            if isinstance(error, Refused):
-                raise error from None
+            step(Constant(0), states)  # if the body is refused even so, that matters more
             raise
     if limit is not None and _surely(again):
         return _counted(step, limit, start, states, bool(ys))
@@ -193,7 +197,9 @@ def _until(step: Step, limit: Node | None, start: Node, states: Sequence[Node]) 
     return tuple(gg.while_loop(running, advanced, first)[2:])
 
 
-def _unrolled(step: Step, limit: Node | None, again: Node, states: Sequence[Any]) -> tuple[Any, ...]:
+def _unrolled(
+    step: Step, limit: Node | None, again: Node, states: Sequence[Any]
+) -> tuple[Any, ...]:
     bound = None if limit is None else int(fixed(limit))
     rows: list[list[Node]] = []
     for turn in itertools.count():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from gorgo.graph.dims import Size
 from gorgo.graph.dtypes import Array, DType
 from gorgo.graph.node import Node
 from gorgo.onnx.registry import converter
-from gorgo.onnx.values import dtype_of, fixed, integers, sizes
+from gorgo.onnx.values import dtype_of, fixed, sizes
 from gorgo.ops.operands import one_axis
 
 
@@ -26,12 +27,12 @@ def constant(
     value_int: int | None,
     value_ints: list[int] | None,
 ) -> Node:
-    options = [(value, None), (sparse_value, None), (value_float, "f4"), (value_floats, "f4")]
-    options += [(value_int, "i8"), (value_ints, "i8")]
+    options: list[tuple[Any, str | None]] = [(value, None), (sparse_value, None)]
+    options += [(value_float, "f4"), (value_floats, "f4"), (value_int, "i8"), (value_ints, "i8")]
     given = [option for option in options if option[0] is not None]
     if len(given) != 1:
         raise FormatError(f"it must have one value, not {len(given)}.")
-    return gg.Constant(*given[0])  # type: ignore[arg-type]
+    return gg.Constant(*given[0])
 
 
 @converter("ConstantOfShape")
@@ -46,10 +47,10 @@ def range_(start: Node, limit: Node, delta: Node, *, stash_type: int) -> Node:
     if step == 0:
         raise FormatError("its step is 0.")
     if start.dtype.kind == "i":
-        return gg.arange(*sizes(start), *sizes(limit), *integers(delta)).astype(start.dtype)
+        (first,), (last,) = sizes(start), sizes(limit)
+        return gg.arange(first, last, step, start.dtype)
     (count,) = sizes(gg.maximum(gg.ceil((limit - start) / step), 0))
-    steps = gg.arange(count)
-    return start.reshape(()) + steps.astype(start.dtype) * step
+    return start.reshape(()) + gg.arange(count, dtype=start.dtype) * float(step)
 
 
 @converter("EyeLike")
@@ -80,7 +81,9 @@ def _generator(seed: float | None) -> gg.random.Generator:
     return gg.random.default_rng(None if seed is None else int(np.float32(seed).view(np.uint32)))
 
 
-def _drawn(like: Node | None, shape: Sequence[Size], dtype: int | None) -> tuple[Sequence[Size], DType]:
+def _drawn(
+    like: Node | None, shape: Sequence[Size], dtype: int | None
+) -> tuple[Sequence[Size], DType]:
     if like is None:
         return tuple(shape), dtype_of(dtype or 0)
     return like.shape, dtype_of(dtype) if dtype else like.dtype

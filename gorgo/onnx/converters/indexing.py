@@ -14,6 +14,7 @@ from gorgo.graph.node import Node
 from gorgo.onnx.registry import converter
 from gorgo.onnx.values import conformed, known, require
 from gorgo.ops.gathering import CheckIndex
+from gorgo.ops.indexing import At
 from gorgo.ops.operands import one_axis
 from gorgo.ops.views import stretched
 
@@ -57,12 +58,27 @@ def gather_nd(x: Node, indices: Node, *, batch_dims: int = 0) -> Node:
     return x[(*(_counting(columns[0], i) for i in range(batch_dims)), *columns)]
 
 
+def _averaged(x: Node, key: tuple[Node, ...], updates: Node) -> Node:
+    """Each element's mean with its updates. The parts are divided first, so no sum overflows."""
+    wide = "float64" if x.dtype.kind == "f" else f"{x.dtype.kind}8"
+    counts = At(gg.ones(x.shape, wide), key).add(1)
+
+    def total(part: Callable[[Node, Node], Node]) -> Node:
+        return At(part(x.astype(wide), counts), key).add(part(updates.astype(wide), counts[key]))
+
+    if x.dtype.kind == "f":
+        return total(gg.divide).astype(x.dtype)
+    return (total(gg.floor_divide) + total(gg.remainder) // counts).astype(x.dtype)
+
+
 def _scattered(x: Node, key: Sequence[Node], updates: Node, reduction: str) -> Node:
     picked = x[tuple(key)]
     updates = conformed(updates, picked.shape)
     if reduction in ("none", "add"):
-        target = x.at[tuple(key)]
+        target = At(x, tuple(key))
         return target.set(updates) if reduction == "none" else target.add(updates)
+    if reduction == "mean":
+        return _averaged(x, tuple(key), updates)
     if reduction not in COMBINED:
         raise UnsupportedError(f"reduction={reduction!r} is not supported")
     # Sort the updates by their place and run along them: the last for each place has its total.
@@ -82,7 +98,7 @@ def _scattered(x: Node, key: Sequence[Node], updates: Node, reduction: str) -> N
     places, updates = places[order], updates.reshape((places.size, *rest))[order]
     first = (gg.asarray(-1), gg.zeros(rest, x.dtype))
     _, totals = gg.scan(step, first, (places, rows[places], updates))
-    return rows.at[places].set(totals).reshape(x.shape)
+    return At(rows, places).set(totals).reshape(x.shape)
 
 
 @converter("Scatter", "ScatterElements")

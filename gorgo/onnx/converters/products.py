@@ -27,9 +27,9 @@ def matmul(a: Node, b: Node) -> Node:
 def gemm(
     a: Node, b: Node, c: Node | None, *, alpha: float, beta: float, transA: int, transB: int
 ) -> Node:
-    if a.ndim != 2 or b.ndim != 2:
-        raise ShapeError(f"it takes matrices, not {a.shape} and {b.shape}.")
-    y = matmul(a.T if transA else a, b.T if transB else b)
+    if b.ndim != 2:
+        raise ShapeError(f"B must be a matrix, not {b.shape}.")
+    y = matmul(gg.matrix_transpose(a) if transA and a.ndim > 1 else a, b.T if transB else b)
     y = y if alpha == 1 else y * alpha
     if c is not None and beta:
         y = gg.add(*broadcast(y, c if beta == 1 else c * beta))

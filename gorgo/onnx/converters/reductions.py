@@ -10,6 +10,7 @@ from gorgo.graph.node import Node
 from gorgo.onnx.converters.elementwise import divide
 from gorgo.onnx.registry import converter
 from gorgo.onnx.values import integers, sizes
+from gorgo.ops.normalising import Peak
 from gorgo.ops.operands import many_axes, one_axis
 from gorgo.ops.reductions import Extreme
 
@@ -76,6 +77,15 @@ def _locating(find: Callable[..., Node]) -> Callable[..., Node]:
     return convert
 
 
+def log_softmax(x: Node, axis: int) -> Node:
+    """Keeps the digits of a result near 0, which ONNX asks for, by leaving the 1 out of the sum."""
+    peak = gg.stop_gradient(Peak(x, axis, keepdims=True))
+    shifted = x - gg.where(gg.isfinite(peak), peak, 0)
+    top, terms = shifted == 0, gg.exp(shifted)
+    ties = gg.sum(top.astype(x.dtype), axis, keepdims=True) - 1
+    return shifted - gg.log1p(gg.sum(terms - top, axis, keepdims=True) + ties)
+
+
 def _hardmax(x: Node, axis: int) -> Node:
     return gg.one_hot(gg.argmax(x, axis), x.shape[axis], x.dtype, axis=axis)
 
@@ -110,7 +120,7 @@ for _op, _reduction in REDUCTIONS.items():
 converter("ArgMax")(_locating(gg.argmax))
 converter("ArgMin")(_locating(gg.argmin))
 converter("Softmax")(_normalising(gg.softmax))
-converter("LogSoftmax")(_normalising(gg.log_softmax))
+converter("LogSoftmax")(_normalising(log_softmax))
 converter("Hardmax")(_normalising(_hardmax))
 converter("CumSum")(_running(gg.cumsum, 0))
 converter("CumProd")(_running(gg.cumprod, 1))

@@ -102,7 +102,9 @@ def concat(*pieces: Node, axis: int) -> Node:
         raise ShapeError(f"cannot join the shapes {[x.shape for x in pieces]}.")
     columns = enumerate(zip(*(x.shape for x in pieces), strict=True))
     common = [0 if i == axis else reduce(matched, column) for i, column in columns]
-    pieces = tuple(conformed(x, [*common[:axis], x.shape[axis], *common[axis + 1 :]]) for x in pieces)
+    pieces = tuple(
+        conformed(x, [*common[:axis], x.shape[axis], *common[axis + 1 :]]) for x in pieces
+    )
     return gg.concatenate(pieces, axis)
 
 
@@ -145,13 +147,15 @@ def slice_by_attributes(
 ) -> Node:
     key = [slice(None)] * x.ndim
     chosen = many_axes("axes", axes or range(len(starts)), x.ndim)
-    for axis, start, end, step in zip(chosen, starts, ends, steps or [1] * len(starts), strict=True):
+    for axis, start, end, step in zip(
+        chosen, starts, ends, steps or [1] * len(starts), strict=True
+    ):
         length = x.shape[axis]
         if isinstance(length, Dim) and isinstance(end, int) and ENDLESS <= abs(end) < 2**62:
             require(ENDLESS - 1 - length, f"the size {length} is too large for this slice")
             end = 2**62 if end > 0 else -(2**62)
-        if step < 0 and never_negative(-start - 1) and start != -1:
-            start = size_max(start + length, 0)  # ONNX stops at the first element; Python before it
+        if step < 0 and never_negative(-start - 1):  # clamped to the first element, not past it
+            start = 0 if never_negative(-start - 2**62) else size_max(start + length, 0)
         key[axis] = slice(start, end, step)
     return x[tuple(key)]
 
@@ -182,16 +186,22 @@ def pad(
         raise UnsupportedError(f"mode={mode!r} is not supported")
     chosen = many_axes("axes", None if axes is None else integers(axes), x.ndim)
     amounts = pads if given is None else sizes(given)
-    widths = {}
-    for axis, *sides in zip(chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True):
-        cut = [size_max(-side, 0) for side in sides]  # a negative width crops
-        if cut != [0, 0]:
-            x = stretch_of(x, axis, cut[0], x.shape[axis] - sum(cut))
-        widths[axis] = tuple(size_max(side, 0) for side in sides)
+    sides = list(zip(chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True))
+    widths = {axis: (size_max(before, 0), size_max(after, 0)) for axis, before, after in sides}
+
+    def cropped(x: Node) -> Node:
+        for axis, *pair in sides:
+            if (cut := [size_max(-side, 0) for side in pair]) != [0, 0]:
+                x = stretch_of(x, axis, cut[0], x.shape[axis] - sum(cut))
+        return x
+
+    # A negative width crops. It may reach into constant padding; other padding copies what is left.
+    if mode != "constant":
+        return gg.pad(cropped(x), widths, mode)
     constant: Any = value
     if fill is not None and fill.size != 0:
         constant = fill.reshape(()) if (found := known(fill)) is None else found.item()
-    return gg.pad(x, widths, mode, constant_values=constant)
+    return cropped(gg.pad(x, widths, constant_values=constant))
 
 
 def _block_order(mode: str) -> list[int]:
