@@ -17,26 +17,26 @@ from gorgo.ops.views import reshaped
 
 
 class Fourier(Node):
-    """NumPy's `fft` or `ifft` along the last axis, which is not empty.
+    """NumPy's `fft`, or with `reverse` its `ifft`, along the last axis, which is not empty.
 
     As a product with a matrix, a named or a prime length would cost its square in time and memory.
     """
 
-    inverse: bool
+    reverse: bool
 
-    def __init__(self, z: Node, inverse: bool) -> None:
-        super().__init__([z], Type(z.shape, np.promote_types(z.dtype, "c8")), inverse=inverse)
+    def __init__(self, z: Node, reverse: bool) -> None:
+        super().__init__([z], Type(z.shape, np.promote_types(z.dtype, "c8")), reverse=reverse)
 
     @staticmethod
-    def numpy(z: Array, inverse: bool) -> Array:
-        return np.fft.ifft(z) if inverse else np.fft.fft(z)
+    def numpy(z: Array, reverse: bool) -> Array:
+        return np.fft.ifft(z) if reverse else np.fft.fft(z)
 
     def vjp(self, grad: Node) -> tuple[Node]:
-        back, length = Fourier(grad, not self.inverse), self.shape[-1]
-        return (back / length if self.inverse else back * length,)
+        back, length = Fourier(grad, not self.reverse), self.shape[-1]
+        return (back / length if self.reverse else back * length,)
 
     def batched(self, *inputs: Node) -> Node:
-        return Fourier(inputs[0], self.inverse)
+        return Fourier(inputs[0], self.reverse)
 
 
 def _complex(x: Node) -> Node:
