@@ -44,8 +44,9 @@ def assert_peak(function, point):
 
 def test_every_example_is_tested_and_listed():
     page = (ROOT / "docs" / "examples.md").read_text("utf-8")
+    tests = "".join(path.read_text("utf-8") for path in ROOT.glob("tests/**/test_*.py"))
     for path in ROOT.glob("examples/*.py"):
-        assert f"test_{path.stem}" in globals()
+        assert f"def test_{path.stem}(" in tests
         assert f"../examples/{path.name}" in page
 
 

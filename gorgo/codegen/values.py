@@ -23,6 +23,7 @@ from gorgo_native import library
 _CALL = re.compile(r"\b([A-Za-z_]\w*)\s*\(")
 _NUMBER = re.compile(r"(?<![\w{.])(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?(?![\w}.])")
 _OPERAND = re.compile(r"\{(\d+)\}")
+_CHOICE = re.compile(r"select\((\{\d+\}|[\d.]+) ?([<>]=?|[=!]=) ?(\{\d+\}|[\d.]+),")
 _TESTS = ("isnan", "isinf", "isfinite", "signbit")
 
 
@@ -45,6 +46,7 @@ def _works_in_lanes(expression: str, dtype: DType, result: DType) -> bool:
     """Whether an expression means the same for vectors, whose comparisons give masks of -1."""
     if unknown_calls(expression, dtype) or (result not in (dtype, BOOL)):
         return False
+    expression = _CHOICE.sub("(", expression)  # select takes either kind of truth value
     tests = any(name in _TESTS for name in _CALL.findall(expression))
     rest = re.sub(r"[\s(),]", "", _OPERAND.sub("", _NUMBER.sub("", _CALL.sub("", expression))))
     if result == BOOL:

@@ -10,7 +10,7 @@ from gorgo.compiler.nests import Affine, Buffer, Nest, c_strides, copying
 from gorgo.graph.dims import guess, product
 from gorgo.graph.leaves import aligned_copy
 
-MANY_ROWS = 192  # so many would otherwise transpose the operand several times
+MANY_ROWS = 48  # so many would otherwise transpose the operand several times
 PANEL_VECTORS = (4, 3, 2)
 
 

@@ -1,82 +1,43 @@
 """Takes costly work out of a scan, to do it for all steps at once, in vectors and on threads.
 
-Work that needs no carry moves before the loop. In a gradient's loop that is the whole forward pass.
-Work that no carry needs moves after it, as do sums over the steps: a weight's gradient is then one
-matrix product. Both store a value for each step, so they are done only where that takes little more
-memory than the loop's own sequences do.
+Work that needs no carry moves before the loop. Work that no carry needs moves after it, as do sums
+over the steps: a weight's gradient is then one matrix product.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from gorgo.autodiff.batching import vectorise, with_batch
 from gorgo.control.scanning import Scan
-from gorgo.graph.bodies import Body, Control, all_nodes, arguments_like
-from gorgo.graph.dims import guess, product
-from gorgo.graph.leaves import Iota
-from gorgo.graph.node import Multiple, Node, Result
-from gorgo.graph.origins import Inheriting
+from gorgo.control.storing import (
+    affordable,
+    costly,
+    reading,
+    stays,
+    with_scans_changed,
+    with_values_kept,
+    worth_storing,
+)
+from gorgo.graph.bodies import Body, all_nodes, arguments_like
+from gorgo.graph.node import Node, Result
 from gorgo.graph.traversal import dependents, substituted, toposort
 from gorgo.ops.arithmetic import Add
 from gorgo.ops.contraction import Contract
-from gorgo.ops.elementwise import Elementwise
 from gorgo.ops.views import View
-
-COSTLY = 8  # in additions; cheaper ops are quicker to do again than to store
-GROWTH = 12  # how many times a loop's own sequences the stored values may take
-FREE_BYTES = 8 << 20  # or this much in all
+from gorgo.rewrite import simplified
 
 
-def hoisted(outputs: Iterable[Node]) -> list[Node]:
-    """The outputs, with the scans in their graph and in its bodies relieved of what can move."""
-    outputs = list(outputs)
+def relieved(outputs: Sequence[Node]) -> list[Node]:
+    """The outputs, with their scans doing only what has to be done step by step."""
     if not any(isinstance(node, Scan) for node in all_nodes(outputs)):
-        return outputs
-    new: dict[Node, Node] = {}
-    results: dict[Node, Sequence[Node]] = {}
-    for node in toposort(outputs):
-        if isinstance(node, Result) and node.inputs[0] in results:
-            new[node] = results[node.inputs[0]][node.index]
-        elif isinstance(node, Control):
-            with Inheriting(node.origin):
-                bodies = [Body(b.arguments, tuple(hoisted(b.outputs))) for b in node.bodies]
-                op = node.changed((new[x] for x in node.inputs), bodies)
-                results[node] = _after(_before(_turned(op))) if isinstance(op, Scan) else op.results
-        else:
-            new[node] = node.with_inputs(new[x] for x in node.inputs)
-    return [new[node] for node in outputs]
+        return list(outputs)
+    return simplified(_hoisted(simplified(with_values_kept(outputs))))
 
 
-def _costly(node: Node) -> bool:
-    if isinstance(node, Elementwise):
-        return node.cost >= COSTLY
-    return isinstance(node, Multiple) or (
-        isinstance(node, Contract) and guess(node.size) * 4 < guess(product(node.sizes.values()))
-    )
-
-
-def _stays(node: Node) -> bool:
-    unbatchable = bool(node.inputs) and type(node).batched is Node.batched
-    return not node.pure or (unbatchable and not isinstance(node, Result))
-
-
-def _bytes(nodes: Iterable[Node]) -> int:
-    return sum(guess(node.size) * node.dtype.itemsize for node in nodes)
-
-
-def _affordable(scan: Scan, stored: Iterable[Node]) -> bool:
-    pairs = zip(scan.body.arguments, scan.inputs, strict=True)
-    sequences = [
-        x
-        for x, value in list(pairs)[scan.carries :][: scan.sequences]
-        if not isinstance(value, Iota)
-    ]
-    each = _bytes(stored)
-    if isinstance(scan.length, int) and each * scan.length <= FREE_BYTES:
-        return True
-    return each <= GROWTH * _bytes([*sequences, *scan.body.outputs[scan.carries :]])
+def _hoisted(outputs: Sequence[Node]) -> list[Node]:
+    return with_scans_changed(outputs, _hoisted, lambda _, scan: _after(_before(_turned(scan))))
 
 
 def _for_all_steps(scan: Scan, nodes: Sequence[Node], stacks: dict[Node, Node]) -> list[Node]:
@@ -92,25 +53,8 @@ def _for_all_steps(scan: Scan, nodes: Sequence[Node], stacks: dict[Node, Node]) 
 
 def _before(scan: Scan) -> Scan:
     """The loop, given as sequences the costly values that depend on its sequences alone."""
-    body, end = scan.body, scan.carries + scan.sequences
-    order = toposort(body.outputs)
-    inside = dependents(order, [*body.arguments[: scan.carries], *filter(_stays, order)])
-    free = dependents(order, body.arguments[scan.carries : end]) - inside
-    moved = set(toposort(node for node in order if node in free and _costly(node)))
-    moved |= {node for node in order if isinstance(node, Result) and node.inputs[0] in moved}
-    # What is read from a moved value's inputs instead, or is a mere view, is not stored.
-    reached = toposort(body.outputs, lambda node: node in moved and not isinstance(node, View))
-    stored = [
-        x for x in reached if x in moved and x in free and x.inputs and not isinstance(x, View)
-    ]
-    if not stored or not _affordable(scan, stored):
-        return scan
-    elements = arguments_like(stored)
-    outputs = substituted(body.outputs, dict(zip(stored, elements, strict=True)))
-    arguments = (*body.arguments[:end], *elements, *body.arguments[end:])
-    inputs = [*scan.inputs[:end], *_for_all_steps(scan, stored, {}), *scan.inputs[end:]]
-    body = Body(arguments, tuple(outputs))
-    return scan.changed(inputs, [body], sequences=scan.sequences + len(stored))
+    stored = worth_storing(scan, set(scan.body.arguments[scan.carries :]), chains=False)
+    return reading(scan, stored, _for_all_steps(scan, stored, {}))
 
 
 def _turned(scan: Scan) -> Scan:
@@ -121,7 +65,7 @@ def _turned(scan: Scan) -> Scan:
     new: dict[Node, Node] = {}
     for node in toposort(body.outputs):
         inputs = [new[x] for x in node.inputs]
-        if isinstance(node, Contract) and _costly(node) and node.ndim:
+        if isinstance(node, Contract) and costly(node) and node.ndim:
             for i, x in enumerate(inputs):
                 if x in captured and x.ndim == 2 and node.labels[i][0] == node.labels[2][-1]:
                     (argument,) = arguments_like([value := captured[x].T])
@@ -152,11 +96,11 @@ def _after(scan: Scan) -> list[Node]:
     ends = terms | dict(list(enumerate(body.outputs))[scan.carries :])
     order = toposort(body.outputs)
     needed = [y for i, y in enumerate(body.outputs) if i not in ends]
-    core = set(toposort([*needed, *filter(_stays, order), *body.arguments[: scan.carries]]))
+    core = set(toposort([*needed, *filter(stays, order), *body.arguments[: scan.carries]]))
     core |= {node for node in order if isinstance(node, Result) and node.inputs[0] in core}
     varying = dependents(order, body.arguments[: scan.carries + scan.sequences])
-    varying |= dependents(order, filter(_stays, order))
-    worth = dependents(order, (x for x in order if x not in core and x in varying and _costly(x)))
+    varying |= dependents(order, filter(stays, order))
+    worth = dependents(order, (x for x in order if x not in core and x in varying and costly(x)))
     late = {i: y for i, y in ends.items() if y in worth and y not in core}
 
     def stored(node: Node) -> bool:
@@ -166,7 +110,7 @@ def _after(scan: Scan) -> list[Node]:
     read = [x for x in toposort(late.values(), stored) if stored(x) and x not in sequences]
     stacked = {y: i for i, y in enumerate(body.outputs) if i >= scan.carries}
     extra = [x for x in read if x not in stacked]
-    if not late or not _affordable(scan, extra):
+    if not late or not affordable(scan, extra):
         return list(scan.results)
     results = scan.changed(scan.inputs, [Body(body.arguments, (*body.outputs, *extra))]).results
     stacked |= {x: i for i, x in enumerate(extra, len(body.outputs))}

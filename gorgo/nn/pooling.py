@@ -91,7 +91,7 @@ class MaxPool(Pool):
         return (vjp(values, x, Where(places == first, self._spread(grad, values.shape), 0)),)
 
 
-def _rounded_up(sweep: Sweep, length: Size) -> Sweep:
+def rounded_up(sweep: Sweep, length: Size) -> Sweep:
     """Padded for a last, partial window, unless that would start beyond the input."""
     count = (sweep.slack(length) + sweep.stride - 1) // sweep.stride + 1
     starts = (sweep.before + length + sweep.stride - 1) // sweep.stride
@@ -126,7 +126,7 @@ def max_pool(
     if x.dtype.kind == "c":
         raise DTypeError("max_pool: complex numbers have no order. Try abs(x) or x.real.")
     sweeps = _sweeps("max_pool", x, size, stride, padding, dilation)
-    return MaxPool(x, list(map(_rounded_up, sweeps, x.shape[2:])) if ceil_mode else sweeps)
+    return MaxPool(x, list(map(rounded_up, sweeps, x.shape[2:])) if ceil_mode else sweeps)
 
 
 def avg_pool(
@@ -146,7 +146,7 @@ def avg_pool(
     x = as_node(x)
     x, lengths = x if x.dtype.kind in "fc" else x.astype("float64"), x.shape[2:]
     asked = _sweeps("avg_pool", x, size, stride, padding, dilation)
-    sweeps = list(map(_rounded_up, asked, lengths)) if ceil_mode else asked
+    sweeps = list(map(rounded_up, asked, lengths)) if ceil_mode else asked
     total = SumPool(x, sweeps)
     if count_include_pad:  # count over an input that takes in the padding
         pairs = list(zip(asked, sweeps, strict=True))

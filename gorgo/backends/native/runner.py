@@ -20,14 +20,12 @@ from gorgo.compiler.routines import Routine
 from gorgo.compiler.signature import Signature, axis_name
 from gorgo.compiler.steps import Plan
 from gorgo.compiler.tape import Tape
-from gorgo.control.hoisting import hoisted
+from gorgo.control.hoisting import relieved
 from gorgo.errors import BackendError
 from gorgo.graph import claims
-from gorgo.graph.bodies import Control
 from gorgo.graph.dims import Dim
 from gorgo.graph.nests import unflatten
 from gorgo.graph.node import Node
-from gorgo.graph.traversal import toposort
 from gorgo.ops.elementwise import Elementwise
 from gorgo.rewrite import rewritten, simplified
 from gorgo_native import target, toolchain
@@ -74,8 +72,7 @@ class NativeRunner:
 
     def _compile(self, tape: Tape, processor: target.Target, threads: int) -> None:
         results = (simplified if tape.optimize else rewritten)(tape.results, [expansion("native")])
-        if tape.optimize and any(isinstance(node, Control) for node in toposort(results)):
-            results = simplified(hoisted(results))
+        results = relieved(results) if tape.optimize else results
         params, count = list(tape.params.values()), len(tape.outputs)
         place = {param: i for i, param in enumerate(params, len(tape.inputs))}
         updates = {i: place[param] for i, param in enumerate(tape.updates, count)}

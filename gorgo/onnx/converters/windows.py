@@ -10,7 +10,7 @@ from gorgo import nn
 from gorgo.errors import FormatError, UnsupportedError
 from gorgo.graph.dims import Size, never_negative, product, size_max
 from gorgo.graph.node import Node
-from gorgo.nn.pooling import MaxPool, SumPool, _rounded_up
+from gorgo.nn.pooling import MaxPool, SumPool, rounded_up
 from gorgo.nn.windows import (
     Sweep,
     channels_first,
@@ -151,7 +151,7 @@ def pool_sweeps(
     padding = _padding(x, window, auto_pad, pads, strides, dilations)
     sweeps = sweeps_for("the op", x.shape[2:], window, strides or 1, padding, dilations or 1)
     if ceil_mode and not _is_same(auto_pad):
-        return list(map(_rounded_up, sweeps, x.shape[2:]))
+        return list(map(rounded_up, sweeps, x.shape[2:]))
     return sweeps
 
 
@@ -192,7 +192,7 @@ def max_pool(
 def _refuse_dilated_overhang(x: Node, sweeps: Sequence[Sweep]) -> None:
     """ONNX's conformance cases count such a window's missing elements, and onnxruntime does not."""
     for sweep, length in zip(sweeps, x.shape[2:], strict=True):
-        overhang = _rounded_up(sweep, length).after - sweep.after
+        overhang = rounded_up(sweep, length).after - sweep.after
         if sweep.dilation > 1 and sweep.stride > 1 and not never_negative(-overhang):
             if not isinstance(overhang, int):
                 raise NotFixed
