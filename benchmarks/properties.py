@@ -23,7 +23,7 @@ import gorgo as gg  # noqa: E402
 REST = 0.15  # seconds, for one library's idle threads to stop spinning before the other is timed
 
 
-def seconds_a_call(call, seconds=0.15):
+def seconds_a_call(call, seconds):
     times, end = [], time.perf_counter() + seconds
     count = 1
     while time.perf_counter() < end or len(times) < 3:
@@ -36,11 +36,13 @@ def seconds_a_call(call, seconds=0.15):
     return float(np.median(times))
 
 
-def best_times(*calls, rounds=3):
-    times = []
-    for _ in range(rounds):
-        times.append([time.sleep(REST) or seconds_a_call(call) for call in calls])
-    return np.min(times, axis=0)
+def ratio(first, second, rounds=41, seconds=0.01, rest=0):
+    """The first call's time over the second's: the median of many turns, as machines drift."""
+    turns = [
+        [time.sleep(rest) or seconds_a_call(call, seconds) for call in (first, second)]
+        for _ in range(rounds)
+    ]
+    return float(np.median([a / b for a, b in turns]))
 
 
 def products():
@@ -63,8 +65,8 @@ def products():
             inputs = [gg.Input("a", left, dtype), gg.Input("b", right, dtype)]
             ours = gg.compile(inputs, product(*inputs), backend="native")
             np.testing.assert_allclose(ours(*arrays), product(*arrays), atol=0.01)
-            times = best_times(*(partial(f, *arrays) for f in (product, ours)))
-            ratios.append(f"{dtype} {times[0] / times[1]:5.2f}")
+            calls = (partial(f, *arrays) for f in (product, ours))
+            ratios.append(f"{dtype} {ratio(*calls, rounds=7, seconds=0.05, rest=REST):5.2f}")
         print(f"{f'{left} @ {right} {turned}':42}", *ratios, sep="  ", flush=True)
 
 
@@ -94,15 +96,13 @@ def built(name, named=False, **options):
 def named():
     """The time with a named batch dimension, over the time with a fixed one."""
     for name in ("softmax", "logistic", "mixture", "ode", "mlp"):
-        fixed, free = best_times(built(name), built(name, named=True), rounds=5)
-        print(f"{name:10}{free / fixed:5.2f}", flush=True)
+        print(f"{name:10}{ratio(built(name, named=True), built(name)):5.2f}", flush=True)
 
 
 def threads():
     """The time on one thread, over the time on two."""
     for name in workloads.ALL:
-        one, two = best_times(built(name, threads=1), built(name, threads=2))
-        print(f"{name:10}{one / two:5.2f}", flush=True)
+        print(f"{name:10}{ratio(built(name, threads=1), built(name, threads=2)):5.2f}", flush=True)
 
 
 def crowd():

@@ -61,7 +61,7 @@ def test_products(m, k, n, dtype, rng):
         a @ b,
         at.T @ b,
         a @ bt.T,
-        gg.tanh(at.T @ arrays[3].T + 1),
+        gg.tanh(at.T @ arrays[3].T / k**0.5 + 1),
         batch[:, ::-1] @ arrays[1],
     ]
     assert_as_numpy(inputs, outputs, arrays, 200 * np.finfo(dtype).eps)

@@ -160,8 +160,8 @@ def summed_gradients(terms: list[Node]) -> Node:
     placed = [term for term in terms if isinstance(term, Place) and term.fill == 0]
     if len(placed) > 1:
         pieces: dict[tuple[Region, Shape], Node] = {}
-        for term in placed:
-            for piece, region in zip(term.inputs, term.regions, strict=True):
+        for place in placed:
+            for piece, region in zip(place.inputs, place.regions, strict=True):
                 key = region, piece.shape
                 pieces[key] = pieces[key] + piece if key in pieces else piece
         regions = [region for region, _ in pieces]

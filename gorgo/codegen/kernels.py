@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from gorgo.codegen.loops import write_nest
@@ -104,9 +105,18 @@ def _write_nests(w: Writer, nests: Sequence[Nest], known: dict[str, int]) -> Non
         if nest.points < least or nest.may_fail:
             write(w, nest, known)
             continue
-        inner = Outlined(w)
-        write(inner, _from_own_pointers(inner, nest), known)
-        w.line(inner.call())
+        if nest.vector and len(nest.shape) > 1 and nest.shape[nest.vector[0]] == COUNT:
+            # Its innermost loop is short, so knowing the length of a full block matters.
+            rows = known[str(COUNT)]
+            full = replace(nest, shape=tuple(substitute(size, known) for size in nest.shape))
+            w.line(f"if (count == {rows}) {_call(w, write, full, known)} else")
+        w.line(_call(w, write, nest, known))
+
+
+def _call(w: Writer, write: Callable[..., None], nest: Nest, known: dict[str, int]) -> str:
+    inner = Outlined(w)
+    write(inner, _from_own_pointers(inner, nest), known)
+    return inner.call()
 
 
 def _from_own_pointers(inner: Outlined, nest: Nest) -> Nest:
@@ -132,11 +142,13 @@ def _write_launch(w: Writer, launch: Launch, begin: str, end: str) -> None:
     step = w.size(launch.step)
     with w.block(f"for (i64 task = {begin}; task < {end}; task++)"), ExitStack() as loop:
         _write_nests(w, launch.before, {})
-        if launch.chunk > 1:
-            stop = f"gg_least((task + 1) * {launch.chunk}, {w.size(launch.blocks)})"
-            head = f"for (i64 block = task * {launch.chunk}; block < {stop}; block++)"
-            loop.enter_context(w.block(head))
-        block = "block" if launch.chunk > 1 else "task"
+        block = "task"
+        if launch.chunk != 1:
+            block, chunk = "block", w.size(launch.chunk)
+            stop = f"gg_least((task + 1) * {chunk}, {w.size(launch.blocks)})"
+            loop.enter_context(
+                w.block(f"for (i64 block = task * {chunk}; block < {stop}; block++)")
+            )
         w.line(f"const i64 start = {f'{block} % {across}' if outer else block} * {step};")
         w.line(f"const i64 count = gg_least({step}, {w.size(last)} - start);")
         for axis, size in enumerate(outer):

@@ -14,7 +14,7 @@ from gorgo.compiler.nests import Affine, Buffer, Nest, c_strides, copying
 from gorgo.compiler.vectorising import vectorised
 from gorgo.graph.dims import Dim, Size, guess, product, substitute
 
-PANEL_DEPTH = 256  # so a panel stays in cache, and no running sum is longer
+PANEL_DEPTH = 512  # so a panel stays in cache, and no running sum is longer
 FEW_ROWS = 24  # packing a panel that so few rows use would cost more than it saves
 
 

@@ -37,7 +37,8 @@ def tile_cost(rows: int, vectors: int) -> float:
     """The time of one step of a tile, in FMAs: it is bound by them, by loads or by latency."""
     return (
         max(rows * vectors, 1.15 * (rows + vectors), FMA_LATENCY)
-        + 0.12 * (rows + 2 * vectors)
+        + 0.37 * rows
+        + 0.24 * vectors
         + 0.5
     )
 

@@ -31,8 +31,9 @@ from gorgo.compiler.nests import (
 )
 from gorgo.compiler.steps import COUNT, START, TASK, Call, Kernel, Launch, Plan, Step, row_index
 from gorgo.compiler.vectorising import vectorised
-from gorgo.graph.dims import Shape, Size, guess, product
+from gorgo.graph.dims import Shape, Size, guess, product, size_max, size_min
 
+TASKS = 16  # for a sum over rows, unless they would then be too long
 MAX_CHUNK = 32  # blocks that are summed one after another
 MAX_LANE_BYTES = 32 * 1024  # of a sum over blocks that keeps its lanes apart
 
@@ -212,8 +213,7 @@ class _Cutting:
             return
         heavy = any(nest.is_product for nest in launch.nests)
         least = 1 if heavy else -(-16 // launch.block)  # so that partial sums stay small
-        usual = launch.blocks // 16 if isinstance(launch.blocks, int) else 1 if heavy else 4
-        launch.chunk = min(MAX_CHUNK, max(least, usual, 1))
+        launch.chunk = size_min(size_max((launch.blocks + TASKS - 1) // TASKS, least), MAX_CHUNK)
         ends: list[Nest] = []
         for nest, over_rows in zip(launch.nests, self._over_rows, strict=True):
             if over_rows:

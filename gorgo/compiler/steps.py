@@ -50,7 +50,7 @@ class Launch(Kernel):
 
     block: int = 1  # the most that `step` can be
     step: Size = 1
-    chunk: int = 1
+    chunk: Size = 1
     before: list[Nest] = field(default_factory=list)  # once for each task
     after: list[Nest] = field(default_factory=list)
     local: list[Buffer] = field(default_factory=list)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gorgo.backends.native.linking import c_file
-from gorgo.codegen.kernels import is_one_kernel, tasks_of
+from gorgo.codegen.kernels import is_one_kernel
 from gorgo.codegen.writer import Source
 from gorgo.compiler.nests import Buffer, distinct
 from gorgo.compiler.steps import Call, Launch, Plan, Step
@@ -37,7 +37,7 @@ def described(step: Step) -> Fused:
             if shape
             else "scalars"
         )
-        tasks = f" in {tasks_of(step)} tasks" * (tasks_of(step) != 1)
+        tasks = f" in blocks of {step.block}" * (step.blocks != 1)
         return Fused(f"kernel over {over}{tasks}: {ops}", step.nodes)
     assert isinstance(step, Call)
     if step.plans and is_one_kernel(step):
