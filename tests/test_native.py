@@ -265,3 +265,15 @@ def test_no_name_of_a_dimension_reaches_the_c(name):
     x = gg.Input("x", (gg.Dim(name), 3))
     with pytest.raises(gg.GorgoError, match="dimension"):
         native([x], x + 1)
+
+
+def test_a_long_scatter_add_stays_accurate():
+    x, places = gg.Input("x", (2,), "float32"), gg.Input("places", ("n",), "int64")
+    f = native([x, places], gg.grad(gg.sum(0.1 * x[places]), x))
+    assert_allclose(f([0, 0], np.zeros(2**20, int)), [104857.6, 0], rtol=1e-6)
+
+
+def test_operands_read_across_their_rows(rng):
+    arrays = [rng.normal(size=shape) for shape in [(150, 131), (131, 150), (2, 300, 250)]]
+    a, b, c = inputs = inputs_for(arrays)
+    assert_as_numpy(inputs, [a.T + 1, a * b.T + a, c.sum(1), c.max(1)], arrays, 1e-14)

@@ -22,7 +22,6 @@ from gorgo_native import library
 
 SMALL_BODY_CYCLES = 2000  # beyond this, a turn of the tape loop costs nothing by comparison
 SMALL_BODY_VALUES = 4000
-SMALL_BODY_BYTES = 16 * 1024
 OUTLINED_POINTS = 256  # a nest this large is a function of its own, which equal nests share
 POLL_CYCLES = 1 << 24  # a loop that may run longer than this checks for Ctrl-C
 
@@ -62,15 +61,9 @@ def is_one_kernel(step: Step) -> bool:
     work = [s for s in inner if s not in loops]
     if not step.plans or not all(map(is_one_kernel, work)):
         return False
-    carried = [b for s in (step, *loops) for plan in s.plans for b in plan.results]
     cycles = sum(map(cycles_of, work))
-    nbytes = sum(b.nbytes for b in {*carried, *(b for s in inner for b in s.writes)})
     values = sum(len(nest.values) for s in work if isinstance(s, Launch) for nest in s.nests)
-    if not isinstance(cycles, int) or not isinstance(nbytes, int):
-        return False
-    return (
-        cycles <= SMALL_BODY_CYCLES and nbytes <= SMALL_BODY_BYTES and values <= SMALL_BODY_VALUES
-    )
+    return isinstance(cycles, int) and cycles <= SMALL_BODY_CYCLES and values <= SMALL_BODY_VALUES
 
 
 def source_of(step: Step, vector_bytes: int, registers: int) -> Source:

@@ -240,6 +240,9 @@ class _NestWriter:
         args, at = [self._terms[i] for i in value.args], value.at or Affine(0, ())
         if value.kind == "literal":
             return lanes.literal(value)
+        if value.kind == "prefetch":
+            self.w.line(f"__builtin_prefetch(&{self._address(value.what, at, (), ())[0]});")
+            return Term("", value.dtype)
         if value.kind == "check":
             self.w.source.sites.append(value.what)
             return lanes.checked(args[0], *map(self.w.size, (*value.scales, at.offset)))

@@ -29,6 +29,7 @@ from gorgo.compiler.nests import (
     filling,
     pointed_at,
 )
+from gorgo.compiler.prefetching import add_prefetches
 from gorgo.compiler.steps import COUNT, START, TASK, Call, Kernel, Launch, Plan, Step, row_index
 from gorgo.compiler.vectorising import vectorised
 from gorgo.graph.dims import Shape, Size, guess, product, size_max, size_min
@@ -64,6 +65,7 @@ def _launches(kernel: Kernel, private: Set[Buffer], vector_bytes: int) -> list[L
         options.append(_Cutting(kernel, own, turned, vector_bytes, rows_last=True))
     best = min(options, key=lambda option: option.cost)
     best.carry_sums()
+    add_prefetches(best.launch)
     ends = [launch for end in best.ends for launch in _launches(end, set(), vector_bytes)]
     return [best.launch, *ends]
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from gorgo.compiler.contractions import extent
 from gorgo.compiler.nests import Buffer, Nest
 from gorgo.compiler.steps import Kernel
+from gorgo.compiler.vectorising import turning_axes
 from gorgo.graph.dims import Size, guess, product, size_max
 
 BLOCK_POINTS = 4096  # in a block's largest nest
@@ -63,6 +64,8 @@ def grain_of(kernel: Kernel, own: Sequence[Buffer], lanes: int) -> Grain:
     counts = [guess(product(kernel.rows[: i + 1])) for i in range(len(kernel.rows))]
     depth = next((i + 1 for i, count in enumerate(counts) if count >= blocks), len(counts))
     wanted, length = max(1.0, counts[depth - 1] / max(blocks, 1e-9)), kernel.rows[depth - 1]
+    if any(depth - 1 in (turning_axes(nest) or ()) for nest in kernel.nests):
+        wanted = max(wanted, lanes)  # a transpose goes by squares of vectors
     unit = lanes if wanted >= (4 if heaviest.is_product else 1) * lanes else 1
     if isinstance(length, int):
         most = _fixed_block(length, counts[depth - 1], wanted, unit)

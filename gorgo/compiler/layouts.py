@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
-from gorgo.compiler.nests import Affine, Buffer, Value, c_strides
+from gorgo.compiler.nests import Affine, Buffer, Nest, Value, c_strides, copying
 from gorgo.graph.dims import Shape, Size, exact_quotient, guess, product
 from gorgo.graph.dtypes import DType
 from gorgo.ops.views import Region
+
+FEW_ROWS = 32  # a reduction over fewer leading rows than this is shared out by columns instead
+LONG_COLUMN = 256
+CACHED = 1 << 16  # elements
 
 
 class Layout(NamedTuple):
@@ -105,3 +110,42 @@ def natural_order(shape: Shape, values: Sequence[Value]) -> list[int]:
             votes[tuple(sorted(axes, key=lambda i: -magnitude(strides[i])))] += value.dtype.itemsize
     best = max([tuple(axes), *votes], key=votes.__getitem__)
     return [axis for axis, size in enumerate(shape) if size == 1] + list(best)
+
+
+def reducing_order(shape: Shape, roles: str, order: Sequence[int]) -> list[int]:
+    """A reduction's axes in the order that it is best cut along, given their order in memory."""
+
+    def length(axes: Iterable[int]) -> int:
+        return guess(product(shape[axis] for axis in axes))
+
+    reduced = [axis for axis in order if roles[axis] == "r"]
+    kept = [axis for axis in order if roles[axis] != "r"]
+    if length(itertools.takewhile(reduced.__contains__, order)) >= FEW_ROWS:
+        return list(order)
+    inner = length(itertools.takewhile(kept.__contains__, reversed(order)))
+    # Walking down each column of a matrix that is too large for the cache would wait on memory.
+    walks = inner > 1 and length(reduced) >= LONG_COLUMN and length(reduced) * inner > CACHED
+    return reduced + kept if walks else kept + reduced
+
+
+def with_turned_operands(nest: Nest) -> list[Nest]:
+    """A nest, after copies that transpose the large operands which it would read across."""
+    if len(nest.values) == 1 or len(nest.shape) < 2 or nest.points < CACHED // 4:
+        return [nest]
+    copies = []
+
+    def turned(access: Any, buffer: Buffer) -> Any:
+        strides = access.at.strides
+        if not isinstance(access, Value) or access.args or buffer.dtype.kind != "f":
+            return access
+        if 0 in strides or 1 not in strides[:-1] or strides[-1] == 1:
+            return access
+        if min(guess(nest.shape[-1]), guess(nest.shape[strides.index(1)])) < 16:
+            return access
+        target, at = Buffer(buffer.dtype, product(nest.shape)), Affine(0, c_strides(nest.shape))
+        copies.append(copying(nest.shape, buffer, access.at, target, at))
+        copies[-1].nodes = nest.nodes
+        return access._replace(what=target, at=at)
+
+    fed = nest if "r" in nest.roles else nest.rebuffered(turned)
+    return [*copies, fed]

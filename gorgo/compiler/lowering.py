@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
 from gorgo.compiler.contractions import product_nest, suits_tiles
 from gorgo.compiler.expressions import Builder, combining, expression_of
 from gorgo.compiler.inlining import Inlining
-from gorgo.compiler.layouts import Layout, natural_order, splitting
+from gorgo.compiler.layouts import (
+    Layout,
+    natural_order,
+    reducing_order,
+    splitting,
+    with_turned_operands,
+)
 from gorgo.compiler.nests import Affine, Buffer, Nest, Store, Value, filling, literal
 from gorgo.compiler.packing import Packer
 from gorgo.compiler.routines import Routine
@@ -25,8 +31,6 @@ from gorgo.ops.gathering import Gather, Scatter, ScatterAdd
 from gorgo.ops.placing import Assembly, Overwrite, Place
 from gorgo.ops.reductions import Reduce, Sum
 from gorgo.ops.views import Region, Reshape, Strided, View
-
-FEW_ROWS = 32  # a reduction over fewer leading rows than this is shared out by columns instead
 
 
 class Device(Protocol):
@@ -117,7 +121,9 @@ class _Lowering:
     ) -> None:
         nest = Nest(shape, roles, builder.values.items, [], [*{**builder.nodes, node: None}])
         if not any(size == 0 and role != "r" for size, role in zip(shape, roles, strict=True)):
-            self._steps.append(nest.keeping([store]).with_axes(order).without_unit_axes())
+            self._steps += with_turned_operands(
+                nest.keeping([store]).with_axes(order).without_unit_axes()
+            )
 
     def _copy(self, node: Node, c_order: bool = True) -> Layout:
         """A new buffer that holds a node's value."""
@@ -168,9 +174,7 @@ class _Lowering:
         """Reduce a value; `kept` has the nest's axis, if any, for each of the node's."""
         roles = "".join("p" if axis in kept else "r" for axis in range(len(shape)))
         order = [i for i in natural_order(shape, builder.values.items) if shape[i] != 1]
-        leading = product(shape[axis] for axis in _leading(order, lambda axis: roles[axis] == "r"))
-        if guess(leading) < FEW_ROWS:
-            order.sort(key=lambda axis: roles[axis] == "r")
+        order = reducing_order(shape, roles, order)
         place = {axis: i for i, axis in enumerate(order)}
         axes = list(range(node.ndim))
         if node not in self._c_ordered:
@@ -269,7 +273,3 @@ class _Lowering:
             self._results[node] = results
         else:
             self._layouts[node] = Layout.of(results[0], node.shape)
-
-
-def _leading(items: Sequence[int], test: Callable[[int], bool]) -> Sequence[int]:
-    return items[: next((i for i, item in enumerate(items) if not test(item)), len(items))]

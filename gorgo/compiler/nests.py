@@ -71,6 +71,7 @@ class Value(NamedTuple):
     literal  `what` is its bytes
     index    the number `at`
     load     from the Buffer `what`, at `at` plus each of `args` times its one of `scales`
+    prefetch no value, but a hint that `what` will soon be used at `at`
     op       `what` is a C expression in `args`
     cast     `args[0]` as `dtype`
     check    `args[0]` as an index, from `scales[0]` to below `at.offset`; `what` is the user's line
@@ -259,7 +260,7 @@ class Nest:
 
     def rebuffered(self, change: Callable[[Any, Buffer], Any]) -> Nest:
         """The nest with `change(access, buffer)` in place of each load and each store."""
-        values = [change(v, v.what) if v.kind == "load" else v for v in self.values]
+        values = [change(v, v.what) if isinstance(v.what, Buffer) else v for v in self.values]
         return replace(self, values=values, stores=[change(s, s.buffer) for s in self.stores])
 
 

@@ -26,7 +26,8 @@ def dependence(nest: Nest) -> list[int]:
 
 def lane_bytes(nest: Nest, axis: int, varying: Sequence[int]) -> int:
     """The widest element that varies along an axis, which sets the lanes; 0 if complex."""
-    dtypes = [v.dtype for v, bits in zip(nest.values, varying, strict=True) if bits >> axis & 1]
+    pairs = zip(nest.values, varying, strict=True)
+    dtypes = [v.dtype for v, bits in pairs if bits >> axis & 1 and v.kind != "prefetch"]
     dtypes += [store.buffer.dtype for store in nest.stores]
     return (
         0

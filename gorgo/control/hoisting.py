@@ -21,6 +21,7 @@ from gorgo.control.storing import (
     worth_storing,
 )
 from gorgo.graph.bodies import Body, all_nodes, arguments_like
+from gorgo.graph.dims import guess
 from gorgo.graph.node import Node, Result
 from gorgo.graph.traversal import dependents, substituted, toposort
 from gorgo.ops.arithmetic import Add
@@ -90,6 +91,11 @@ def _terms(scan: Scan) -> dict[int, Node]:
     return found
 
 
+def _is_outer_product(node: Node) -> bool:
+    factors = sum(guess(x.size) for x in node.inputs)
+    return isinstance(node, Contract) and guess(node.size) > 4 * factors
+
+
 def _after(scan: Scan) -> list[Node]:
     """The loop's results, with the costly ones that no carry needs computed afterwards."""
     body, terms = scan.body, _terms(scan)
@@ -100,7 +106,8 @@ def _after(scan: Scan) -> list[Node]:
     core |= {node for node in order if isinstance(node, Result) and node.inputs[0] in core}
     varying = dependents(order, body.arguments[: scan.carries + scan.sequences])
     varying |= dependents(order, filter(stays, order))
-    worth = dependents(order, (x for x in order if x not in core and x in varying and costly(x)))
+    slow = [x for x in order if x not in core and x in varying and costly(x)]
+    worth = dependents(order, [*slow, *filter(_is_outer_product, terms.values())])
     late = {i: y for i, y in ends.items() if y in worth and y not in core}
 
     def stored(node: Node) -> bool:

@@ -12,7 +12,8 @@ from gorgo.backends.native.assembling import Program
 from gorgo.backends.native.hosting import Host
 from gorgo.backends.native.linking import linked
 from gorgo.backends.native.listing import FusedTape, described
-from gorgo.backends.registry import Timing, expansion, kernel_for
+from gorgo.backends.native.rules import RULES
+from gorgo.backends.registry import Timing, kernel_for
 from gorgo.codegen.kernels import cycles_of
 from gorgo.codegen.values import unknown_calls
 from gorgo.compiler.planning import planned
@@ -71,7 +72,7 @@ class NativeRunner:
             raise BackendError(f"the native backend cannot be used: {error}") from None
 
     def _compile(self, tape: Tape, processor: target.Target, threads: int) -> None:
-        results = (simplified if tape.optimize else rewritten)(tape.results, [expansion("native")])
+        results = (simplified if tape.optimize else rewritten)(tape.results, RULES)
         results = relieved(results) if tape.optimize else results
         params, count = list(tape.params.values()), len(tape.outputs)
         place = {param: i for i, param in enumerate(params, len(tape.inputs))}
