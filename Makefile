@@ -5,7 +5,7 @@ WORKERS ?= logical
 BIN := $(VENV)/bin
 BUILD_INPUTS := setup.cfg setup.py $(wildcard gorgo_native/runtime/*.[ch] gorgo_native/include/*.h)
 
-.PHONY: demo test lint clean
+.PHONY: demo test benchmarks lint clean
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
 
@@ -14,6 +14,12 @@ demo: $(VENV)/installed-examples
 
 test: $(VENV)/installed-test
 	$(BIN)/python -m pytest --numprocesses=$(WORKERS) --maxprocesses=8
+
+benchmarks: $(VENV)/installed-benchmarks
+	$(BIN)/python benchmarks/race.py --chart docs/images/speed.svg
+	$(BIN)/python benchmarks/race.py --module families --systems gorgo,jax,torch --rounds 1
+	$(BIN)/python benchmarks/race.py --module onnx_workloads --systems gorgo,onnxruntime
+	$(BIN)/python benchmarks/properties.py
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .
@@ -29,4 +35,5 @@ $(BIN)/pip:
 # installed-NAME records that the checkout is installed, in place, with the extra NAME.
 $(VENV)/installed-%: $(BUILD_INPUTS) | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[$*]'
+	$(BIN)/python -m compileall -q gorgo gorgo_native
 	touch $@

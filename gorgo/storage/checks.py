@@ -27,6 +27,7 @@ from gorgo.graph.traversal import toposort
 from gorgo.ops.contraction import Contract
 from gorgo.ops.cumulative import Running
 from gorgo.ops.elementwise import Elementwise
+from gorgo.ops.fourier import Fourier
 from gorgo.ops.gathering import CheckIndex, Gather, Scatter
 from gorgo.ops.linear import PerMatrix
 from gorgo.ops.placing import Concatenate, Overwrite, Place
@@ -234,6 +235,11 @@ def _argsort(node: ArgSort) -> None:
     _insist(node, node.ndim and node.inputs[0].dtype.kind != "c", "its operand has no order")
 
 
+def _fourier(node: Fourier) -> Requirements:
+    _insist(node, node.ndim, "its operand has no axis")
+    yield Requirement(node.shape[-1] - 1, ShapeError, "its axis is empty")
+
+
 def _body(node: Node, body: Body, arguments: list[Type], outputs: Sequence[Type]) -> None:
     _insist(node, _types(body.arguments) == arguments, "a body's arguments do not match")
     _insist(node, _types(body.outputs) == list(outputs), "a body's outputs do not match")
@@ -294,6 +300,7 @@ RULES: dict[type[Node], Callable[[Any], Requirements | None] | None] = {
     Running: _running,
     Elementwise: _elementwise,
     ArgSort: _argsort,
+    Fourier: _fourier,
     Cond: _cond,
     While: _while,
     Scan: _scan,

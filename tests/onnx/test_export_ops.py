@@ -15,7 +15,7 @@ from gorgo.graph.node import Composite
 from gorgo.onnx.exporting.converting import CONVERTERS
 
 DTYPES = [np.dtype(code).name for code in "?bhiqBHIQfd"]
-REFUSED = {"Gammaln", "Digamma", "Polygamma"}
+REFUSED = {"Gammaln", "Digamma", "Fourier", "Polygamma"}
 FIRST, COUNT = (int(os.environ.get(name, 0)) for name in ("GORGO_FUZZ_SEED", "GORGO_FUZZ"))
 
 

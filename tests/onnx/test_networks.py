@@ -427,3 +427,11 @@ def test_light_model_matches_onnxruntime(name, rng, backend):
     tolerance = 1e-5 * abs(expected).max()
     assert abs(expected - other).max() > 100 * tolerance  # the logits do depend on the image
     assert_allclose(by_gorgo(model, image, backend)[0], expected, rtol=0, atol=tolerance)
+
+
+def test_a_model_with_a_fourier_transform_is_saved(rng, tmp_path):
+    signal = rng.normal(size=(1, 6, 1)).astype("float32")
+    model = gg.onnx.load(model_of(Case("DFT", [signal], {}), ()))
+    gg.save(gg.compile(model.inputs, model.outputs, backend="numpy"), tmp_path / "dft")
+    (parts,) = gg.load(tmp_path / "dft", backend="numpy")(signal)
+    np.testing.assert_allclose(parts @ [1, 1j], np.fft.fft(signal[..., 0]), atol=1e-5)

@@ -1,0 +1,31 @@
+"""The discrete Fourier transform. It has no C kernel, so native code calls back into NumPy."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gorgo.graph.dtypes import Array
+from gorgo.graph.node import Node, Type
+
+
+class Fourier(Node):
+    """NumPy's `fft`, or with `reverse` its `ifft`, along the last axis, which is not empty.
+
+    As a product with a matrix, a named or a prime length would cost its square in time and memory.
+    """
+
+    reverse: bool
+
+    def __init__(self, z: Node, reverse: bool) -> None:
+        super().__init__([z], Type(z.shape, np.promote_types(z.dtype, "c8")), reverse=reverse)
+
+    @staticmethod
+    def numpy(z: Array, reverse: bool) -> Array:
+        return np.fft.ifft(z) if reverse else np.fft.fft(z)
+
+    def vjp(self, grad: Node) -> tuple[Node]:
+        back, length = Fourier(grad, not self.reverse), self.shape[-1]
+        return (back / length if self.reverse else back * length,)
+
+    def batched(self, *inputs: Node) -> Node:
+        return Fourier(inputs[0], self.reverse)
