@@ -10,21 +10,17 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
+from gorgo.codegen.formulas import CALL, OPERAND, unknown_calls, with_numbers_cast, works_in_lanes
 from gorgo.codegen.writer import Writer, tag
 from gorgo.compiler.nests import Value
 from gorgo.graph.dtypes import BOOL, INDEX, DType
 from gorgo_native import library
 
-_CALL = re.compile(r"\b([A-Za-z_]\w*)\s*\(")
-_NUMBER = re.compile(r"(?<![\w{.])(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?(?![\w}.])")
-_OPERAND = re.compile(r"\{(\d+)\}")
-_CHOICE = re.compile(r"select\((\{\d+\}|[\d.]+) ?([<>]=?|[=!]=) ?(\{\d+\}|[\d.]+),")
-_TESTS = ("isnan", "isinf", "isfinite", "signbit")
+_CHOOSE = "#define GG_CHOOSE(T, truth, a, b) gg_select_##T((truth) != 0, a, b)"
 
 
 class Term(NamedTuple):
@@ -35,29 +31,14 @@ class Term(NamedTuple):
     wide: bool = False
 
 
-def unknown_calls(expression: str, dtype: DType) -> list[str]:
-    """The functions in an op's expression that gorgo's C library lacks for a dtype."""
-    known = library.functions(tag(dtype), 1)
-    return [name for name in _CALL.findall(expression) if name not in known]
+def _working_dtype(args: Sequence[Term], result: DType) -> DType:
+    """The dtype of an expression's numbers and functions."""
+    return np.result_type(result, args[-1].dtype) if result.kind in "fc" else args[-1].dtype
 
 
-@cache
-def _works_in_lanes(expression: str, dtype: DType, result: DType) -> bool:
-    """Whether an expression means the same for vectors, whose comparisons give masks of -1."""
-    if unknown_calls(expression, dtype) or (result not in (dtype, BOOL)):
-        return False
-    expression = _CHOICE.sub("(", expression)  # select takes either kind of truth value
-    tests = any(name in _TESTS for name in _CALL.findall(expression))
-    rest = re.sub(r"[\s(),]", "", _OPERAND.sub("", _NUMBER.sub("", _CALL.sub("", expression))))
-    if result == BOOL:
-        return (
-            "&&" not in rest
-            and "||" not in rest
-            and bool(re.fullmatch(r"([<>&|^]|[<>=!]=)*", rest))
-        )
-    return not tests and bool(
-        re.fullmatch(r"[-+*/]*" if dtype.kind == "f" else r"[-+*&|^~]*", rest)
-    )
+def _in_lanes(expression: str, args: Sequence[Term], result: DType) -> bool:
+    operands = tuple(arg.dtype for arg in args)
+    return works_in_lanes(expression, operands, _working_dtype(args, result), result)
 
 
 def number_text(number: np.generic) -> str:
@@ -147,13 +128,18 @@ class Lanes:
 
     def apply(self, expression: str, args: Sequence[Term], dtype: DType) -> str:
         """C for an op's expression: a vector if any operand is."""
-        main = dtype if dtype.kind == "c" else args[-1].dtype
+        main = _working_dtype(args, dtype)
         if not any(arg.wide for arg in args):
-            if unknown_calls(expression, main) or re.search(r"\b[A-Z_]{3,}\b", expression):
-                self.w.helper("#include <math.h>")
+            if unknown_calls(expression, main) or re.search(r"\b[A-Z]\w\w", expression):
+                self.w.helper("#include <float.h>\n#include <math.h>")
+            if "select" in expression and args[0].dtype != BOOL:  # its condition may be any number
+                self.w.helper(_CHOOSE)
+                expression = re.sub(
+                    r"\bselect\s*\(", f"GG_CHOOSE({self.type(main, False)}, ", expression
+                )
             text = self._filled(expression, [arg.text for arg in args], main, wide=False)
             return f"({text}) != 0" if dtype == BOOL else f"({tag(dtype)})({text})"
-        if not _works_in_lanes(expression, main, dtype):
+        if not _in_lanes(expression, args, dtype):
             return self.each_lane(
                 dtype,
                 lambda lane: self.apply(expression, [self.lane(a, lane) for a in args], dtype),
@@ -169,7 +155,7 @@ class Lanes:
     def called(self, expression: str, args: Sequence[Term], dtype: DType) -> str:
         """As `apply`, through a function that is compiled once however often it is used."""
         wide = any(arg.wide for arg in args)
-        if wide and not _works_in_lanes(expression, args[-1].dtype, dtype):
+        if wide and not _in_lanes(expression, args, dtype):
             return self.apply(expression, args, dtype)
         own = [arg._replace(text=f"a{i}") for i, arg in enumerate(args)]
         parameters = ", ".join(f"{self.type(arg.dtype, arg.wide)} {arg.text}" for arg in own)
@@ -182,11 +168,11 @@ class Lanes:
         known = library.functions(tag(dtype), 1)
         if wide or dtype.kind == "f":
             cast = f"gg_splat_{variant}" if wide else f"({variant})"
-            expression = _NUMBER.sub(lambda match: f"{cast}({match[0]})", expression)
-        expression = _CALL.sub(
+            expression = with_numbers_cast(expression, cast, wide)
+        expression = CALL.sub(
             lambda match: f"gg_{match[1]}_{variant}(" if match[1] in known else match[0], expression
         )
-        return _OPERAND.sub(lambda match: texts[int(match[1])], expression)
+        return OPERAND.sub(lambda match: texts[int(match[1])], expression)
 
     def cast(self, term: Term, dtype: DType) -> str:
         if dtype == BOOL:

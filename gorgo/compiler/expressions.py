@@ -11,7 +11,7 @@ from gorgo.graph.dtypes import DType
 from gorgo.graph.leaves import Iota, SizeValue
 from gorgo.graph.node import Node
 from gorgo.ops.arithmetic import Add, Maximum, Minimum, Mul
-from gorgo.ops.elementwise import Cast, Elementwise
+from gorgo.ops.elementwise import Elementwise
 from gorgo.ops.gathering import CheckIndex, Gather
 from gorgo.ops.reductions import Reduce
 from gorgo.ops.views import Reshape, Strided
@@ -96,13 +96,10 @@ class Builder:
             return add(
                 Value("check", node.dtype, str(node.origin), args, length, lowest, node.cost)
             )
-        if isinstance(node, Cast):
+        if (text := node.expression()) == "{0}":
             same = node.dtype == node.inputs[0].dtype
-            return args[0] if same else add(Value("cast", node.dtype, args=args))
-        text = node.expression()
-        return (
-            args[0] if text == "{0}" else add(Value("op", node.dtype, text, args, cost=node.cost))
-        )
+            return args[0] if same else add(Value("cast", node.dtype, args=args[:1]))
+        return add(Value("op", node.dtype, text, args, cost=node.cost))
 
     def _through(self, view: Strided | Reshape, index: Index) -> Index:
         """The index into a view's input that an index into the view means."""

@@ -14,8 +14,8 @@ from gorgo.backends.native.linking import linked
 from gorgo.backends.native.listing import FusedTape, described
 from gorgo.backends.native.rules import RULES
 from gorgo.backends.registry import Timing, kernel_for
+from gorgo.codegen.formulas import unknown_calls
 from gorgo.codegen.kernels import cycles_of
-from gorgo.codegen.values import unknown_calls
 from gorgo.compiler.planning import planned
 from gorgo.compiler.routines import Routine
 from gorgo.compiler.signature import Signature, axis_name
