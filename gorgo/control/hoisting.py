@@ -15,7 +15,7 @@ from gorgo.control.storing import (
     affordable,
     costly,
     reading,
-    stays,
+    staying,
     with_scans_changed,
     with_values_kept,
     worth_storing,
@@ -102,10 +102,11 @@ def _after(scan: Scan) -> list[Node]:
     ends = terms | dict(list(enumerate(body.outputs))[scan.carries :])
     order = toposort(body.outputs)
     needed = [y for i, y in enumerate(body.outputs) if i not in ends]
-    core = set(toposort([*needed, *filter(stays, order), *body.arguments[: scan.carries]]))
+    fixed = staying(scan, order)
+    core = set(toposort([*needed, *fixed, *body.arguments[: scan.carries]]))
     core |= {node for node in order if isinstance(node, Result) and node.inputs[0] in core}
     varying = dependents(order, body.arguments[: scan.carries + scan.sequences])
-    varying |= dependents(order, filter(stays, order))
+    varying |= dependents(order, fixed)
     slow = [x for x in order if x not in core and x in varying and costly(x)]
     worth = dependents(order, [*slow, *filter(_is_outer_product, terms.values())])
     late = {i: y for i, y in ends.items() if y in worth and y not in core}

@@ -18,6 +18,7 @@ from gorgo.graph.origins import Inheriting
 from gorgo.graph.traversal import dependents, substituted, toposort
 from gorgo.ops.contraction import Contract
 from gorgo.ops.elementwise import Elementwise
+from gorgo.ops.gathering import CheckIndex
 from gorgo.ops.views import View
 
 COSTLY = 8  # in additions; cheaper ops are quicker to do again than to store
@@ -36,10 +37,18 @@ def costly(node: Node) -> bool:
     )
 
 
-def stays(node: Node) -> bool:
-    """Whether a node must run in its own loop."""
-    unbatchable = bool(node.inputs) and type(node).batched is Node.batched
-    return not node.pure or (unbatchable and not isinstance(node, Result))
+def staying(scan: Scan, order: Sequence[Node]) -> list[Node]:
+    """The nodes of a body that must run in their own loop."""
+    varying = dependents(order, scan.body.arguments[: scan.carries + scan.sequences])
+    may_not_run = not isinstance(scan.length, int) or scan.length == 0
+
+    def stays(node: Node) -> bool:
+        if isinstance(node, CheckIndex) and may_not_run and node not in varying:
+            return True  # outside, it would fail even when there are no steps
+        unbatchable = bool(node.inputs) and type(node).batched is Node.batched
+        return not node.pure or (unbatchable and not isinstance(node, Result))
+
+    return list(filter(stays, order))
 
 
 def affordable(scan: Scan, stored: Iterable[Node]) -> bool:
@@ -61,7 +70,7 @@ def worth_storing(scan: Scan, known: Collection[Node], chains: bool) -> list[Nod
     body, end = scan.body, scan.carries + scan.sequences
     order = toposort(body.outputs)
     inside = dependents(
-        order, [*(x for x in body.arguments if x not in known), *filter(stays, order)]
+        order, [*(x for x in body.arguments if x not in known), *staying(scan, order)]
     )
     free = dependents(order, body.arguments[scan.carries : end]) - inside
     chain: Counter[Node] = Counter()

@@ -12,7 +12,7 @@ from gorgo.codegen.kernels import cycles_of, is_one_kernel, source_of, tasks_of
 from gorgo.codegen.writer import ALIGNMENT, Address, Source, padded
 from gorgo.compiler.memory import stacked
 from gorgo.compiler.nests import Buffer
-from gorgo.compiler.steps import Call, Plan, Step
+from gorgo.compiler.steps import Call, Launch, Plan, Step
 from gorgo.control.branching import Cond
 from gorgo.control.repeating import While
 from gorgo.control.scanning import Scan
@@ -128,9 +128,19 @@ class Program:
                     self.size(operand.value if isinstance(operand, Address) else operand)
                 )
         self.scratch = self._folded(Op.MAXIMUM, [self.scratch, *map(self.size, source.scratch)])
-        tasks, cycles = self.size(tasks_of(step)), self.size(cycles_of(step))
+        tasks, cycles = self._tasks(step), self.size(cycles_of(step))
         at = code.emit(Op.KERNEL, code.register(), tasks, cycles, first)
         self.steps[at], self.sources[at] = step, source
+
+    def _tasks(self, step: Step) -> int:
+        """A kernel has no tasks if it writes nothing, however many empty rows there are."""
+        tasks = self.size(tasks_of(step))
+        local = step.local if isinstance(step, Launch) else ()
+        sizes = [buffer.size for buffer in step.writes if buffer not in local]
+        if step.may_fail or any(isinstance(size, int) and size for size in sizes):
+            return tasks
+        most = self._folded(Op.MAXIMUM, map(self.size, [0, *sizes]))
+        return self.code.sized(Op.MULTIPLY, tasks, self.code.sized(Op.DIVIDE, most, most))  # 0/0=0
 
     def _share(self, inner: Iterable[Buffer], outer: Iterable[Buffer]) -> None:
         for own, other in zip(inner, outer, strict=True):
