@@ -70,8 +70,14 @@ if _typing.TYPE_CHECKING:
 __version__ = "0.1.0"
 
 # Loaded on first use, to keep `import gorgo` quick.
-_MODULES = ("linalg", "nn", "onnx", "optim", "random")
-_FUNCTIONS = {"check_grad": "checking", "draw": "drawing", "load": "storage", "save": "storage"}
+_MODULES = ("distributed", "linalg", "nn", "onnx", "optim", "random")
+_FUNCTIONS = {
+    "check_grad": "checking",
+    "draw": "drawing",
+    "export": "exporting",
+    "load": "storage",
+    "save": "storage",
+}
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -3,6 +3,9 @@
 Whoever uses Params appends a claim to one list, waits until no earlier claim conflicts with it, and
 removes it when done. Appending is atomic, so the order is total and nobody deadlocks. The native
 runtime shares the list: it skips all of this when the list is empty and it will keep the GIL.
+
+A GPU backend keeps copies of Params on its device. While it does, it leaves a claim in the list, and
+that claim's `before` brings `Param.storage` up to date for whoever has a turn.
 """
 
 from __future__ import annotations
@@ -30,10 +33,15 @@ class Claim:
         try:
             while ticket._blocked():
                 time.sleep(2e-5)
+            for other in ACTIVE.copy():
+                other.before(self)
         except BaseException:
             ACTIVE.remove(ticket)
             raise
         return ticket
+
+    def before(self, other: Claim) -> None:
+        """Called while this claim is in the list, when another's turn begins."""
 
     def _blocked(self) -> bool:
         for other in ACTIVE.copy():

@@ -24,6 +24,8 @@ typedef double _Complex c128;
 /* GG_INLINE is for short or hot functions; the compiler decides about GG_STATIC ones. */
 #define GG_STATIC static inline __attribute__((unused))
 #define GG_INLINE static inline __attribute__((unused, always_inline))
+#define GG_TABLE static const /* a GPU keeps tables in a memory of their own */
+#define GG_IN_TABLE const
 #define GG_LIKELY(x) __builtin_expect(!!(x), 1)
 #define GG_UNLIKELY(x) __builtin_expect(!!(x), 0)
 

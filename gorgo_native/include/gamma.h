@@ -64,8 +64,8 @@ GG_STATIC f64 gg_inverse_power(f64 x, int k, f64 s) {
 /* Hurwitz's zeta function, the sum of (x + k)^-s over k >= 0, for s >= 2 and x > 0.
    The first terms are added as they are, and the rest by the Euler-Maclaurin formula. */
 GG_STATIC f64 gg_hurwitz_zeta(f64 s, f64 x) {
-    static const f64 bernoulli[] = {1. / 6,  -1. / 30,     1. / 42, -1. / 30,
-                                    5. / 66, -691. / 2730, 7. / 6,  -3617. / 510};
+    const f64 bernoulli[] = {1. / 6,  -1. / 30,     1. / 42, -1. / 30,
+                             5. / 66, -691. / 2730, 7. / 6,  -3617. / 510};
     int direct = x < 12 + 2 * s ? (int)__builtin_fmin(13 + 2 * s - x, 64) : 0;
     f64 end = x + direct, factor = s / (2 * end), correction = 0;
     for (int j = 1; j <= 8; j++) {

@@ -111,7 +111,7 @@ GG_STATIC V FN(floor_divide)(V a, V b) {
 }
 
 /* Horner's rule in x^2 over pairs of terms: one more instruction, and half the latency. */
-GG_INLINE V HELPER(polynomial)(V x, const S *c, int count) {
+GG_INLINE V HELPER(polynomial)(V x, GG_IN_TABLE S *c, int count) {
     int top = (count - 1) & ~1;
     V square = x * x, sum = K(c[count - 1]);
     if (count % 2 == 0)

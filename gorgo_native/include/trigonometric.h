@@ -19,7 +19,7 @@
 /* sin(a + shift pi/2) for 0 <= a < ANGLE_LIMIT. All but the last two lines are the same for any
    shift, so a kernel that needs both sin and cos of one angle pays for little more than one. */
 GG_INLINE V HELPER(sine)(V a, SU shift) {
-    static const S parts[] = {QUARTER_TURN};
+    const S parts[] = {QUARTER_TURN};
     const S rounder = (S)1.5 * INTEGRAL;
     V rounded = FMA(a, K(2 / GG_PI), K(rounder)), turns = rounded - rounder, r = a;
     GG_UNROLL

@@ -176,7 +176,7 @@ def evaluate(coefficients, x):
 def table(tag, name, values):
     numbers = [f"{np.float32(v)!s}f" if tag == "f32" else repr(float(v)) for v in values]
     body = textwrap.fill(", ".join(numbers), 98, initial_indent="    ", subsequent_indent="    ")
-    return f"static const {tag} gg_{name}_{tag}[] = {{\n{body}}};"
+    return f"GG_TABLE {tag} gg_{name}_{tag}[] = {{\n{body}}};"
 
 
 def main():
