@@ -35,9 +35,9 @@ GG_INLINE V HELPER(scale)(V y, V rounded, V x, S lowest) {
     return AVX512(scalef, y, rounded - ROUNDER, K(0), AVX512(cmp, x, K(lowest), 21, -1));
 #else
     /* 2^n may be out of range, but its two halves are not. */
-    U both = TO_BITS(SELECT(x < lowest, K(0), rounded)), half = both >> 1;
+    U both = TO_BITS(SELECT(x < lowest, K(0), rounded)), part = both >> 1;
     y = SELECT(x < lowest, K(0), y);
-    return y * FROM_BITS(half << MANTISSA_BITS) * FROM_BITS((both - half) << MANTISSA_BITS);
+    return y * FROM_BITS(part << MANTISSA_BITS) * FROM_BITS((both - part) << MANTISSA_BITS);
 #endif
 }
 
@@ -69,8 +69,8 @@ GG_INLINE V FN(expm1)(V x) {
     V clamped = HELPER(larger)(K(-40), HELPER(smaller)(K(EXP_HIGHEST), x));
     V rounded = HELPER(exp_round)(clamped);
     V y = HELPER(expm1_kernel)(HELPER(exp_reduce)(clamped, rounded));
-    V half = HELPER(power_of_two)(rounded, -1); /* 2^n overflows before the result does */
-    y = FMA(half, y, half - (S)0.5);
+    V halved = HELPER(power_of_two)(rounded, -1); /* 2^n overflows before the result does */
+    y = FMA(halved, y, halved - (S)0.5);
     return SELECT(FN(abs)(x) < (S)0x1p-60, x, y + y);
 }
 
