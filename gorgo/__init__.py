@@ -70,11 +70,10 @@ if _typing.TYPE_CHECKING:
 __version__ = "0.1.0"
 
 # Loaded on first use, to keep `import gorgo` quick.
-_MODULES = ("distributed", "linalg", "nn", "onnx", "optim", "random")
+_MODULES = ("linalg", "nn", "onnx", "optim", "random")
 _FUNCTIONS = {
     "check_grad": "checking",
     "draw": "drawing",
-    "export": "exporting",
     "load": "storage",
     "save": "storage",
 }

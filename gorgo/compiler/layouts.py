@@ -135,7 +135,8 @@ def with_turned_operands(nest: Nest) -> list[Nest]:
     copies = []
 
     def turned(access: Any, buffer: Buffer) -> Any:
-        strides = access.at.strides
+        read: Affine = access.at
+        strides = read.strides
         if not isinstance(access, Value) or access.args or buffer.dtype.kind != "f":
             return access
         if 0 in strides or 1 not in strides[:-1] or strides[-1] == 1:
@@ -143,7 +144,7 @@ def with_turned_operands(nest: Nest) -> list[Nest]:
         if min(guess(nest.shape[-1]), guess(nest.shape[strides.index(1)])) < 16:
             return access
         target, at = Buffer(buffer.dtype, product(nest.shape)), Affine(0, c_strides(nest.shape))
-        copies.append(copying(nest.shape, buffer, access.at, target, at))
+        copies.append(copying(nest.shape, buffer, read, target, at))
         copies[-1].nodes = nest.nodes
         return access._replace(what=target, at=at)
 

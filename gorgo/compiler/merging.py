@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gorgo.compiler.clustering import Clusters, Link, links_between
+from gorgo.compiler.layouts import CACHED
 from gorgo.compiler.nests import Affine, Buffer, Nest, Store, Value, Values, renumbered
 from gorgo.compiler.steps import Step
+from gorgo.compiler.vectorising import turning_axes
 from gorgo.graph.dims import Shape, product
 
 MAX_LOOP_VALUES = 96  # more would only spill registers
@@ -24,7 +26,9 @@ def _loop(nest: Step) -> _Loop:
     assert isinstance(nest, Nest)
     roles = nest.roles if any(store.combine for store in nest.stores) else None
     scatters = any(store.args for store in nest.stores)
-    return _Loop(nest.shape, roles, len(nest.values), not nest.is_product and not scatters)
+    # A large transpose goes by squares of vectors, which only a plain copy can.
+    turns = nest.points >= CACHED // 4 and turning_axes(nest) is not None
+    return _Loop(nest.shape, roles, len(nest.values), not (nest.is_product or scatters or turns))
 
 
 def _pointwise(link: Link) -> bool:

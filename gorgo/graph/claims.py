@@ -4,8 +4,8 @@ Whoever uses Params appends a claim to one list, waits until no earlier claim co
 removes it when done. Appending is atomic, so the order is total and nobody deadlocks. The native
 runtime shares the list: it skips all of this when the list is empty and it will keep the GIL.
 
-A GPU backend keeps copies of Params on its device. While it does, it leaves a claim in the list, and
-that claim's `before` brings `Param.storage` up to date for whoever has a turn.
+A GPU backend keeps copies of Params on its device. While it does, it leaves a claim in the list,
+and that claim's `before` brings `Param.storage` up to date for whoever has a turn.
 """
 
 from __future__ import annotations
