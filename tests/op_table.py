@@ -168,6 +168,7 @@ SKIPS_OTHER_KINDS = {"reciprocal", "angle", "round", "Polygamma"}  # the referen
 # Ops that no reference describes, and the file that tests each.
 TESTED_ELSEWHERE = {
     "CheckIndex": "test_indexing",
+    "CheckLabel": "test_nn_functions",
     "Masked": "test_autodiff",
     "StopGradient": "test_autodiff",
     "Watch": "test_debugging",
