@@ -24,6 +24,7 @@ from gorgo.errors import (
     ArgumentError as ArgumentError,
     AxisError as AxisError,
     BackendError as BackendError,
+    DeviceMemoryError as DeviceMemoryError,
     DTypeError as DTypeError,
     FormatError as FormatError,
     GorgoError as GorgoError,

@@ -45,5 +45,9 @@ class BackendError(GorgoError, RuntimeError):
     """A backend or a tool that cannot be used on this machine."""
 
 
+class DeviceMemoryError(BackendError, MemoryError):
+    """More memory than a GPU can give."""
+
+
 class FormatError(GorgoError, ValueError):
     """A file that is damaged, of another kind, or from a newer version."""

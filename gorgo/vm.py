@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from gorgo.backends.reference import NumpyRunner
 from gorgo.compiler.tape import Tape, lower
-from gorgo.errors import ArgumentError, GraphError, UnsupportedError
+from gorgo.errors import ArgumentError, GraphError
 from gorgo.graph.origins import current_origin
 
 if TYPE_CHECKING:
@@ -23,9 +24,17 @@ def _native(tape: Tape, threads: int | None) -> Runner:
     return NativeRunner(tape, threads)
 
 
+def _gpu(backend: str, tape: Tape, threads: int | None) -> Runner:
+    from gorgo.backends.gpu.runner import GpuRunner
+
+    return GpuRunner(backend, tape)
+
+
 BACKENDS: dict[str, Callable[[Tape, int | None], Runner]] = {
     "numpy": NumpyRunner,
     "native": _native,
+    "opencl": partial(_gpu, "opencl"),
+    "cuda": partial(_gpu, "cuda"),
 }
 _warned_of_no_compiler = False
 
@@ -72,8 +81,6 @@ class VM:
             raise ArgumentError(f"VM takes the tape that gorgo.lower makes, not {tape!r:.60}.")
         if threads is not None and (not isinstance(threads, int) or threads < 1):
             raise GraphError(f"threads must be a positive integer or None, not {threads!r}.")
-        if backend in ("opencl", "cuda"):
-            raise UnsupportedError(f"this version of gorgo has no {backend} backend.")
         if backend != "auto" and backend not in tuple(BACKENDS):
             raise GraphError(f"there is no backend {backend!r}. Use auto, {', '.join(BACKENDS)}.")
         self.backend = _automatic() if backend == "auto" else backend
@@ -143,9 +150,9 @@ def compile(
     """The function from `inputs` to `outputs`, a node or a nest of them.
 
     `updates` gives Params their next values; all change at once, after the outputs are computed.
-    `backend` is "native", "numpy" or "auto". `threads` caps the native backend's threads.
-    `check_finite` makes a call raise if a NaN or an infinity that an op made reaches a result; each
-    call then costs a run on NumPy as well.
+    `backend` is "native", "numpy", "opencl", "cuda" or "auto". `threads` caps the native backend's
+    threads. `check_finite` makes a call raise if a NaN or an infinity that an op made reaches a
+    result; each call then costs a run on NumPy as well.
     """
     tape = lower(inputs, outputs, updates, optimize=optimize)
     return VM(tape, backend, threads=threads, check_finite=check_finite)

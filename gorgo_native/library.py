@@ -13,7 +13,8 @@ INCLUDE: Path = Path(__file__).parent / "include"
 
 _INTEGER = ("lanes.h", "ordered.h", "integers.h")
 _REAL = ("lanes.h", "ordered.h", "reals.h")
-_COMPLEX = ("lanes.h", "complexes.h")
+_COMPLEX = ("lanes.h", "complexes.h", "complex_functions.h")
+_NOT_ON_GPUS = ("complex_functions.h",)
 
 # These take most of the time to parse, and most kernels need few of them.
 _TRANSCENDENTAL = ("exponential.h", "logarithm.h", "trigonometric.h", "normal.h", "gamma.h")
@@ -30,19 +31,23 @@ _WIDEST_BITS = 512
 
 _DEFINITION = re.compile(r"^GG_(?:INLINE|STATIC) \w+ (FN|HELPER)\((\w+)\)", re.MULTILINE)
 _MENTION = re.compile(r"\b(FN|HELPER)\((\w+)\)")
+_INCLUSION = re.compile(r'^#include "(\w+\.h)"\n', re.MULTILINE)
+_ONCE = "#pragma once\n"
 _CALL = re.compile(r"\bgg_(\w+)_(f32|f64)x(\d+)\b")
 
 
-def preamble(variants: Iterable[tuple[str, int]], source: str | None = None) -> str:
+def preamble(
+    variants: Iterable[tuple[str, int]], source: str | None = None, gpu: bool = False
+) -> str:
     """Return C text that defines the scalar types and each of these variants once.
 
     Given the `source` that will follow, it leaves out the families of transcendental functions
     that the source never names, so that it compiles sooner.
     """
     calls = set(_CALL.findall(source or ""))
-    lines = ['#include "base.h"']
+    lines = [f'#include "{"gpu" if gpu else "base"}.h"']
     for tag, lanes in sorted(set(variants)):
-        templates = _templates(tag, lanes)
+        templates = _templates(tag, lanes, gpu)
         if source is not None:
             names = [name for name, *variant in calls if variant == [tag, str(lanes)]]
             templates = _needed(templates, names)
@@ -57,10 +62,24 @@ def preamble(variants: Iterable[tuple[str, int]], source: str | None = None) -> 
     return "\n".join(lines) + "\n"
 
 
+def with_headers(text: str) -> str:
+    """Return C text with the library's headers in place of the lines that include them."""
+    seen: set[str] = set()
+
+    def contents(match: re.Match[str]) -> str:
+        header = _read(match[1])
+        if _ONCE in header and match[1] in seen:
+            return ""
+        seen.add(match[1])
+        return _INCLUSION.sub(contents, header.replace(_ONCE, ""))
+
+    return _INCLUSION.sub(contents, text)
+
+
 @cache
-def functions(tag: str, lanes: int) -> frozenset[str]:
+def functions(tag: str, lanes: int, gpu: bool = False) -> frozenset[str]:
     """Return every name for which the variant has a function ``gg_<name>_<tag>x<lanes>``."""
-    found = (_scan(header, _DEFINITION) for header in _templates(tag, lanes))
+    found = (_scan(header, _DEFINITION) for header in _templates(tag, lanes, gpu))
     return frozenset(name for pairs in found for macro, name in pairs if macro == "FN")
 
 
@@ -77,13 +96,18 @@ def _needed(templates: tuple[str, ...], names: Iterable[str]) -> tuple[str, ...]
 @cache
 def _scan(header: str, pattern: re.Pattern[str]) -> frozenset[tuple[str, str]]:
     """Return the (macro, name) pairs that `pattern` finds in a header."""
-    return frozenset(pattern.findall((INCLUDE / header).read_text(encoding="utf-8")))
+    return frozenset(pattern.findall(_read(header)))
 
 
-def _templates(tag: str, lanes: int) -> tuple[str, ...]:
+@cache
+def _read(header: str) -> str:
+    return (INCLUDE / header).read_text(encoding="utf-8")
+
+
+def _templates(tag: str, lanes: int, gpu: bool) -> tuple[str, ...]:
     if tag not in _TEMPLATES:
         raise ValueError(f"unknown type tag {tag!r}; the tags are {', '.join(_TEMPLATES)}")
     most = 1 if tag[0] == "c" else _WIDEST_BITS // int(tag[1:])
     if not 1 <= lanes <= most or lanes & (lanes - 1):
         raise ValueError(f"{tag} cannot have {lanes} lanes; use a power of two up to {most}")
-    return _TEMPLATES[tag]
+    return tuple(header for header in _TEMPLATES[tag] if not (gpu and header in _NOT_ON_GPUS))

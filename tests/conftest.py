@@ -4,6 +4,10 @@ import numpy as np
 import pytest
 
 BACKENDS = os.environ.get("GORGO_TEST_BACKENDS", "numpy,native").split(",")
+if os.environ.get("GORGO_TEST_SIMULATED_CUDA"):
+    import simulated_cuda
+
+    simulated_cuda.install()
 
 
 @pytest.fixture(params=BACKENDS)

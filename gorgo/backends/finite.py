@@ -27,7 +27,8 @@ class CheckedRunner:
         self._portable, self._backend = tape, backend
         self._inspect = Inspection(tape)
         self._claim = Claim(tape.params.values(), tape.updates)
-        self._runner = prepare(_with_aliases(tape))
+        aliased = _with_aliases(tape)
+        self._runner, self._updated = prepare(aliased), list(aliased.updates)
 
     @property
     def tape(self) -> Any:
@@ -42,10 +43,10 @@ class CheckedRunner:
             before = [param.storage.copy() for param in tape.updates]
             try:
                 outputs = self._runner.call(*arrays)
-                self._compare([*flatten(outputs), *(p.storage for p in tape.updates)], expected)
+                self._compare([*flatten(outputs), *(p.value for p in self._updated)], expected)
             except BaseException:
-                for param, value in zip(tape.updates, before, strict=True):
-                    param.storage[...] = value
+                for param, value in zip(self._updated, before, strict=True):
+                    param.value = value
                 raise
         return outputs
 

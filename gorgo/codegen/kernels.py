@@ -8,13 +8,13 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
+from gorgo.codegen.control import write_control
 from gorgo.codegen.loops import write_nest
 from gorgo.codegen.products import write_product
 from gorgo.codegen.writer import MAX_LOCAL_BYTES, Address, Outlined, Source, Writer, tag
 from gorgo.compiler.nests import Affine, Buffer, Nest, pointed_at
-from gorgo.compiler.steps import COUNT, Call, Launch, Plan, Step
+from gorgo.compiler.steps import COUNT, Call, Launch, Step
 from gorgo.control.branching import Cond
-from gorgo.control.repeating import While
 from gorgo.control.scanning import Scan
 from gorgo.graph.dims import Size, names_in, product, substitute
 from gorgo.graph.node import Multiple
@@ -24,6 +24,7 @@ SMALL_BODY_CYCLES = 2000  # beyond this, a turn of the tape loop costs nothing b
 SMALL_BODY_VALUES = 4000
 OUTLINED_POINTS = 256  # a nest this large is a function of its own, which equal nests share
 POLL_CYCLES = 1 << 24  # a loop that may run longer than this checks for Ctrl-C
+POLL = "if (GG_UNLIKELY(++ticks % 4096 == 0) && gg_interrupted(r)) return GG_RAISED;"
 
 
 def tasks_of(step: Step) -> Size:
@@ -84,11 +85,15 @@ def _write_step(w: Writer, step: Step, begin: str, end: str) -> None:
             _write_routine(
                 w, step, "0" if serial else begin, w.size(_items(step)) if serial else end
             )
-        elif isinstance(step, Call) and isinstance(step.node, Cond):
-            _write_branches(w, step)
         else:
             assert isinstance(step, Call)
-            _write_loop(w, step)
+            short = isinstance(cycles := cycles_of(step), int) and cycles < POLL_CYCLES
+            write_control(
+                w,
+                step,
+                lambda inner: _write_step(w, inner, "0", w.size(tasks_of(inner))),
+                None if short else POLL,
+            )
 
 
 def _write_nests(w: Writer, nests: Sequence[Nest], known: dict[str, int]) -> None:
@@ -130,9 +135,6 @@ def _write_launch(w: Writer, launch: Launch, begin: str, end: str) -> None:
     _declare(w, launch)
     if launch.blocks == 1:
         return _write_nests(w, launch.all_nests, {})
-    *outer, last = launch.rows
-    across = w.size((last + launch.step - 1) // launch.step)
-    step = w.size(launch.step)
     with w.block(f"for (i64 task = {begin}; task < {end}; task++)"), ExitStack() as loop:
         _write_nests(w, launch.before, {})
         block = "task"
@@ -142,15 +144,22 @@ def _write_launch(w: Writer, launch: Launch, begin: str, end: str) -> None:
             loop.enter_context(
                 w.block(f"for (i64 block = task * {chunk}; block < {stop}; block++)")
             )
-        w.line(f"const i64 start = {f'{block} % {across}' if outer else block} * {step};")
-        w.line(f"const i64 count = gg_least({step}, {w.size(last)} - start);")
-        for axis, size in enumerate(outer):
-            rest = w.size(product(outer[axis + 1 :]))
-            w.line(f"const i64 row{axis} = {block} / ({across} * {rest}) % {w.size(size)};")
+        write_block_indices(w, launch, block)
         _write_nests(w, launch.nests, {str(COUNT): launch.block})
         loop.close()
         _write_nests(w, launch.after, {})
     return None
+
+
+def write_block_indices(w: Writer, launch: Launch, block: str) -> None:
+    """Define `start`, `count` and each `row`, for the block that has this number."""
+    *outer, last = launch.rows
+    across, step = w.size((last + launch.step - 1) // launch.step), w.size(launch.step)
+    w.line(f"const i64 start = {f'{block} % {across}' if outer else block} * {step};")
+    w.line(f"const i64 count = gg_least({step}, {w.size(last)} - start);")
+    for axis, size in enumerate(outer):
+        rest = w.size(product(outer[axis + 1 :]))
+        w.line(f"const i64 row{axis} = {block} / ({across} * {rest}) % {w.size(size)};")
 
 
 def _declare(w: Writer, launch: Launch) -> None:
@@ -204,74 +213,3 @@ def _write_routine(w: Writer, call: Call, begin: str, end: str) -> None:
     name = w.function("routine", body, inline=True)
     w.line(f"for (i64 item = {begin}; item < {end}; item++)")
     w.line(f"    {name}({', '.join(arguments)});")
-
-
-def _write_plan(w: Writer, plan: Plan) -> None:
-    """Write a body's steps, once its arguments and results have addresses."""
-    placed = {*plan.arguments, *plan.results}
-    for step in plan.steps:
-        placed.update(step.local if isinstance(step, Launch) else ())
-        for buffer in step.writes:
-            if buffer not in placed:
-                placed.add(buffer)
-                w.declare(buffer)
-        _write_step(w, step, "0", w.size(tasks_of(step)))
-
-
-def _write_branches(w: Writer, call: Call) -> None:
-    condition, *captured = call.operands
-    for head, plan in zip((f"if ({w.operand(condition)}[0])", "else"), call.plans, strict=True):
-        with w.block(head):
-            for inner, outer in zip(
-                [*plan.arguments, *plan.results], [*captured, *call.results], strict=True
-            ):
-                w.bind(inner, w.operand(outer))
-            _write_plan(w, plan)
-
-
-def _write_copy(w: Writer, target: Buffer, source: Buffer) -> None:
-    """Copy by element, so that the C compiler can keep a few in registers."""
-    to, origin = w.operand(target), w.operand(source)
-    if isinstance(target.size, int) and target.size <= 16:
-        w.line(" ".join(f"{to}[{i}] = {origin}[{i}];" for i in range(target.size)))
-    else:
-        w.line(f"__builtin_memcpy({to}, {origin}, {w.size(target.nbytes)});")
-
-
-def _write_loop(w: Writer, call: Call) -> None:
-    node, (plan,) = call.node, call.plans
-    assert isinstance(node, Scan | While)
-    count, end = node.carries, len(call.operands) - node.captures
-    carries = list(zip(plan.arguments[:count], plan.results, strict=False))
-    for (now, then), first in zip(carries, call.operands, strict=False):
-        for buffer in dict.fromkeys((now, then)):
-            w.declare(buffer)
-        _write_copy(w, now, first)
-    for inner, outer in zip(plan.arguments[end:], call.operands[end:], strict=True):
-        w.bind(inner, w.operand(outer))
-    t, head = (
-        w.fresh("t"),
-        f"while ({w.operand(plan.arguments[0])}[0])" if isinstance(node, While) else "",
-    )
-    if isinstance(node, Scan):
-        length = w.size(node.length)
-        head = (
-            f"for (i64 {t} = {length}; {t}-- > 0;)"
-            if node.reverse
-            else f"for (i64 {t} = 0; {t} < {length}; {t}++)"
-        )
-    with w.block(head):
-        sliced = [*plan.arguments[count:end], *plan.results[count:]]
-        for inner, outer in zip(
-            sliced, [*call.operands[count:end], *call.results[count:]], strict=True
-        ):
-            w.bind(inner, f"{w.operand(outer)} + {t} * {w.size(inner.size)}")
-        _write_plan(w, plan)
-        for now, then in carries:
-            if now is not then:
-                _write_copy(w, now, then)
-        if not isinstance(cycles := cycles_of(call), int) or cycles >= POLL_CYCLES:
-            w.line("if (GG_UNLIKELY(++ticks % 4096 == 0) && gg_interrupted(r))")
-            w.line("    return GG_RAISED;")
-    for (now, _), last in zip(carries, call.results, strict=False):
-        _write_copy(w, last, now)

@@ -48,7 +48,7 @@ def number_text(number: np.generic) -> str:
         return f"gg_make_{type_}x1({number_text(number.real)}, {number_text(number.imag)})"
     if not isinstance(number, np.floating):
         whole = int(number)
-        return str(whole) if 0 <= whole < 128 else f"({type_}){whole % 2**64}ull"
+        return str(whole) if 0 <= whole < 128 else f"({type_}){whole % 2**64}u"
     if not math.isfinite(number):
         return f"({type_})" + (
             "GG_NAN" if math.isnan(number) else "-" * bool(number < 0) + "GG_INF"

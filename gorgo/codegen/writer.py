@@ -111,6 +111,18 @@ class Writer:
         self._names[buffer] = name = self.fresh("b")
         self.line(f"{tag(buffer.dtype)} *const {name} = {address};")
 
+    def point(self, inner: Buffer, outer: Buffer, offset: str | None = None) -> None:
+        """Make one buffer a part of another, from here to the end of the block."""
+        self.bind(inner, self.operand(outer) + (f" + {offset}" if offset else ""))
+
+    def copy(self, target: Buffer, source: Buffer) -> None:
+        """Copy a few by element, so that the C compiler can keep them in registers."""
+        to, origin = self.operand(target), self.operand(source)
+        if isinstance(target.size, int) and target.size <= 16:
+            self.line(" ".join(f"{to}[{i}] = {origin}[{i}];" for i in range(target.size)))
+        else:
+            self.line(f"__builtin_memcpy({to}, {origin}, {self.size(target.nbytes)});")
+
     def scratch(self, nbytes: Size) -> str:
         """The address of memory that is this thread's until the end of the block."""
         address = f"(void *)(scratch + {self.size(self._scratch_used)})"

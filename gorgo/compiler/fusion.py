@@ -8,14 +8,16 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from gorgo.compiler.clustering import Clusters, Link
+from gorgo.compiler.devices import Device
 from gorgo.compiler.merging import merged
 from gorgo.compiler.nests import Affine, Buffer, Nest, distinct
 from gorgo.compiler.steps import Call, Kernel, Plan, Step
 from gorgo.compiler.unrolling import unrolled, worth_unrolling
-from gorgo.graph.dims import Shape, Size, exact_quotient, guess, product
+from gorgo.graph.dims import Shape, Size, exact_quotient, guess, never_negative, product
 
 SMALL = 1024  # points; nests this small share a kernel whatever their shapes
 MAX_VALUES = 640  # in one kernel, which bounds the C compiler's time
@@ -59,19 +61,25 @@ def rows_of(nest: Nest) -> Shape:
     roles = nest.roles.replace("m", "p")
     rows = nest.shape[: len(roles) - len(roles.lstrip(roles[:1]))]
     for store in nest.stores:
-        if store.args or (store.onto and not _distinct_places(nest.shape, store.at)):
+        if store.args or (store.onto and not distinct_places(nest.shape, store.at.strides)):
             rows = common_rows(rows, aligned_rows(nest.shape, store.at, store.buffer))
     return rows
 
 
-def _distinct_places(shape: Shape, at: Affine) -> bool:
-    """Whether each point has an element of its own, as far as whole numbers can show it."""
-    reach = 0
-    moving = list(zip(at.strides, shape, strict=True))
-    for stride, size in sorted(moving, key=lambda pair: abs(guess(pair[0]))):
-        if not isinstance(stride, int) or not isinstance(reach, int) or abs(stride) <= reach:
+def distinct_places(shape: Sequence[Size], strides: Sequence[Size]) -> bool:
+    """Whether it can be shown that each point has an element of its own."""
+    steps = [stride if never_negative(stride) else -stride for stride in strides]
+    reach: Size = 0  # how far the axes so far can move
+    unit: Size = 1
+    units: Size = 1  # so many of `unit` exceed `reach`
+    for step, size in sorted(zip(steps, shape, strict=True), key=lambda pair: guess(pair[0])):
+        count = exact_quotient(step, unit)
+        # A named stride is 0 only in an empty array.
+        first = reach == 0 and step != 0 and never_negative(step)
+        nested = count is not None and never_negative(count - units)
+        if not (first or nested or never_negative(step - reach - 1)):
             return False
-        reach += abs(stride) * (size - 1)  # type: ignore[assignment]
+        reach, unit, units = reach + step * (size - 1), step, size
     return True
 
 
@@ -86,25 +94,28 @@ class _State(NamedTuple):
     rows: Shape
     values: int
     loops: int
+    buffers: int  # at most
+    room: float  # for buffers; none if nothing may join it
     small: bool
-    open: bool = True
 
 
-def _state(step: Step) -> _State:
+def _state(device: Device, step: Step) -> _State:
     if not isinstance(step, Nest):
-        return _State((), 0, 0, small=False, open=False)
+        return _State((), 0, 0, 0, room=-1, small=False)
+    values, buffers = len(step.values) + len(step.stores), len(step.reads) + len(step.writes)
+    if device.stands_alone(step):
+        return _State((), values, 1, buffers, room=-1, small=False)
     fixed = all(isinstance(size, int) for size in step.shape)
     small = fixed and step.points <= SMALL * (16 if step.is_product else 1)
-    return _State(rows_of(step), len(step.values) + len(step.stores), bool(step.shape), small)
+    return _State(rows_of(step), values, bool(step.shape), buffers, device.most_buffers, small)
 
 
-def _together(a: _State, b: _State, rows: Shape) -> _State | None:
-    both = _State(rows, a.values + b.values, a.loops + b.loops, a.small and b.small)
-    return (
-        both
-        if a.open and b.open and both.values <= MAX_VALUES and both.loops <= MAX_NESTS
-        else None
-    )
+def _together(a: _State, b: _State, rows: Shape, links: list[Link]) -> _State | None:
+    values, loops, room = a.values + b.values, a.loops + b.loops, min(a.room, b.room)
+    buffers = a.buffers + b.buffers - len({buffer for _, _, buffer in links})
+    if values > MAX_VALUES or loops > MAX_NESTS or buffers > room:
+        return None
+    return _State(rows, values, loops, buffers, room, a.small and b.small)
 
 
 def _join_rows(a: _State, b: _State, links: list[Link]) -> _State | None:
@@ -117,17 +128,17 @@ def _join_rows(a: _State, b: _State, links: list[Link]) -> _State | None:
         return None
     if any(guess(buffer.nbytes) > MAX_ROW_BYTES * count for _, _, buffer in links):
         return None
-    return _together(a, b, rows)
+    return _together(a, b, rows, links)
 
 
 def _join_small(a: _State, b: _State, links: list[Link]) -> _State | None:
-    return _together(a, b, ()) if a.small and b.small else None
+    return _together(a, b, (), links) if a.small and b.small else None
 
 
-def fused(plan: Plan) -> Plan:
+def fused(plan: Plan, device: Device) -> Plan:
     """The plan with its nests, and those of its bodies, gathered into kernels."""
     steps = [unrolled(s) if isinstance(s, Nest) and worth_unrolling(s) else s for s in plan.steps]
-    clusters = Clusters(steps, _state)
+    clusters = Clusters(steps, partial(_state, device))
     loops = [step for step in steps if isinstance(step, Nest) and step.shape]
     pairs = [(buffer, first, second) for first, second, buffer in clusters.links]
     pairs.sort(key=lambda pair: -guess(pair[0].nbytes))
@@ -145,7 +156,7 @@ def fused(plan: Plan) -> Plan:
     result: list[Step] = []
     for state, members in clusters.groups():
         if isinstance(call := members[0], Call):
-            call.plans = [fused(body) for body in call.plans]
+            call.plans = [fused(body, device) for body in call.plans]
             result.append(call)
         else:
             nests = [nest for nest in members if isinstance(nest, Nest)]

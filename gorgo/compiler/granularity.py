@@ -5,27 +5,19 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from gorgo.compiler.contractions import extent
+from gorgo.compiler.cutting import Grain
 from gorgo.compiler.nests import Buffer, Nest
 from gorgo.compiler.steps import Kernel
 from gorgo.compiler.vectorising import turning_axes
-from gorgo.graph.dims import Size, guess, product, size_max
+from gorgo.graph.dims import guess, product, size_max
 
 BLOCK_POINTS = 4096  # in a block's largest nest
 BLOCK_BYTES = 32 * 1024  # of a block's own data, which should stay in the first-level cache
 LARGEST_BLOCK_BYTES = 512 * 1024  # where matrix products or lanes of rows need more rows than that
 LEAST_PRODUCT_POINTS = 1 << 17
 MOST_PRODUCT_ROWS = 256
-
-
-class Grain(NamedTuple):
-    """A block takes one index of `depth - 1` axes, and `step` (at most `most`) of the next."""
-
-    depth: int
-    most: int
-    step: Size
 
 
 def live_bytes(kernel: Kernel, own: Sequence[Buffer]) -> int:

@@ -3,20 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Protocol
 
 from gorgo.compiler.contractions import product_nest, suits_tiles
+from gorgo.compiler.devices import Device
 from gorgo.compiler.expressions import Builder, combining, expression_of
 from gorgo.compiler.inlining import Inlining
-from gorgo.compiler.layouts import (
-    Layout,
-    natural_order,
-    reducing_order,
-    splitting,
-    with_turned_operands,
-)
+from gorgo.compiler.layouts import Layout, natural_order, reducing_order, splitting
 from gorgo.compiler.nests import Affine, Buffer, Nest, Store, Value, filling, literal
-from gorgo.compiler.packing import Packer
 from gorgo.compiler.routines import Routine
 from gorgo.compiler.steps import Call, Plan, Step
 from gorgo.graph.bodies import Control
@@ -33,19 +26,6 @@ from gorgo.ops.reductions import Reduce, Sum
 from gorgo.ops.views import Region, Reshape, Strided, View
 
 
-class Device(Protocol):
-    """What lowering needs to know of a backend."""
-
-    vector_bytes: int
-    registers: int
-
-    def routine(self, node: Node) -> Routine | None:
-        """The hand-written kernel for a node, if there is one."""
-
-    def can_express(self, node: Elementwise) -> bool:
-        """Whether an elementwise op has a C expression for its dtype."""
-
-
 def lowered(arguments: Sequence[Node], outputs: Sequence[Node], device: Device) -> Plan:
     """The unfused plan that computes the outputs, each into a buffer of its own."""
     return _Lowering(arguments, outputs, device).plan
@@ -54,7 +34,6 @@ def lowered(arguments: Sequence[Node], outputs: Sequence[Node], device: Device) 
 class _Lowering:
     def __init__(self, arguments: Sequence[Node], outputs: Sequence[Node], device: Device) -> None:
         self._device = device
-        self._packer = Packer(device.vector_bytes, device.registers)
         self._steps: list[Step] = []
         self._layouts = {x: Layout.of(Buffer(x.dtype, x.size), x.shape) for x in arguments}
         self._results: dict[Node, list[Buffer]] = {}
@@ -121,7 +100,7 @@ class _Lowering:
     ) -> None:
         nest = Nest(shape, roles, builder.values.items, [], [*{**builder.nodes, node: None}])
         if not any(size == 0 and role != "r" for size, role in zip(shape, roles, strict=True)):
-            self._steps += with_turned_operands(
+            self._steps += self._device.arranged(
                 nest.keeping([store]).with_axes(order).without_unit_axes()
             )
 
@@ -202,7 +181,7 @@ class _Lowering:
         if suits_tiles(node):
             a, b = map(self._stored, node.inputs)
             nest, self._layouts[node] = product_nest(node, a, b, self._device.vector_bytes)
-            self._steps += self._packer.packed(nest)
+            self._steps += self._device.arranged(nest)
             return
         # The labels of the largest array lead, so that the loops follow it through memory.
         sizes, arrays = node.sizes, [*node.inputs, node]

@@ -69,6 +69,13 @@ class Launch(Kernel):
     def tasks(self) -> Size:
         return (self.blocks + self.chunk - 1) // self.chunk
 
+    @property
+    def described(self) -> str:
+        """How it goes through its work, in a few words."""
+        over = "loops" if any(nest.shape for nest in self.nests) else "scalars"
+        over = f"rows [{', '.join(map(str, self.rows))}]" if self.rows else over
+        return f"kernel over {over}" + f" in blocks of {self.block}" * (self.blocks != 1)
+
 
 TASK, START, COUNT = Dim("@task"), Dim("@start"), Dim("@count")
 

@@ -98,6 +98,9 @@ class Param(Node):
         with Claim([self], [self]).held():
             self.storage[...] = array
 
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"storage": self.value}  # a GPU may hold a newer value
+
     def default_update(self) -> Node | None:
         """The next value in every function that uses this Param and gives it no other."""
         return None

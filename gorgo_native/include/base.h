@@ -5,6 +5,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "common.h"
+
 typedef float f32;
 typedef double f64;
 typedef int8_t i8;
@@ -18,9 +20,6 @@ typedef uint64_t u64;
 typedef float _Complex c64;
 typedef double _Complex c128;
 
-#define GG_PASTE(a, b, c, d) a##b##c##d
-#define GG_JOIN(a, b, c, d) GG_PASTE(a, b, c, d)
-
 /* GG_INLINE is for short or hot functions; the compiler decides about GG_STATIC ones. */
 #define GG_STATIC static inline __attribute__((unused))
 #define GG_INLINE static inline __attribute__((unused, always_inline))
@@ -31,10 +30,11 @@ typedef double _Complex c128;
 
 #define GG_INF __builtin_inff()
 #define GG_NAN __builtin_nanf("")
-#define GG_PI 3.14159265358979323846
-#define GG_LN2 0.69314718055994530942
-#define GG_LOG2E 1.44269504088896340736
-#define GG_LOG10E 0.43429448190325182765
+#define GG_LIBM32(name) __builtin_##name##f
+#define GG_LIBM64(name) __builtin_##name
+#define GG_REINTERPRET(from, to, x) ((union { from old; to fresh; }){.old = (x)}.fresh)
+#define GG_REAL(z) __real__(z)
+#define GG_IMAG(z) __imag__(z)
 
 #ifdef __clang__
 #define GG_CLANG_HAS(builtin) __has_builtin(builtin)

@@ -25,8 +25,8 @@ typedef int M;
 typedef SU U;
 #define K(x) ((S)(x))
 #define LANE(v) (v)
-#define TO_BITS(x) ((union { S value; U bits; }){.value = (x)}.bits)
-#define FROM_BITS(x) ((union { S value; U bits; }){.bits = (x)}.value)
+#define TO_BITS(x) GG_REINTERPRET(S, U, x)
+#define FROM_BITS(x) GG_REINTERPRET(U, S, x)
 #else
 typedef S V __attribute__((vector_size(BYTES)));
 typedef SI M __attribute__((vector_size(BYTES)));
@@ -46,11 +46,11 @@ typedef SU U __attribute__((vector_size(BYTES)));
 
 #if GG_BITS == 32
 #define BY_WIDTH(narrow, wide) narrow
-#define LIBM(name) __builtin_##name##f
+#define LIBM(name) GG_LIBM32(name)
 #define X86_TYPE ps
 #else
 #define BY_WIDTH(narrow, wide) wide
-#define LIBM(name) __builtin_##name
+#define LIBM(name) GG_LIBM64(name)
 #define X86_TYPE pd
 #endif
 

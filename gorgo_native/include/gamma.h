@@ -57,7 +57,8 @@ GG_STATIC V FN(digamma)(V x) {
 
 /* (x + k)^-s. The power would magnify the sum's rounding error s times, so that is taken out. */
 GG_STATIC f64 gg_inverse_power(f64 x, int k, f64 s) {
-    f64 sum = x + k, power = s == 1 ? 1 / sum : s == 2 ? 1 / sum / sum : __builtin_pow(sum, -s);
+    f64 sum = x + k;
+    f64 power = s == 1 ? 1 / sum : s == 2 ? 1 / sum / sum : GG_LIBM64(pow)(sum, -s);
     return k == 0 ? power : power - power * s * (x - (sum - k)) / sum;
 }
 
@@ -66,7 +67,7 @@ GG_STATIC f64 gg_inverse_power(f64 x, int k, f64 s) {
 GG_STATIC f64 gg_hurwitz_zeta(f64 s, f64 x) {
     const f64 bernoulli[] = {1. / 6,  -1. / 30,     1. / 42, -1. / 30,
                              5. / 66, -691. / 2730, 7. / 6,  -3617. / 510};
-    int direct = x < 12 + 2 * s ? (int)__builtin_fmin(13 + 2 * s - x, 64) : 0;
+    int direct = x < 12 + 2 * s ? (int)GG_LIBM64(fmin)(13 + 2 * s - x, 64) : 0;
     f64 end = x + direct, factor = s / (2 * end), correction = 0;
     for (int j = 1; j <= 8; j++) {
         correction += bernoulli[j - 1] * factor;
@@ -81,10 +82,10 @@ GG_STATIC f64 gg_hurwitz_zeta(f64 s, f64 x) {
 
 /* For n >= 1: (-1)^(n + 1) n! zeta(n + 1, x). */
 GG_STATIC f64 gg_polygamma(f64 n, f64 x) {
-    if (!(n >= 1) || n != __builtin_floor(n) || x != x)
+    if (!(n >= 1) || n != GG_LIBM64(floor)(n) || x != x)
         return GG_NAN;
-    f64 s = n + 1, sign = __builtin_fmod(s, 2) == 0 ? 1 : -1, zeta;
-    f64 below = x - __builtin_floor(x), above = __builtin_ceil(x) - x;
+    f64 s = n + 1, sign = GG_LIBM64(fmod)(s, 2) == 0 ? 1 : -1, zeta;
+    f64 below = x - GG_LIBM64(floor)(x), above = GG_LIBM64(ceil)(x) - x;
     if (x > 0)
         zeta = gg_hurwitz_zeta(s, x);
     else if (above > 0) /* the negative terms are a difference of two sums, however many they are */
@@ -92,7 +93,7 @@ GG_STATIC f64 gg_polygamma(f64 n, f64 x) {
                sign * gg_hurwitz_zeta(s, 1 - x);
     else
         zeta = GG_INF;
-    return sign * __builtin_tgamma(s) * zeta;
+    return sign * GG_LIBM64(tgamma)(s) * zeta;
 }
 
 #endif

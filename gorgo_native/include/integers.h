@@ -4,7 +4,7 @@ GG_INLINE V FN(fma)(V a, V b, V c) { return a * b + c; }
 
 #if GG_KIND == 'i'
 
-GG_INLINE V FN(abs)(V x) { return SELECT(x < 0, -x, x); }
+GG_INLINE V FN(abs)(V x) { return SELECT(x < 0, (V)-(U)x, x); }
 GG_INLINE V FN(sign)(V x) { return SELECT(x < 0, K(-1), SELECT(x > 0, K(1), x)); }
 
 /* The processor traps on x / 0 and on the least integer / -1, so 1 stands in for both. */
@@ -21,7 +21,7 @@ GG_INLINE V FN(floor_divide)(V a, V b) {
     V divisor = HELPER(safe_divisor)(b);
     V quotient = a / divisor, rest = a - quotient * divisor;
     quotient = SELECT((rest != 0) & ((rest ^ b) < 0), quotient - 1, quotient);
-    return SELECT(divisor == b, quotient, a * b); /* a * b is right for both 0 and -1 */
+    return SELECT(divisor == b, quotient, (V)((U)a * (U)b)); /* right for both 0 and -1 */
 }
 
 #else

@@ -6,8 +6,8 @@ GG_INLINE V FN(splat)(S s) { return K(s); }
 
 GG_INLINE V FN(load)(const S *p) { return *p; }
 GG_INLINE void FN(store)(S *p, V v) { *p = v; }
-GG_INLINE V FN(load_n)(const S *p, ptrdiff_t n) { return (void)n, *p; }
-GG_INLINE void FN(store_n)(S *p, V v, ptrdiff_t n) { (void)n, *p = v; }
+GG_INLINE V FN(load_n)(const S *p, i64 n) { return (void)n, *p; }
+GG_INLINE void FN(store_n)(S *p, V v, i64 n) { (void)n, *p = v; }
 GG_INLINE V HELPER(blend)(M mask, V a, V b) { return mask ? a : b; }
 GG_INLINE V FN(select)(M mask, V a, V b) { return mask ? a : b; }
 

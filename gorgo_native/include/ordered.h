@@ -3,7 +3,7 @@
 #if GG_LANES == 1
 
 GG_INLINE V FN(iota)(void) { return 0; }
-GG_INLINE M FN(first)(ptrdiff_t n) { return n > 0; }
+GG_INLINE M FN(first)(i64 n) { return n > 0; }
 GG_INLINE int FN(any)(M mask) { return mask != 0; }
 
 #else

@@ -6,48 +6,26 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
-
+from gorgo.backends.listing import FusedTape
 from gorgo.backends.native.assembling import Program
 from gorgo.backends.native.hosting import Host
-from gorgo.backends.native.linking import linked
-from gorgo.backends.native.listing import FusedTape, described
-from gorgo.backends.native.rules import RULES
-from gorgo.backends.registry import Timing, kernel_for
-from gorgo.codegen.formulas import unknown_calls
-from gorgo.codegen.kernels import cycles_of
+from gorgo.backends.native.linking import c_file, linked
+from gorgo.backends.native.processor import Processor
+from gorgo.backends.registry import Timing, expansion
+from gorgo.backends.rules import wide_scatter
+from gorgo.codegen.kernels import cycles_of, is_one_kernel
 from gorgo.compiler.planning import planned
-from gorgo.compiler.routines import Routine
 from gorgo.compiler.signature import Signature, axis_name
 from gorgo.compiler.steps import Plan
 from gorgo.compiler.tape import Tape
-from gorgo.control.hoisting import relieved
 from gorgo.errors import BackendError
 from gorgo.graph import claims
 from gorgo.graph.dims import Dim
 from gorgo.graph.nests import unflatten
-from gorgo.graph.node import Node
-from gorgo.ops.elementwise import Elementwise
-from gorgo.rewrite import rewritten, simplified
 from gorgo_native import target, toolchain
 from gorgo_native.machine import Port
 
-
-class _Processor:
-    """See `gorgo.compiler.lowering.Device`."""
-
-    def __init__(self, chosen: target.Target) -> None:
-        self.vector_bytes, self.registers = chosen.vector_bytes, chosen.registers
-
-    def routine(self, node: Node) -> Routine | None:
-        routine: Routine | None = kernel_for(node, "native")
-        return routine
-
-    def can_express(self, node: Elementwise) -> bool:
-        expression, dtype = node.expression(), np.result_type(node.dtype, node.inputs[-1].dtype)
-        return expression is not None and not (
-            dtype.kind == "c" and unknown_calls(expression, dtype)
-        )
+RULES = [expansion("native"), wide_scatter]
 
 
 def _container(structure: Any) -> Callable[[list[Any]], Any] | None:
@@ -72,31 +50,28 @@ class NativeRunner:
             raise BackendError(f"the native backend cannot be used: {error}") from None
 
     def _compile(self, tape: Tape, processor: target.Target, threads: int) -> None:
-        results = (simplified if tape.optimize else rewritten)(tape.results, RULES)
-        results = relieved(results) if tape.optimize else results
-        params, count = list(tape.params.values()), len(tape.outputs)
-        place = {param: i for i, param in enumerate(params, len(tape.inputs))}
-        updates = {i: place[param] for i, param in enumerate(tape.updates, count)}
-        plan = planned([*tape.inputs, *params], results, updates, _Processor(processor))
-
+        plan, results, copies = planned(tape, RULES, Processor(processor))
         program = Program(tape.signature.bindings, processor)
         inputs = _input_ports(program, tape.signature, plan)
-        for param, i in place.items():
+        for i, param in enumerate(tape.params.values(), len(tape.inputs)):
             program.fix(plan.arguments[i], param.storage)
         outputs = [
             Port(y.dtype.num, program.fix(buffer), [program.size(size) for size in y.shape])
             for y, buffer in zip(tape.outputs, plan.results, strict=False)
         ]
         program.add(plan)
-        for new, old in updates.items():
-            program.copy(plan.arguments[old], plan.results[new])
+        for old, new in copies:
+            program.copy(old, new)
         host, arena_bytes = _linked_host(program, tape.signature), program.place()
 
         names = dict(zip(plan.arguments, [*inputs, *tape.params], strict=True))
         self._steps = program.steps
-        sources, steps = list(program.sources.values()), list(program.steps.values())
+        text = partial(
+            c_file, {source.text: source for source in program.sources.values()}.values()
+        )
         sizes = program.code.value(arena_bytes), program.live_bytes()
-        self.tape = FusedTape(plan, names, results, sources, steps, *sizes)
+        steps = list(program.steps.values())
+        self.tape = FusedTape(plan, names, results, steps, is_one_kernel, text, *sizes)
         self.call = program.code.function(
             inputs,
             outputs,
@@ -106,7 +81,7 @@ class NativeRunner:
             threads=min(threads, 256),
             host=host,
             claims=claims.ACTIVE,
-            claim=self._claim if params else None,
+            claim=self._claim if tape.params else None,
             container=_container(tape.structure),
         )
 
@@ -119,7 +94,8 @@ class NativeRunner:
             finally:
                 for param, value in kept.items():
                     param.storage[...] = value
-        return [Timing(*described(step), nanoseconds[at] / 1e9) for at, step in self._steps.items()]
+        pairs = zip(self.tape, self._steps, strict=True)
+        return [Timing(*fused, nanoseconds[at] / 1e9) for fused, at in pairs]
 
 
 def _input_ports(program: Program, signature: Signature, plan: Plan) -> dict[str, Port]:

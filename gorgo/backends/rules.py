@@ -1,10 +1,9 @@
-"""Rewrites that the native backend applies to every tape."""
+"""Rewrites that the compiling backends apply to every tape."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from gorgo.backends.registry import expansion
 from gorgo.graph.dims import guess
 from gorgo.graph.node import Node
 from gorgo.ops.gathering import ScatterAdd
@@ -23,6 +22,3 @@ def wide_scatter(node: ScatterAdd) -> Node | None:
     if (isinstance(count, int) and count < LONG_SCATTER) or guess(base.size) > guess(values.size):
         return None
     return ScatterAdd(base.astype(wide), values.astype(wide), *indices).astype(node.dtype)
-
-
-RULES = [expansion("native"), wide_scatter]

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gorgo.backends.native.linking import c_file
-from gorgo.codegen.kernels import is_one_kernel
-from gorgo.codegen.writer import Source
 from gorgo.compiler.nests import Buffer, distinct
 from gorgo.compiler.steps import Call, Launch, Plan, Step
 from gorgo.graph.bodies import all_nodes
@@ -24,23 +21,13 @@ class Fused(NamedTuple):
     nodes: Sequence[Node]
 
 
-def described(step: Step) -> Fused:
-    """A step in a few words."""
+def _described(step: Step, one_kernel: bool) -> Fused:
     if isinstance(step, Launch):
         counts = Counter(node.name for node in step.nodes if not isinstance(node, View))
         ops = " ".join(name if n == 1 else f"{name}*{n}" for name, n in counts.items()) or "Copy"
-        shape = max((nest for nest in step.nests), key=lambda nest: nest.points).shape
-        over = (
-            f"rows [{', '.join(map(str, step.rows))}]"
-            if step.rows
-            else "loops"
-            if shape
-            else "scalars"
-        )
-        tasks = f" in blocks of {step.block}" * (step.blocks != 1)
-        return Fused(f"kernel over {over}{tasks}: {ops}", step.nodes)
+        return Fused(f"{step.described}: {ops}", step.nodes)
     assert isinstance(step, Call)
-    if step.plans and is_one_kernel(step):
+    if step.plans and one_kernel:
         return Fused(
             f"{step.node.name} as C code",
             [step.node, *all_nodes(y for body in step.node.attrs["bodies"] for y in body.outputs)],
@@ -57,25 +44,32 @@ def described(step: Step) -> Fused:
 
 @dataclass(frozen=True, repr=False)
 class FusedTape:
-    """What the native backend runs. `print` shows it, and `c` is its kernels' text."""
+    """What a compiling backend runs. `print` shows it, and `c` is its kernels' text."""
 
     plan: Plan
     names: Mapping[Buffer, str]
     results: list[Node]
-    sources: Sequence[Source]
     steps: Sequence[Step]
+    is_one_kernel: Callable[[Step], bool]
+    text: Callable[[], str]
     arena_bytes: int | None  # None if it depends on named sizes
     live_bytes: int | None  # the most that is in use in the arena at once
+    device: str | None = None  # the name of a GPU
 
     @property
     def c(self) -> str:
-        return c_file({source.text: source for source in self.sources}.values())
+        return self.text()
 
     def __len__(self) -> int:
         return len(self.steps)
 
     def __iter__(self) -> Iterator[Fused]:
-        return map(described, self.steps)
+        return map(self._fused, self.steps)
+
+    def _fused(self, step: Step) -> Fused:
+        label, nodes = _described(step, self.is_one_kernel(step))
+        on_host = self.device and isinstance(step, Call) and not step.plans
+        return Fused(f"{label} on the host" if on_host else label, nodes)
 
     def __repr__(self) -> str:
         names = dict(self.names)
@@ -91,11 +85,12 @@ class FusedTape:
                     [b for b in used if b not in local] for used in (step.reads, step.writes)
                 )
                 sizes = ", ".join(f"{listed([b])}: {b.dtype}[{b.size}]" for b in writes)
-                yield f"{indent}{sizes} = {described(step).label} ({listed(distinct(reads))})"
+                yield f"{indent}{sizes} = {self._fused(step).label} ({listed(distinct(reads))})"
                 for body in step.plans if isinstance(step, Call) else ():
                     yield f"{indent}    given {listed(body.arguments)}"
                     yield from lines(body, indent + "    ")
                     yield f"{indent}    yield {listed(body.results)}"
 
+        head = [f"on {self.device}"] if self.device else []
         body = list(lines(self.plan, ""))
-        return "\n".join([*body, f"return {listed(self.plan.results)}"])
+        return "\n".join([*head, *body, f"return {listed(self.plan.results)}"])

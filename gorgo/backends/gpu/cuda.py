@@ -1,0 +1,154 @@
+"""The driver for CUDA, through CuPy."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gorgo.backends.gpu.cublas import Cublas
+from gorgo.backends.gpu.driver import Command, Limits, Place, Product
+from gorgo.errors import BackendError, DeviceMemoryError
+from gorgo.graph.dtypes import Array
+from gorgo_native import store
+
+try:
+    from cupy import cuda
+except ImportError as error:
+    raise BackendError(
+        "the cuda backend needs CuPy. Install gorgo's `cuda` extra: pip install '.[cuda]' in "
+        f"gorgo's checkout. ({error})"
+    ) from None
+
+OUT_OF_MEMORY = 2  # in the runtime's codes and in the driver's
+# CuPy's own way to compile would flush small numbers to zero, so NVRTC is called directly.
+OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false", "--disable-warnings")
+
+
+def machine_code(text: str, architecture: str) -> bytes:
+    """What NVRTC makes of some text, for a GPU such as `"sm_90"`. It needs no device."""
+    nvrtc, options = cuda.nvrtc, [*OPTIONS, f"--gpu-architecture={architecture}"]
+    try:
+        key = store.make_key("nvrtc", str(nvrtc.getVersion()), *options, text)
+    except (OSError, RuntimeError) as error:
+        raise BackendError(f"the cuda backend cannot load NVRTC: {error}") from None
+    # The cache's checksum follows the code, where the driver does not look.
+    if found := store.find(key, Path.read_bytes):
+        return found
+    program = nvrtc.createProgram(text, "gorgo.cu", [], [])
+    try:
+        nvrtc.compileProgram(program, options)
+        code = store.add(key, nvrtc.getCUBIN(program), Path.read_bytes)
+    except nvrtc.NVRTCError as error:
+        raise BackendError(f"NVRTC failed: {error}\n{nvrtc.getProgramLog(program)}") from None
+    finally:
+        nvrtc.destroyProgram(program)
+    store.trim()
+    return code
+
+
+def _address(place: Place) -> int:
+    return int(place.memory.ptr) + place.offset
+
+
+class Cuda:
+    """See `gorgo.backends.gpu.driver.Driver`. It uses the first device that CUDA shows."""
+
+    def __init__(self) -> None:
+        try:
+            found = cuda.runtime.getDeviceProperties(0)
+        except (OSError, RuntimeError) as error:
+            raise BackendError(
+                f"the cuda backend found no NVIDIA GPU with a working driver: {error}"
+            ) from None
+        self._architecture = f"sm_{found['major']}{found['minor']}"
+        sizes = found["maxThreadsPerBlock"], found["sharedMemPerBlock"]
+        self.limits = Limits(found["name"].decode(), *sizes, doubles=True, multiplies=True)
+        # While a graph is being recorded, no other thread's work may enter the stream.
+        self._recording = threading.RLock()
+        with self.in_use():
+            self._stream = cuda.Stream(non_blocking=True)
+            self._cublas = Cublas(self._stream.ptr, self.allocate)
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        try:
+            with cuda.Device(0):
+                yield
+        except (cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError) as error:
+            if error.status == OUT_OF_MEMORY:
+                raise DeviceMemoryError(f"{self.limits.name} is out of memory: {error}") from None
+            raise BackendError(f"CUDA failed on {self.limits.name}: {error}") from None
+
+    def _queued(self, function: Any, *args: Any, **kwargs: Any) -> None:
+        with self._recording:
+            function(*args, **kwargs)
+
+    def allocate(self, nbytes: int) -> Any:
+        free, total = cuda.runtime.memGetInfo()
+        if nbytes > free:
+            raise DeviceMemoryError(
+                f"this needs {nbytes:,} bytes, but {self.limits.name} has {free:,} free of "
+                f"{total:,}. Try a smaller batch."
+            )
+        return cuda.Memory(max(nbytes, 1))
+
+    def staging(self, nbytes: int) -> Array:
+        return np.frombuffer(cuda.alloc_pinned_memory(nbytes), np.uint8, nbytes)
+
+    def _copy(self, target: int, source: int, nbytes: int, kind: int) -> None:
+        if nbytes:
+            self._queued(cuda.runtime.memcpyAsync, target, source, nbytes, kind, self._stream.ptr)
+
+    def write(self, place: Place, array: Array) -> None:
+        kind = cuda.runtime.memcpyHostToDevice
+        self._copy(_address(place), array.ctypes.data, array.nbytes, kind)
+
+    def read(self, place: Place, array: Array) -> None:
+        kind = cuda.runtime.memcpyDeviceToHost
+        self._copy(array.ctypes.data, _address(place), array.nbytes, kind)
+        self.finish()
+
+    def finish(self) -> None:
+        self._queued(self._stream.synchronize)
+
+    def compile(self, text: str, names: Sequence[str]) -> list[Any]:
+        module = cuda.Module()
+        module.load(machine_code(text, self._architecture))
+        return [module.get_function(name) for name in names]
+
+    def launch(
+        self, kernel: Any, groups: int, threads: int, arguments: Sequence[Place | int]
+    ) -> Command:
+        words: list[int] = []
+        for argument in arguments:
+            words += (
+                [argument.memory.ptr, argument.offset]
+                if isinstance(argument, Place)
+                else [argument]
+            )
+        given = tuple(map(np.int64, words))
+        return partial(self._queued, kernel, (groups,), (threads,), given, stream=self._stream)
+
+    def copy(self, target: Place, source: Place, nbytes: int) -> Command:
+        kind = cuda.runtime.memcpyDeviceToDevice
+        return partial(self._copy, _address(target), _address(source), nbytes, kind)
+
+    def multiply(self, product: Product) -> Command | None:
+        command = self._cublas.command(product, _address)
+        return command and partial(self._queued, command)
+
+    def recorded(self, commands: Sequence[Command]) -> Command:
+        with self._recording:
+            self._stream.begin_capture()
+            try:
+                for command in commands:
+                    command()
+            finally:
+                graph = self._stream.end_capture()
+        return partial(self._queued, graph.launch, self._stream)

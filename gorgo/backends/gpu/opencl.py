@@ -1,0 +1,134 @@
+"""The driver for OpenCL, through pyopencl."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from gorgo.backends.gpu.driver import Command, Limits, Place, Product
+from gorgo.errors import BackendError, DeviceMemoryError
+from gorgo.graph.dtypes import Array
+
+try:
+    import pyopencl as cl
+except ImportError as error:
+    raise BackendError(
+        "the opencl backend needs pyopencl. Install gorgo's `opencl` extra: "
+        f"pip install '.[opencl]' in gorgo's checkout. ({error})"
+    ) from None
+
+
+def _devices() -> list[Any]:
+    """Every device of every installed driver, GPUs first."""
+    found = []
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:  # no driver is installed
+        return []
+    for platform in platforms:
+        try:
+            found += platform.get_devices()
+        except cl.Error:  # a driver whose hardware is absent
+            continue
+    return sorted(found, key=lambda device: not device.type & cl.device_type.GPU)
+
+
+def _name(device: Any) -> str:
+    return f"{device.name.strip()} ({device.platform.name.strip()})"
+
+
+def _chosen_device() -> Any:
+    devices, wanted = _devices(), os.environ.get("GORGO_OPENCL_DEVICE", "")
+    if not devices:
+        raise BackendError(
+            "the opencl backend found no device. Install the OpenCL driver for your GPU, or one "
+            "that runs on the CPU, such as Debian's pocl-opencl-icd."
+        )
+    for device in devices:
+        if wanted.lower() in _name(device).lower():
+            return device
+    raise BackendError(
+        f"no OpenCL device has {wanted!r} (from GORGO_OPENCL_DEVICE) in its name. "
+        f"The devices are: {'; '.join(map(_name, devices))}."
+    )
+
+
+class OpenCL:
+    """See `gorgo.backends.gpu.driver.Driver`."""
+
+    def __init__(self) -> None:
+        self._device = device = _chosen_device()
+        threads = min(device.max_work_group_size, device.max_work_item_sizes[0])
+        doubles = "cl_khr_fp64" in device.extensions.split()
+        self.limits = Limits(_name(device), threads, device.local_mem_size, doubles, False)
+        with self.in_use():
+            self._context = cl.Context([device])
+            self._queue = cl.CommandQueue(self._context)
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        try:
+            yield
+        except cl.MemoryError as error:
+            raise DeviceMemoryError(f"{self.limits.name} is out of memory: {error}") from None
+        except cl.Error as error:
+            raise BackendError(f"OpenCL failed on {self.limits.name}: {error}") from None
+
+    def allocate(self, nbytes: int) -> Any:
+        if nbytes > (most := self._device.max_mem_alloc_size):
+            raise DeviceMemoryError(
+                f"this needs {nbytes:,} bytes in one block, but {self.limits.name} gives at most "
+                f"{most:,}. Try a smaller batch."
+            )
+        return cl.Buffer(self._context, cl.mem_flags.READ_WRITE, max(nbytes, 1))
+
+    def staging(self, nbytes: int) -> Array:
+        return np.empty(nbytes, np.uint8)
+
+    def write(self, place: Place, array: Array) -> None:
+        if array.size:
+            cl.enqueue_copy(self._queue, place.memory, array, dst_offset=place.offset)
+
+    def read(self, place: Place, array: Array) -> None:
+        if array.size:
+            cl.enqueue_copy(self._queue, array, place.memory, src_offset=place.offset)
+
+    def finish(self) -> None:
+        self._queue.finish()
+
+    def compile(self, text: str, names: Sequence[str]) -> list[Any]:
+        exact = self._device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+        options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(exact)]
+        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+            program = cl.Program(self._context, text).build(options)
+        return [partial(cl.Kernel, program, name) for name in names]
+
+    def launch(
+        self, kernel: Any, groups: int, threads: int, arguments: Sequence[Place | int]
+    ) -> Command:
+        own, position = kernel(), 0  # each command has one, so its arguments are set once
+        for argument in arguments:
+            if isinstance(argument, Place):
+                own.set_arg(position, argument.memory)
+                argument, position = argument.offset, position + 1
+            own.set_arg(position, np.int64(argument))
+            position += 1
+        return partial(
+            cl.enqueue_nd_range_kernel, self._queue, own, (groups * threads,), (threads,)
+        )
+
+    def copy(self, target: Place, source: Place, nbytes: int) -> Command:
+        places = {"dst_offset": target.offset, "src_offset": source.offset, "byte_count": nbytes}
+        return partial(cl.enqueue_copy, self._queue, target.memory, source.memory, **places)
+
+    def multiply(self, product: Product) -> None:
+        return None
+
+    def recorded(self, commands: Sequence[Command]) -> None:
+        return None

@@ -1,0 +1,194 @@
+"""A tape as GPU kernels, with a layout for its arena. Nothing here needs a device."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Set
+
+import numpy as np
+
+from gorgo.backends.gpu.driver import Limits
+from gorgo.backends.listing import FusedTape
+from gorgo.backends.registry import expansion
+from gorgo.backends.rules import wide_scatter
+from gorgo.codegen.gpu.kernels import (
+    MOST_BUFFERS,
+    GroupKernel,
+    gpu_file,
+    is_one_kernel,
+    kernel_of,
+)
+from gorgo.codegen.gpu.points import suits_gpus
+from gorgo.codegen.gpu.writer import FAULT
+from gorgo.compiler.fusion import rows_of
+from gorgo.compiler.grouping import Grouping, scatters
+from gorgo.compiler.memory import stacked
+from gorgo.compiler.nests import Affine, Buffer, Nest, copying
+from gorgo.compiler.planning import planned
+from gorgo.compiler.steps import Call, Kernel, Launch, Plan, Step
+from gorgo.compiler.tape import Tape
+from gorgo.control.branching import Cond
+from gorgo.errors import UnsupportedError
+from gorgo.graph.bodies import all_nodes
+from gorgo.graph.dims import guess, substitute
+from gorgo.graph.node import Multiple, Node
+from gorgo.ops.elementwise import Elementwise
+from gorgo.ops.special import Polygamma
+
+ALIGNMENT = 256  # which cuBLAS is quickest with
+MOST_THREADS = 256
+MOST_SHARED_BYTES = 24 * 1024  # for a kernel's buffers; its reductions take some more
+
+
+class _Gpu:
+    """See `gorgo.compiler.devices.Device`."""
+
+    vector_bytes = 128
+    most_buffers: float = MOST_BUFFERS
+
+    def __init__(self, limits: Limits) -> None:
+        threads = max(4**k for k in range(5) if 4**k <= min(limits.threads, MOST_THREADS))
+        shared_bytes = min(limits.shared_bytes // 2, MOST_SHARED_BYTES)
+        self.grouping = Grouping(threads, shared_bytes, limits.multiplies)
+        self._doubles = limits.doubles
+
+    def routine(self, node: Node) -> None:
+        return None
+
+    def can_express(self, node: Elementwise) -> bool:
+        expression, dtype = node.expression(), np.result_type(node.dtype, node.inputs[-1].dtype)
+        if isinstance(node, Polygamma) and not self._doubles:  # it is computed in float64
+            return False
+        return expression is not None and suits_gpus(expression, dtype)
+
+    def arranged(self, nest: Nest) -> list[Nest]:
+        return [self.grouping.arranged(nest)]
+
+    def stands_alone(self, nest: Nest) -> bool:
+        return nest.is_product or scatters(nest)
+
+    def launches(self, kernel: Kernel, private: Set[Buffer]) -> list[Launch]:
+        return self.grouping.launches(kernel, private)
+
+
+def _refuse_doubles(results: list[Node], device: str) -> None:
+    for node in all_nodes(results):
+        if not isinstance(node, Multiple) and node.dtype in ("float64", "complex128"):
+            raise UnsupportedError(
+                f"{device} has no float64, but {node.name} at {node.origin} is {node.dtype}. "
+                "Use float32 inputs, Params and Constants."
+            )
+
+
+class Program:
+    """The kernels of a tape's steps. Each step that is not among them is run by the host."""
+
+    def __init__(self, tape: Tape, limits: Limits) -> None:
+        gpu, count = _Gpu(limits), len(tape.inputs)
+        rules = [expansion("gpu"), *[wide_scatter] * limits.doubles]
+        self.plan, results, copies = planned(tape, rules, gpu)
+        if not limits.doubles:
+            _refuse_doubles(results, limits.name)
+        plan = self.plan
+        for old, new in copies:
+            nest = copying((old.size,), new, Affine(0, (1,)), old, Affine(0, (1,)))
+            plan.steps += gpu.launches(Kernel(rows_of(nest), [nest]), set())
+        self.inputs, self.params = plan.arguments[:count], plan.arguments[count:]
+        self.outputs = plan.results[: len(tape.outputs)]
+
+        self.steps = list(_instructions(plan))
+        params = set(self.params)
+        self.updating = {step for step in self.steps if not params.isdisjoint(step.writes)}
+        checks = any(isinstance(step, Launch) and step.may_fail for step in plan.all_steps())
+        self.kernels: dict[Step, GroupKernel] = {}
+        self.sites: list[str] = []  # the user's line of each check
+        self.first_sites: dict[Step, int] = {}
+        for step in filter(is_one_kernel, self.steps):
+            guarded = checks and step in self.updating
+            self.kernels[step] = kernel = kernel_of(step, gpu.grouping.threads, guarded)
+            self.first_sites[step] = len(self.sites)
+            self.sites += kernel.source.sites
+        self.sources = list({k.source.text: k.source for k in self.kernels.values()}.values())
+
+        lives = self._lives()
+        self._below = stacked(lives, {buffer: guess(buffer.nbytes) for buffer in lives})
+        names = dict(
+            zip(plan.arguments, [*(x.name for x in tape.inputs), *tape.params], strict=True)
+        )
+        fixed = all(isinstance(b.size, int) for b in (*lives, *self.inputs, *self.outputs))
+        arena_bytes = self.offsets({})[1] if fixed else None
+        self.tape = FusedTape(
+            plan,
+            names,
+            results,
+            self.steps,
+            is_one_kernel,
+            self.text,
+            arena_bytes,
+            None,
+            limits.name,
+        )
+
+    def text(self) -> str:
+        """All the kernels, in the order of `sources`."""
+        return gpu_file(self.sources)
+
+    def _lives(self) -> dict[Buffer, tuple[int, int]]:
+        """When each temporary buffer is first and last in use."""
+        lives: dict[Buffer, tuple[int, int]] = {}
+        clock, outside = itertools.count(), {FAULT, *self.plan.arguments, *self.outputs}
+
+        def touch(buffers: list[Buffer]) -> None:
+            now = next(clock)
+            for buffer in buffers:
+                if buffer not in outside and buffer.constant is None:
+                    lives[buffer] = (lives.get(buffer, (now,))[0], now)
+
+        def walk(plan: Plan) -> None:
+            for step in plan.steps:
+                if kernel := self.kernels.get(step):
+                    touch([b for b in kernel.source.operands if isinstance(b, Buffer)])
+                    continue
+                assert isinstance(step, Call)
+                used = [*step.operands, *step.results]
+                for body in step.plans:
+                    count = 0 if isinstance(step.node, Cond) else step.node.attrs["carries"]
+                    used += [*body.arguments[:count], *body.results[:count]]
+                    outside.update(body.arguments[count:], body.results[count:])
+                touch(used)
+                for body in step.plans:
+                    walk(body)
+                touch(used)
+
+        walk(self.plan)
+        return lives
+
+    def offsets(self, sizes: Mapping[str, int]) -> tuple[dict[Buffer, int], int]:
+        """Where each buffer is in the arena, and the arena's size.
+
+        The inputs, the fault and the outputs come first, so each call copies once each way.
+        """
+        starts: dict[Buffer, int] = {}
+        ends: dict[Buffer, int] = {}
+
+        def put(buffer: Buffer, start: int) -> int:
+            nbytes = int(substitute(buffer.nbytes, sizes))
+            starts[buffer], ends[buffer] = start, start + -(-nbytes // ALIGNMENT) * ALIGNMENT
+            return ends[buffer]
+
+        floor = 0
+        for buffer in (*self.inputs, FAULT, *self.outputs):
+            floor = put(buffer, floor)
+        for buffer, below in self._below.items():
+            put(buffer, max((ends[other] for other in below), default=floor))
+        return starts, max(ends.values())
+
+
+def _instructions(plan: Plan) -> Iterator[Step]:
+    """The kernels and the host's ops, in the bodies that the host steps through too."""
+    for step in plan.steps:
+        if isinstance(step, Call) and step.plans and not is_one_kernel(step):
+            for body in step.plans:
+                yield from _instructions(body)
+        else:
+            yield step

@@ -1,0 +1,200 @@
+"""Runs a tape on a device. Constants, Params and the arena stay there between calls."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from gorgo.backends.gpu.driver import Driver, Place
+from gorgo.backends.gpu.mirrors import DeviceClaim, mirror_of
+from gorgo.backends.gpu.program import Program
+from gorgo.backends.gpu.queueing import Commands, Queueing
+from gorgo.backends.gpu.transfers import Transfers, staged_bytes
+from gorgo.backends.registry import Timing
+from gorgo.compiler.nests import Buffer
+from gorgo.compiler.tape import Tape
+from gorgo.errors import BackendError
+from gorgo.graph.nests import unflatten
+
+KEPT_SIZES = 16  # sets of named sizes whose commands are kept
+
+_DRIVERS: dict[str, tuple[Driver, int]] = {}  # each with the process that opened it
+_OPENING = threading.Lock()
+
+
+def driver_for(backend: str) -> Driver:
+    """This process's driver for `"opencl"` or `"cuda"`."""
+    if backend not in _DRIVERS:
+        with _OPENING:
+            if backend not in _DRIVERS:
+                _DRIVERS[backend] = _opened(backend), os.getpid()
+    driver, process = _DRIVERS[backend]
+    if process != os.getpid():
+        raise BackendError(
+            f"the {backend} backend cannot be used in a process that was forked from one that "
+            'uses it. Start workers with multiprocessing.get_context("spawn").'
+        )
+    return driver
+
+
+def _opened(backend: str) -> Driver:
+    if backend == "cuda":
+        from gorgo.backends.gpu.cuda import Cuda
+
+        return Cuda()
+    from gorgo.backends.gpu.opencl import OpenCL
+
+    return OpenCL()
+
+
+@contextmanager
+def _interrupts_deferred() -> Iterator[None]:
+    handler, arrived = signal.getsignal(signal.SIGINT), list[Any]()
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *details: arrived.append(details))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    if arrived:
+        handler(*arrived[0])
+
+
+class _Schedule:
+    """What a call does at one set of sizes."""
+
+    def __init__(self, transfers: Transfers, queueing: Queueing, driver: Driver) -> None:
+        self.transfers, self.queueing, self._driver, self._calls = transfers, queueing, driver, 0
+        self._kept = list(queueing.commands()) if queueing.is_fixed else None
+
+    def commands(self) -> Commands:
+        if self._kept is None:
+            return self.queueing.commands()
+        self._calls += 1
+        if self._calls == 2 and self._kept:  # sizes that come only once are not worth recording
+            whole = self._driver.recorded([command for _, command in self._kept])
+            self._kept = [(None, whole)] if whole else self._kept
+        return iter(self._kept)
+
+
+class _Workspace(NamedTuple):
+    """An arena and its staging memory, which one call uses at a time."""
+
+    arena: Place
+    arena_bytes: int
+    staging: Any
+    schedules: dict[tuple[int, ...], _Schedule]  # the most recently used is last
+
+
+class GpuRunner:
+    """A tape, compiled for a device."""
+
+    def __init__(self, backend: str, tape: Tape) -> None:
+        self._backend, self._portable = backend, tape
+        self._driver = driver = driver_for(backend)
+        self._program = program = Program(tape, driver.limits)
+        self.tape = program.tape
+        self._claim = DeviceClaim(tape.params.values(), tape.updates, driver)
+        self._idle: list[_Workspace] = []
+        with driver.in_use():
+            names = [f"kernel{i}" for i in range(len(program.sources))]
+            kernels = driver.compile(program.text(), names) if names else []
+            self._kernels = {s.text: k for s, k in zip(program.sources, kernels, strict=True)}
+            self._mirrors = [mirror_of(param, driver) for param in tape.params.values()]
+            self._updated = [mirror_of(param, driver) for param in tape.updates]
+            self._fixed = self._constants()
+        self._fixed |= {b: m.place for b, m in zip(program.params, self._mirrors, strict=True)}
+
+    def _constants(self) -> dict[Buffer, Place]:
+        places, by_array = {}, dict[int, Place]()
+        for step in self._program.plan.all_steps():
+            for buffer in step.reads:
+                if (array := buffer.constant) is not None:
+                    if id(array) not in by_array:
+                        by_array[id(array)] = Place(self._driver.allocate(array.nbytes))
+                        self._driver.write(by_array[id(array)], array)
+                    places[buffer] = by_array[id(array)]
+        return places
+
+    def _schedule(self, sizes: Mapping[str, int]) -> tuple[_Workspace, _Schedule]:
+        program, driver, key = self._program, self._driver, tuple(sizes.values())
+        try:
+            space: _Workspace | None = self._idle.pop()
+        except IndexError:
+            space = None
+        if space and (found := space.schedules.pop(key, None)):
+            space.schedules[key] = found
+            return space, found
+        offsets, nbytes = program.offsets(sizes)
+        staged = staged_bytes(program, offsets, sizes)
+        if not space or space.arena_bytes < nbytes or space.staging.size < staged:
+            space = None  # frees the old arena first
+            space = _Workspace(Place(driver.allocate(nbytes)), nbytes, driver.staging(staged), {})
+        places = self._fixed | {b: space.arena.after(offset) for b, offset in offsets.items()}
+        space.schedules[key] = schedule = _Schedule(
+            Transfers(self._portable, program, driver, sizes, offsets, space.arena, space.staging),
+            Queueing(program, driver, self._kernels, sizes, places),
+            driver,
+        )
+        if len(space.schedules) > KEPT_SIZES:
+            del space.schedules[next(iter(space.schedules))]
+        return space, schedule
+
+    @contextmanager
+    def _started(self, args: Any, kwargs: Any) -> Iterator[_Schedule]:
+        """A turn at the Params and at an arena, both on the device and holding the arguments."""
+        signature = self._portable.signature
+        arrays = signature.arrays(args, kwargs)
+        sizes = signature.sizes(arrays)
+        with driver_for(self._backend).in_use(), self._claim.held():
+            space, schedule = self._schedule(sizes)
+            try:
+                for mirror in self._mirrors:
+                    mirror.refresh()
+                schedule.transfers.send(arrays)
+                yield schedule
+            finally:
+                self._driver.finish()
+            self._idle.append(space)
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        with self._started(args, kwargs) as schedule:
+            for mirror in self._updated:
+                mirror.ahead = True
+            self._give(schedule.commands())
+            results = schedule.transfers.receive()
+        return unflatten(self._portable.structure, (y if y.ndim else y[()] for y in results))
+
+    def _give(self, commands: Commands) -> None:
+        """Give the commands. Once one has changed a Param, Ctrl-C waits for the rest."""
+        for step, command in commands:
+            if step in self._program.updating:
+                with _interrupts_deferred():
+                    command()
+                    for _, later in commands:
+                        later()
+            else:
+                command()
+
+    def timings(self, /, *args: Any, **kwargs: Any) -> list[Timing]:
+        seconds = dict.fromkeys(self._program.steps, 0.0)
+        with self._started(args, kwargs) as schedule:
+            for mirror in self._updated:  # the host keeps the value, and the device's is dropped
+                mirror.hand_back()
+                mirror.valid = False
+            self._driver.finish()
+            for step, command in schedule.queueing.commands():
+                start = time.perf_counter()
+                command()
+                self._driver.finish()
+                if step is not None:
+                    seconds[step] += time.perf_counter() - start
+            schedule.transfers.receive()
+        return [Timing(*fused, t) for fused, t in zip(self.tape, seconds.values(), strict=True)]

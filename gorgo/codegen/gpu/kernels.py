@@ -1,0 +1,122 @@
+"""A GPU kernel for a whole step: a launch, or a small loop or branch with its body."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import nullcontext
+from functools import partial
+from typing import NamedTuple
+
+from gorgo.codegen.control import write_control
+from gorgo.codegen.gpu.sharing import write_scatter, write_shared
+from gorgo.codegen.gpu.tiling import write_tile
+from gorgo.codegen.gpu.writer import FAULT, GroupWriter
+from gorgo.codegen.kernels import write_block_indices
+from gorgo.codegen.writer import NAME, Source
+from gorgo.compiler.grouping import ADJACENT, Scattering, Tiling, power_of_two
+from gorgo.compiler.steps import COUNT, Call, Launch, Step
+from gorgo.control.repeating import While
+from gorgo.graph.dims import guess, product, substitute
+from gorgo_native import library
+
+SERIAL_POINTS = 512  # in a body that one thread runs sooner than the host could launch its kernels
+SERIAL_BYTES = 4096
+SERIAL_VALUES = 4000
+MOST_BUFFERS = 56  # every device takes 1,024 bytes of arguments, and a buffer needs 16
+
+
+class GroupKernel(NamedTuple):
+    """A kernel's text, and the threads in each of its groups."""
+
+    source: Source
+    threads: int
+
+
+def is_one_kernel(step: Step) -> bool:
+    """Whether a step is one kernel. A `scan` or a `cond` is if its body is small.
+
+    A `while_loop` never is, so that Ctrl-C can stop one that does not end.
+    """
+    if not isinstance(step, Call):
+        return True
+    inner = [inner for plan in step.plans for inner in plan.all_steps()]
+    calls = [call for call in (step, *inner) if isinstance(call, Call)]
+    launches = [launch for launch in inner if isinstance(launch, Launch)]
+    if any(not call.plans or isinstance(call.node, While) for call in calls):
+        return False
+    if any(launch.blocks != 1 or isinstance(launch, Tiling) for launch in launches):
+        return False
+    nests = [nest for launch in launches for nest in launch.nests]
+    plans = [plan for call in calls for plan in call.plans]
+    buffers = {b for s in inner for b in s.writes} | {b for p in plans for b in p.results}
+    constants = {b for s in inner for b in s.reads if b.constant is not None}
+    totals = (
+        (sum(product(nest.shape) for nest in nests), SERIAL_POINTS),
+        (sum(buffer.nbytes for buffer in buffers), SERIAL_BYTES),
+        (sum(len(nest.values) for nest in nests), SERIAL_VALUES),
+        (len(step.reads) + len(step.writes) + len(constants), MOST_BUFFERS),
+    )
+    return all(isinstance(total, int) and total <= most for total, most in totals)
+
+
+def kernel_of(step: Step, most_threads: int, guarded: bool) -> GroupKernel:
+    """A step's kernel. If it is `guarded`, it does nothing once an index has been bad."""
+    w = GroupWriter(_threads(step, most_threads))
+    if guarded:
+        w.line(f"if ({w.operand(FAULT)}[0]) return;")
+    _write_step(w, step, "GG_GROUP")
+    return GroupKernel(w.finished(), w.threads)
+
+
+def gpu_file(sources: Iterable[Source]) -> str:
+    """One text that needs no header, in which the kernels are named `kernel0`, `kernel1`, ..."""
+    sources = list(sources)
+    helpers = dict.fromkeys(helper for source in sources for helper in source.helpers)
+    kernels = [source.text.replace(NAME, f"kernel{i}") for i, source in enumerate(sources)]
+    body = "\n\n".join([*helpers, *kernels])
+    variants = [variant for source in sources for variant in source.variants]
+    return f"{library.with_headers(library.preamble(variants, body, gpu=True))}\n{body}"
+
+
+def _threads(step: Step, most: int) -> int:
+    if not isinstance(step, Launch):
+        return 1
+    if isinstance(step, Tiling):
+        return step.side**2
+    if isinstance(step, Scattering):
+        return step.block
+    known = {str(COUNT): step.block}
+    points = max(guess(substitute(product(nest.shape), known)) for nest in step.all_nests)
+    return 1 if points <= 1 else min(max(power_of_two(points), ADJACENT), most)
+
+
+def _write_step(w: GroupWriter, step: Step, task: str = "0") -> None:
+    with w.block():
+        if isinstance(step, Launch):
+            _write_launch(w, step, task)
+        else:
+            assert isinstance(step, Call)
+            write_control(w, step, partial(_write_step, w))
+
+
+def _write_launch(w: GroupWriter, launch: Launch, task: str) -> None:
+    for buffer in launch.local:
+        w.declare(buffer)
+    w.line(f"const i64 task = {task};")
+    for nest in launch.before:
+        write_shared(w, nest, {})
+    chunk, repeats = w.size(launch.chunk), launch.chunk != 1
+    stop = f"gg_least((task + 1) * {chunk}, {w.size(launch.blocks)})" if repeats else ""
+    head = f"for (i64 block = task * {chunk}; block < {stop}; block++)"
+    with w.block(head) if repeats else nullcontext():
+        if launch.rows:
+            write_block_indices(w, launch, "block" if repeats else "task")
+        if isinstance(launch, Tiling):
+            write_tile(w, launch)
+        elif isinstance(launch, Scattering):
+            write_scatter(w, launch)
+        else:
+            for nest in launch.nests:
+                write_shared(w, nest, {str(COUNT): launch.block})
+        if repeats:
+            w.barrier()

@@ -1,0 +1,34 @@
+"""What the compiler needs to know of the hardware that it plans for."""
+
+from __future__ import annotations
+
+from collections.abc import Set
+from typing import Protocol
+
+from gorgo.compiler.nests import Buffer, Nest
+from gorgo.compiler.routines import Routine
+from gorgo.compiler.steps import Kernel, Launch
+from gorgo.graph.node import Node
+from gorgo.ops.elementwise import Elementwise
+
+
+class Device(Protocol):
+    """A processor or a GPU, as the passes see it."""
+
+    vector_bytes: int  # adjacent memory that is read at once
+    most_buffers: float  # that one kernel can be given
+
+    def routine(self, node: Node) -> Routine | None:
+        """The hand-written kernel for a node, if there is one."""
+
+    def can_express(self, node: Elementwise) -> bool:
+        """Whether an elementwise op has a C expression for its dtype."""
+
+    def arranged(self, nest: Nest) -> list[Nest]:
+        """A new nest in the form that suits the device, after any that lay out its operands."""
+
+    def stands_alone(self, nest: Nest) -> bool:
+        """Whether a nest must be a kernel of its own."""
+
+    def launches(self, kernel: Kernel, private: Set[Buffer]) -> list[Launch]:
+        """A kernel, cut into tasks. No other step touches the `private` buffers."""
