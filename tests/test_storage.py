@@ -18,7 +18,7 @@ import gorgo as gg
 from gorgo.graph.nests import flatten
 from gorgo.ops.gathering import Gather
 from gorgo.ops.views import Slice
-from gorgo.storage import checks, dumps, files, loads, reading
+from gorgo.storage import checks, dumps, files, loads, naming, reading
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -112,7 +112,7 @@ def test_every_family_of_ops_comes_back(optimize, backend):
 
 
 def test_every_op_has_a_check():
-    for module in reading.LAZY_MODULES:
+    for module in naming.LAZY_MODULES:
         __import__(module)
     own = [op for name, op in gg.Node.ops.items() if "." not in name and reading._is_runnable(op)]
     assert [op for op in own if not issubclass(op, tuple(checks.RULES))] == []

@@ -34,6 +34,7 @@ from gorgo.ops.placing import Concatenate, Overwrite, Place
 from gorgo.ops.reductions import OverAxes
 from gorgo.ops.sorting import ArgSort
 from gorgo.ops.views import Broadcast, Region, Reshape, Slice, Transpose, View
+from gorgo.storage.naming import is_own
 
 Kind = Callable[[Any], bool]
 Requirements = Iterator[Requirement]
@@ -98,10 +99,6 @@ ATTRS: dict[str, Kind] = {
 }
 
 
-def _is_own(op: type[Node]) -> bool:
-    return op.__module__.startswith("gorgo.")
-
-
 @functools.cache
 def _parameters(constructor: Callable[..., None]) -> frozenset[str]:
     return frozenset(inspect.signature(constructor).parameters)
@@ -110,9 +107,9 @@ def _parameters(constructor: Callable[..., None]) -> frozenset[str]:
 def check_attrs(op: type[Node], attrs: Mapping[str, Any]) -> None:
     """Refuse an attr of the wrong kind, or one that would hide a member, such as an op's C."""
     for name, value in attrs.items():
-        if name not in _parameters(op.__init__) and (_is_own(op) or hasattr(op, name)):
+        if name not in _parameters(op.__init__) and (is_own(op) or hasattr(op, name)):
             raise FormatError(f"{op.__name__} has no attr {name!r:.60}.")
-        if _is_own(op) and not (name in ATTRS and ATTRS[name](value)):
+        if is_own(op) and not (name in ATTRS and ATTRS[name](value)):
             raise FormatError(f"{op.__name__} cannot have {name}={value!r:.60}.")
 
 
@@ -311,7 +308,7 @@ RULES: dict[type[Node], Callable[[Any], Requirements | None] | None] = {
 
 def _conditions(node: Node) -> Requirements:
     families = [family for family in type(node).__mro__ if family in RULES]
-    _insist(node, families or not _is_own(type(node)), "gorgo.storage has no check for it")
+    _insist(node, families or not is_own(type(node)), "gorgo.storage has no check for it")
     yield from node.requirements()
     for value in node.results if isinstance(node, Multiple) else [node]:
         for size in value.shape:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib
 import inspect
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, cast
 
@@ -22,6 +21,7 @@ from gorgo.graph.nests import flatten, unflatten
 from gorgo.graph.node import Composite, Multiple, Node, Requirement, Result, Type
 from gorgo.graph.origins import Inheriting, Origin
 from gorgo.storage import checks
+from gorgo.storage.naming import op_named
 from gorgo.storage.values import (
     count,
     decoded,
@@ -34,25 +34,10 @@ from gorgo.storage.values import (
     listed,
 )
 
-LAZY_MODULES = ("gorgo.linalg", "gorgo.random", "gorgo.optim", "gorgo.nn")  # they define ops too
 MAX_NESTING = 32  # of bodies within bodies, which passes do recurse over
 _ERRORS: dict[str, type[GorgoError]] = {
     name: kind for name, kind in vars(errors).items() if isinstance(kind, type)
 }
-
-
-def _op_named(name: Any) -> type[Node]:
-    for module in LAZY_MODULES:
-        if exactly(str, name) not in Node.ops and "." not in name:
-            importlib.import_module(module)
-    if name in Node.ops:
-        return Node.ops[name]
-    if "." in name:
-        raise FormatError(
-            f"the class {name!r:.200} is not defined. Import the module that defines it first: "
-            "loading imports nothing that a file names."
-        )
-    raise FormatError(f"there is no op {name!r:.60}. The file may be from a newer gorgo.")
 
 
 @cache
@@ -122,9 +107,11 @@ def _nest(data: Any, leaves: list[Node]) -> Any:
 
 
 class _Reader:
-    def __init__(self, origins: list[Origin], arrays: list[Array]) -> None:
+    def __init__(
+        self, origins: list[Origin], arrays: list[Array], classes: Mapping[str, type[Node]]
+    ) -> None:
         self.requirements: list[Requirement] = []
-        self._origins, self._arrays = origins, arrays
+        self._origins, self._arrays, self._classes = origins, arrays, classes
         self._constants: dict[int, Node] = {}
         self._stand_ins: dict[tuple[int, Type], Node] = {}
         self._indices = checks.IndexRanges()
@@ -137,7 +124,7 @@ class _Reader:
             return Input(entry["name"], *_type(entry))
 
     def param(self, entry: Any, value: Array) -> Param:
-        op = _op_named(entry["op"])
+        op = op_named(entry["op"], self._classes)
         if not issubclass(op, Param):
             raise FormatError(f"{op.__name__} is not a kind of Param.")
         param = object.__new__(op)  # a subclass's own constructor may take anything
@@ -164,7 +151,7 @@ class _Reader:
         return self._stand_ins[position, x.type]
 
     def _node(self, entry: Any, slots: list[Node], depth: int) -> Node:
-        op = _op_named(entry["op"])
+        op = op_named(entry["op"], self._classes)
         if op is Constant:
             value = item(self._arrays, entry["array"])
             if entry["array"] not in self._constants:
@@ -215,10 +202,10 @@ def _signature(inputs: Sequence[Input], requirements: Sequence[Requirement]) -> 
     return signature
 
 
-def tape_from(header: Any, arrays: list[Array]) -> Tape:
+def tape_from(header: Any, arrays: list[Array], classes: Mapping[str, type[Node]]) -> Tape:
     """The tape that a header describes. The stored requirements only add to the derived ones."""
     with expecting("its contents"):
-        reader = _Reader([*map(_origin, listed(header["origins"]))], arrays)
+        reader = _Reader([*map(_origin, listed(header["origins"]))], arrays, classes)
         inputs = [*map(reader.input, listed(header["inputs"]))]
         entries = listed(header["params"])
         params = {

@@ -15,6 +15,7 @@ from gorgo.graph.dtypes import Array
 from gorgo.graph.leaves import Constant
 from gorgo.graph.node import Node, Requirement
 from gorgo.graph.origins import Origin
+from gorgo.storage.naming import name_of
 from gorgo.storage.values import encoded
 
 
@@ -34,13 +35,11 @@ class _Writer:
         self.origins: dict[Origin, int] = {}
         self.constants: dict[Constant, int] = {}  # by array number, which follows the Params'
         self._params = len(tape.params)
-        self._names = {op: name for name, op in Node.ops.items()}
 
     def made(self, node: Node) -> dict[str, Any]:
         """A node's class and where it was made."""
-        op = type(node)
         return {
-            "op": self._names.get(op, f"{op.__module__}.{op.__qualname__}"),
+            "op": name_of(type(node)),
             "origin": self.origins.setdefault(node.origin, len(self.origins)),
         }
 
