@@ -41,7 +41,8 @@ def unpickled(
         return VM(tape, backend, threads=threads, check_finite=check_finite)
 
     key = (data[-files.CHECKSUM_BYTES :], *classes.values(), backend, threads, check_finite)
-    vm, _ = _kept.pop(key, None) or (built(), 0)
+    found = _kept.pop(key, None)
+    vm = built() if found is None else found[0]
     tape = vm.portable_tape
     if tape.updates or _returns_nodes(tape):
         return vm
