@@ -34,7 +34,7 @@ from gorgo.ops.linear import (
     identity_like,
 )
 from gorgo.ops.normalising import Peak
-from gorgo.ops.operands import as_node, common_shape, common_size, many_axes, promoted
+from gorgo.ops.operands import as_inexact, common_shape, common_size, many_axes, promoted
 from gorgo.ops.placing import Place
 from gorgo.ops.reductions import Min, Sum
 from gorgo.ops.shapes import expand_dims, moveaxis, squeeze
@@ -74,13 +74,8 @@ class EighResult(NamedTuple):
     eigenvectors: Node
 
 
-def _inexact(value: Operand) -> Node:
-    x = as_node(value)
-    return x if x.dtype.kind in "fc" else x.astype("float64")
-
-
 def _real(op: str, value: Operand) -> Node:
-    x = _inexact(value)
+    x = as_inexact(value)
     if x.dtype.kind == "c":
         raise DTypeError(
             f"{op}: complex matrices are not supported, and {x.name} is {x.dtype}. Write a + ib "
@@ -293,7 +288,7 @@ def norm(
     The orders are NumPy's. By default it is the Euclidean norm of all the elements. For an m x n
     matrix, the orders -2 and "nuc" take about (m + n)**3 operations.
     """
-    x = _inexact(x)
+    x = as_inexact(x)
     axes = many_axes("norm", axis, x.ndim)
     if len(axes) not in (1, 2) and (ord is not None or axis is not None):
         raise AxisError(
@@ -308,7 +303,7 @@ def norm(
 
 def vector_norm(x: Operand, *, axis: Axes = None, keepdims: bool = False, ord: float = 2) -> Node:
     """The norm of the elements along any axes, taken as one vector; by default, all."""
-    x = _inexact(x)
+    x = as_inexact(x)
     axes = many_axes("vector_norm", axis, x.ndim)
     found = _vector_norm(x, ord, axes)
     return found if keepdims else squeeze(found, axes)

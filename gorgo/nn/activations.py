@@ -11,10 +11,9 @@ import numpy as np
 from gorgo.errors import GraphError
 from gorgo.graph.dtypes import Array, DType
 from gorgo.graph.node import Node
-from gorgo.nn.settings import as_float
 from gorgo.ops.elementwise import Elementwise, Where, masked
 from gorgo.ops.exponential import Expm1, Sigmoid, Softplus
-from gorgo.ops.operands import promote
+from gorgo.ops.operands import as_float, promote
 from gorgo.ops.special import ndtr
 
 if TYPE_CHECKING:

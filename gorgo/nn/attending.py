@@ -9,10 +9,9 @@ from gorgo.errors import DTypeError, ShapeError
 from gorgo.graph.dims import may_equal, size_max
 from gorgo.graph.leaves import Iota
 from gorgo.graph.node import Node
-from gorgo.nn.settings import as_float
 from gorgo.ops.elementwise import StopGradient, Where
 from gorgo.ops.normalising import Peak, Softmax
-from gorgo.ops.operands import as_node, with_dtype
+from gorgo.ops.operands import as_float, as_node, with_dtype
 from gorgo.ops.shapes import matrix_transpose
 
 if TYPE_CHECKING:

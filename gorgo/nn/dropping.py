@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 from gorgo.errors import ArgumentError
 from gorgo.graph.dtypes import as_dtype
 from gorgo.graph.node import Node
-from gorgo.nn.settings import as_float, as_number, as_switch
+from gorgo.nn.settings import as_number, as_switch
 from gorgo.ops.arithmetic import DivNoNan
 from gorgo.ops.elementwise import Where
-from gorgo.ops.operands import with_dtype
+from gorgo.ops.operands import as_float, with_dtype
 from gorgo.random import Generator
 
 if TYPE_CHECKING:

@@ -6,15 +6,14 @@ import math
 from typing import TYPE_CHECKING
 
 from gorgo.errors import DTypeError, GraphError, ShapeError
-from gorgo.graph.dims import Shape, may_equal
 from gorgo.graph.leaves import Iota
 from gorgo.graph.node import Node
-from gorgo.nn.settings import as_float, as_number
+from gorgo.nn.settings import as_number
 from gorgo.ops.elementwise import Where
 from gorgo.ops.exponential import Softplus
 from gorgo.ops.gathering import CheckLabel
 from gorgo.ops.normalising import LogSoftmax
-from gorgo.ops.operands import as_node, is_number, with_dtype
+from gorgo.ops.operands import as_float, as_node, has_shape, is_number, with_dtype
 from gorgo.ops.reductions import Sum
 from gorgo.ops.statistics import mean
 from gorgo.ops.views import reshaped
@@ -29,16 +28,12 @@ def _reduced(op: str, terms: Node, reduction: str) -> Node:
     return mean(terms) if reduction == "mean" else Sum(terms) if reduction == "sum" else terms
 
 
-def _has_shape(x: Node, shape: Shape) -> bool:
-    return x.ndim == len(shape) and all(map(may_equal, x.shape, shape))
-
-
 def _paired(op: str, predictions: Operand, targets: Operand) -> tuple[Node, Node]:
     """The operands as floats. They may not broadcast: (n, 1) against (n,) is always a mistake."""
     x = as_float(op, predictions)
     counted = is_number(targets) or as_node(targets).dtype.kind in "biu"
     y = with_dtype(targets, x.dtype) if counted else as_float(op, targets)
-    if y.ndim and not _has_shape(y, x.shape):
+    if y.ndim and not has_shape(y, x.shape):
         raise ShapeError(
             f"{op}: {x.name} {x.shape} and the targets {y.name} {y.shape} must have one shape. "
             "Reshape or broadcast one of them."
@@ -54,7 +49,7 @@ def cross_entropy(logits: Operand, labels: Operand, *, reduction: str = "mean") 
             f"cross_entropy: the labels must be integers, but {labels.name} is {labels.dtype}. "
             "For probabilities or one-hot rows, write -sum(p * log_softmax(logits), axis=-1)."
         )
-    if not logits.ndim or not _has_shape(labels, logits.shape[:-1]):
+    if not logits.ndim or not has_shape(labels, logits.shape[:-1]):
         raise ShapeError(
             f"cross_entropy: the logits {logits.shape} must have the shape of the labels "
             f"{labels.shape} and one more axis, the last, for the classes."

@@ -8,9 +8,17 @@ from gorgo.errors import ArgumentError, ShapeError
 from gorgo.graph.dims import may_equal, size_max
 from gorgo.graph.leaves import Param
 from gorgo.graph.node import Composite, Node
-from gorgo.nn.settings import as_float, as_number
+from gorgo.nn.settings import as_number
 from gorgo.ops.arithmetic import Sqrt
-from gorgo.ops.operands import as_node, is_number, many_axes, one_axis, with_dtype
+from gorgo.ops.operands import (
+    as_float,
+    as_node,
+    has_shape,
+    is_number,
+    many_axes,
+    one_axis,
+    with_dtype,
+)
 from gorgo.ops.reductions import Sum
 from gorgo.ops.statistics import mean as average
 from gorgo.ops.views import reshaped
@@ -68,7 +76,7 @@ def layer_norm(
     x = as_float("layer_norm", x)
     axes, eps = many_axes("layer_norm", axis, x.ndim), as_number("layer_norm", "eps", eps)
     y = _affine(Standardise(x, axes, eps), gain, bias)
-    if y.ndim != x.ndim or not all(map(may_equal, y.shape, x.shape)):
+    if not has_shape(y, x.shape):
         raise ShapeError(
             f"layer_norm: the gain and the bias would stretch {x.name} {x.shape} to {y.shape}. "
             "Give them the shape of the normalised axes."

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from gorgo.autodiff.derivatives import vjp
-from gorgo.errors import DTypeError
 from gorgo.graph.dims import Shape, Size, product, size_max, size_min
 from gorgo.graph.dtypes import BOOL
 from gorgo.graph.leaves import Iota
@@ -24,7 +23,7 @@ from gorgo.nn.windows import (
     windows,
 )
 from gorgo.ops.elementwise import Where
-from gorgo.ops.operands import as_node
+from gorgo.ops.operands import as_inexact, as_ordered
 from gorgo.ops.reductions import Max, Min, Reduce, Sum
 from gorgo.ops.views import filled, reshaped, stretched
 
@@ -122,9 +121,7 @@ def max_pool(
     The stride is the size unless it is given, and the other settings are as `conv`'s. `ceil_mode`
     keeps a last, partial window. A tie gives the gradient to the first element.
     """
-    x = as_node(x)
-    if x.dtype.kind == "c":
-        raise DTypeError("max_pool: complex numbers have no order. Try abs(x) or x.real.")
+    x = as_ordered("max_pool", x)
     sweeps = _sweeps("max_pool", x, size, stride, padding, dilation)
     return MaxPool(x, list(map(rounded_up, sweeps, x.shape[2:])) if ceil_mode else sweeps)
 
@@ -143,8 +140,8 @@ def avg_pool(
 
     Padding counts as zeros unless `count_include_pad` is false. What `ceil_mode` adds never counts.
     """
-    x = as_node(x)
-    x, lengths = x if x.dtype.kind in "fc" else x.astype("float64"), x.shape[2:]
+    x = as_inexact(x)
+    lengths = x.shape[2:]
     asked = _sweeps("avg_pool", x, size, stride, padding, dilation)
     sweeps = list(map(rounded_up, asked, lengths)) if ceil_mode else asked
     total = SumPool(x, sweeps)

@@ -1,26 +1,14 @@
-"""Checks of the operands and settings that several network functions share."""
+"""Checks of the settings that several network functions share."""
 
 from __future__ import annotations
 
 import math
 import numbers
-from typing import TYPE_CHECKING
 
-from gorgo.errors import ArgumentError, DTypeError, GraphError, ShapeError
-from gorgo.graph.dtypes import BOOL, inexact
+from gorgo.errors import ArgumentError, GraphError, ShapeError
+from gorgo.graph.dtypes import BOOL
 from gorgo.graph.node import Node
-from gorgo.ops.operands import as_node, with_dtype
-
-if TYPE_CHECKING:
-    from gorgo.ops.operands import Operand
-
-
-def as_float(op: str, x: Operand) -> Node:
-    """`x` as a node of real floats. Integers are converted as `exp` converts them."""
-    x = as_node(x)
-    if x.dtype.kind == "c":
-        raise DTypeError(f"{op} is not defined for {x.dtype}. Try x.real or abs(x).")
-    return with_dtype(x, inexact(x.dtype))
+from gorgo.ops.operands import with_dtype
 
 
 def as_number(op: str, what: str, value: object, low: float = 0, high: float = math.inf) -> float:

@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-
 from gorgo.errors import ArgumentError, GraphError, ShapeError
 from gorgo.graph.dims import Dim, Shape, Size, size_max
 from gorgo.graph.node import Composite, Node, Requirement
-from gorgo.ops.operands import as_integer
+from gorgo.ops.operands import as_integer, is_sequence
 from gorgo.ops.placing import Place
 from gorgo.ops.views import Slice, transposed
 
@@ -68,12 +66,8 @@ def spatial_axes(op: str, x: Node) -> int:
     return x.ndim - 2
 
 
-def _is_sequence(value: object) -> bool:
-    return isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim > 0)
-
-
 def _each_axis(op: str, what: str, value: Any, axes: int) -> list[Any]:
-    values = list(value) if _is_sequence(value) else [value] * axes
+    values = list(value) if is_sequence(value) else [value] * axes
     if len(values) != axes:
         raise ShapeError(
             f"{op}: {what}={value} must be one value, or one for each of the {axes} spatial axes."
@@ -95,7 +89,7 @@ def per_axis(op: str, what: str, value: PerAxis, axes: int, least: int = 1) -> l
 
 
 def _pair(op: str, padding: Any) -> list[Size]:
-    ends = padding if _is_sequence(padding) else [padding] * 2
+    ends = padding if is_sequence(padding) else [padding] * 2
     if len(ends) != 2:
         raise ArgumentError(f"{op}: an axis is padded by (before, after), not by {padding}.")
     return [end if isinstance(end, Dim) else at_least(0, op, "padding", end) for end in ends]

@@ -22,9 +22,11 @@ if TYPE_CHECKING:
 __all__ = ["Cumsum", "Cumprod", "cumsum", "cumprod"]
 
 
-def summing_dtype(dtype: DType) -> DType:
-    """The dtype in which NumPy sums and multiplies along an axis."""
-    return dtype if dtype.kind in "fc" else as_dtype("uint64" if dtype.kind == "u" else "int64")
+def summable(x: Node) -> Node:
+    """`x` in the dtype in which NumPy sums and multiplies along an axis."""
+    if x.dtype.kind in "fc":
+        return x
+    return with_dtype(x, as_dtype("uint64" if x.dtype.kind == "u" else "int64"))
 
 
 def shifted(x: Node, axis: int, fill: float) -> Node:
@@ -67,8 +69,7 @@ class Cumsum(Running):
     step = "last + {0}"
 
     def __init__(self, x: Operand, axis: int) -> None:
-        x = as_node(x)
-        super().__init__(with_dtype(x, summing_dtype(x.dtype)), axis=axis)
+        super().__init__(summable(as_node(x)), axis=axis)
 
     @staticmethod
     def numpy(x: Array, axis: int) -> Array:
@@ -85,8 +86,7 @@ class Cumprod(Running):
     start = 1
 
     def __init__(self, x: Operand, axis: int) -> None:
-        x = as_node(x)
-        super().__init__(with_dtype(x, summing_dtype(x.dtype)), axis=axis)
+        super().__init__(summable(as_node(x)), axis=axis)
 
     @staticmethod
     def numpy(x: Array, axis: int) -> Array:

@@ -23,6 +23,7 @@ from gorgo.ops.arithmetic import DivNoNan, Sign, Sqrt
 from gorgo.ops.elementwise import Where
 from gorgo.ops.exponential import Exp, Log
 from gorgo.ops.normalising import Peak
+from gorgo.ops.operands import as_inexact
 from gorgo.ops.reductions import OverAxes, Prod, Sum
 from gorgo.ops.views import Broadcast, inverse_order, reshaped, stretched, transposed
 
@@ -284,7 +285,7 @@ class Norm(OverAxes, Composite):
     """sqrt(sum(abs(x) ** 2)) along some axes, without overflow or underflow on the way."""
 
     def operand(self, x: Node) -> Node:
-        return x if x.dtype.kind in "fc" else x.astype("float64")
+        return as_inexact(x)
 
     def result_dtype(self, x: Node) -> DType:
         return real_dtype(x.dtype)

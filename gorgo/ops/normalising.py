@@ -8,13 +8,11 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from gorgo.errors import DTypeError
-from gorgo.graph.dtypes import inexact
 from gorgo.graph.node import Composite, Node
 from gorgo.ops.elementwise import StopGradient, Where
 from gorgo.ops.exponential import Exp, Log
 from gorgo.ops.logic import IsFinite
-from gorgo.ops.operands import as_node, many_axes, promoted, with_dtype
+from gorgo.ops.operands import as_float, many_axes, promoted
 from gorgo.ops.reductions import Max, OverAxes, Sum
 from gorgo.ops.shapes import broadcast_arrays
 from gorgo.ops.views import reshaped
@@ -31,12 +29,6 @@ class Peak(Max):
     needs_elements = False
 
 
-def _real(op: Node, x: Node) -> Node:
-    if x.dtype.kind == "c":
-        raise DTypeError(f"{op.name} is not defined for {x.dtype}.")
-    return with_dtype(x, inexact(x.dtype))
-
-
 def _exponentials(x: Node, axis: tuple[int, ...]) -> tuple[Node, Node, Node]:
     """A shift that keeps exp(x - shift) finite, those exponentials, and their sum."""
     peak = Peak(StopGradient(x), axis, keepdims=True)
@@ -51,7 +43,7 @@ class Normalised(Composite):
     axis: tuple[int, ...]
 
     def __init__(self, x: Operand, axis: Axes = -1) -> None:
-        x = _real(self, as_node(x))
+        x = as_float(self.name, x)
         super().__init__([x], x.type, axis=tuple(sorted(many_axes(self.name, axis, x.ndim))))
 
     def batched(self, *inputs: Node) -> Node:
@@ -86,7 +78,7 @@ class LogSumExp(OverAxes, Composite):
     """log(sum(exp(x))) along some axes; by default, all. Where it is -inf, its gradient is 0."""
 
     def operand(self, x: Node) -> Node:
-        return _real(self, x)
+        return as_float(self.name, x)
 
     def expand(self) -> Node:
         shift, _, total = _exponentials(self.inputs[0], self.axis)

@@ -10,7 +10,7 @@ import numpy as np
 
 from gorgo.errors import AxisError, DTypeError, RangeError, ShapeError
 from gorgo.graph.dims import Dim, Shape, Size, may_equal, never_negative
-from gorgo.graph.dtypes import DType, as_array, cast_safely, widened
+from gorgo.graph.dtypes import DType, as_array, cast_safely, inexact, widened
 from gorgo.graph.leaves import Constant, SizeValue
 from gorgo.graph.nests import flatten
 from gorgo.graph.node import Multiple, Node, Type
@@ -80,6 +80,28 @@ def with_dtype(value: Operand, dtype: DType) -> Node:
         raise RangeError(f"the number {value!r} does not fit {dtype}.") from None
 
 
+def as_float(op: str, x: Operand) -> Node:
+    """`x` as a node of real floats. Integers are converted as `exp` converts them."""
+    x = as_node(x)
+    if x.dtype.kind == "c":
+        raise DTypeError(f"{op} is not defined for {x.dtype}. Try x.real or abs(x).")
+    return with_dtype(x, inexact(x.dtype))
+
+
+def as_inexact(x: Operand) -> Node:
+    """`x` as a node of real or complex floats. Integers become float64, as they do in `mean`."""
+    x = as_node(x)
+    return x if x.dtype.kind in "fc" else x.astype("float64")
+
+
+def as_ordered(op: str, x: Operand) -> Node:
+    """`x` as a node whose elements can be compared."""
+    x = as_node(x)
+    if x.dtype.kind == "c":
+        raise DTypeError(f"{op}: complex numbers have no order. Try abs(x) or x.real.")
+    return x
+
+
 def promoted(values: Iterable[Operand]) -> list[Node]:
     """The values as nodes of their common dtype."""
     operands = [node_or_number(value) for value in values]
@@ -95,6 +117,11 @@ def as_integer(op: str, what: str, value: Any) -> int:
         return operator.index(value)
     except TypeError:
         raise DTypeError(f"{op}: {what} must be a Python integer, not {value!r:.60}.") from None
+
+
+def is_sequence(value: object) -> bool:
+    """Whether a setting holds several values."""
+    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
 
 
 def one_axis(op: str, axis: Any, ndim: int) -> int:
@@ -121,6 +148,11 @@ def common_size(a: Size, b: Size) -> Size | None:
     if a == b:
         return a
     return min(a, b, key=lambda size: len(str(size))) if may_equal(a, b) else None
+
+
+def has_shape(x: Node, shape: Shape) -> bool:
+    """Whether `x` has this shape, once the clamps in named sizes are settled."""
+    return x.ndim == len(shape) and all(map(may_equal, x.shape, shape))
 
 
 def stretches(size: Size, to: Size) -> bool:
@@ -166,7 +198,7 @@ def fitted(value: Operand, type_: Type, what: str) -> Node:
         node = Constant(cast_safely(node.value, type_.dtype, what))
     elif node.weak and promote([type_.dtype, promotable(node)]) == type_.dtype:
         node = node.astype(type_.dtype)
-    if node.ndim != len(type_.shape) or not all(map(may_equal, node.shape, type_.shape)):
+    if not has_shape(node, type_.shape):
         raise ShapeError(f"{what} must have shape {type_.shape}, but has {node.shape}.")
     if node.dtype != type_.dtype:
         raise DTypeError(

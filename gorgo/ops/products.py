@@ -13,8 +13,8 @@ from gorgo.errors import ArgumentError, AxisError, ShapeError
 from gorgo.graph.dims import Size, guess
 from gorgo.graph.node import Node
 from gorgo.ops.contraction import Contract, Labels
+from gorgo.ops.diagonals import diagonal
 from gorgo.ops.elementwise import astype
-from gorgo.ops.manipulation import diagonal
 from gorgo.ops.operands import as_integer, common_size, many_axes, one_axis, promoted, stretches
 from gorgo.ops.reductions import Sum
 from gorgo.ops.shapes import moveaxis, ravel, stack

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from gorgo.errors import DTypeError, ShapeError
+from gorgo.errors import ShapeError
 from gorgo.graph.dims import Shape, Size, product
 from gorgo.graph.dtypes import BOOL, INDEX, Array, DType
 from gorgo.graph.leaves import Iota
 from gorgo.graph.node import Composite, Node, Requirement, Type
 from gorgo.ops.arithmetic import Add, Maximum, Minimum, Mul
-from gorgo.ops.cumulative import Cumprod, shifted, summing_dtype
+from gorgo.ops.cumulative import Cumprod, shifted, summable
 from gorgo.ops.elementwise import Elementwise, Where, masked
-from gorgo.ops.operands import as_node, many_axes, with_dtype
+from gorgo.ops.operands import as_node, as_ordered, many_axes, with_dtype
 from gorgo.ops.views import Rearrangement, inverse_order, reshaped, stretched, transposed
 
 if TYPE_CHECKING:
@@ -87,12 +87,6 @@ class OverAxes(Node):
         return type(self)(inputs[0], [axis + 1 for axis in self.axis], self.keepdims)
 
 
-def _ordered(op: Node, x: Node) -> Node:
-    if x.dtype.kind == "c":
-        raise DTypeError(f"{op.name}: complex numbers have no order. Try abs(x) or x.real.")
-    return x
-
-
 class Reduce(OverAxes):
     """The elements along some axes, combined by an associative op."""
 
@@ -119,7 +113,7 @@ class Sum(Reduce, Rearrangement):
     combine = Add
 
     def operand(self, x: Node) -> Node:
-        return with_dtype(x, summing_dtype(x.dtype))
+        return summable(x)
 
     def vjp(self, grad: Node) -> tuple[Node]:
         return (self.spread(grad),)
@@ -131,7 +125,7 @@ class Prod(Reduce):
     combine = Mul
 
     def operand(self, x: Node) -> Node:
-        return with_dtype(x, summing_dtype(x.dtype))
+        return summable(x)
 
     def vjp(self, grad: Node) -> tuple[Node]:
         # The product of the others, from both sides: dividing the whole would fail at 0.
@@ -151,7 +145,7 @@ class Extreme(Reduce):
     needs_elements = True
 
     def operand(self, x: Node) -> Node:
-        return _ordered(self, x)
+        return as_ordered(self.name, x)
 
     @classmethod
     def identity(cls, dtype: DType) -> float:
@@ -204,7 +198,7 @@ class ArgExtreme(OverAxes, Composite):
     needs_elements = True
 
     def operand(self, x: Node) -> Node:
-        return _ordered(self, x)
+        return as_ordered(self.name, x)
 
     def result_dtype(self, x: Node) -> DType:
         return INDEX

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from gorgo.errors import AxisError, ShapeError
 from gorgo.graph.node import Node
@@ -21,6 +21,8 @@ __all__ = [
     "moveaxis",
     "squeeze",
     "expand_dims",
+    "atleast_1d",
+    "atleast_2d",
     "broadcast_arrays",
     "concatenate",
     "stack",
@@ -76,6 +78,24 @@ def expand_dims(x: Operand, axis: int | tuple[int, ...] | list[int]) -> Node:
     return reshaped(x, [1 if i in axes else next(sizes) for i in range(ndim)])
 
 
+def with_rank(ndim: int, x: Operand) -> Node:
+    """`x` with leading axes of length 1, until it has at least `ndim`."""
+    x = as_node(x)
+    return reshaped(x, (1,) * (ndim - x.ndim) + x.shape)
+
+
+def atleast_1d(*arrays: Operand) -> Any:
+    """Each array with at least one axis; a tuple if there are several."""
+    nodes = tuple(with_rank(1, x) for x in arrays)
+    return nodes[0] if len(nodes) == 1 else nodes
+
+
+def atleast_2d(*arrays: Operand) -> Any:
+    """Each array with at least two axes; a tuple if there are several."""
+    nodes = tuple(with_rank(2, x) for x in arrays)
+    return nodes[0] if len(nodes) == 1 else nodes
+
+
 def broadcast_arrays(*arrays: Operand) -> tuple[Node, ...]:
     """The arrays, all stretched to one shape."""
     nodes = [as_node(array) for array in arrays]
@@ -105,18 +125,14 @@ def stack(arrays: Iterable[Operand], axis: int = 0) -> Node:
         raise ShapeError(f"stack: the arrays must have one shape, but have {shapes}.") from None
 
 
-def _at_least(ndim: int, x: Node) -> Node:
-    return reshaped(x, (1,) * (ndim - x.ndim) + x.shape)
-
-
 def vstack(arrays: Iterable[Operand]) -> Node:
     """The arrays, one below another."""
-    return Concatenate(*(_at_least(2, x) for x in promoted(arrays)))
+    return Concatenate(*(with_rank(2, x) for x in promoted(arrays)))
 
 
 def hstack(arrays: Iterable[Operand]) -> Node:
     """The arrays, side by side."""
-    nodes = [_at_least(1, x) for x in promoted(arrays)]
+    nodes = [with_rank(1, x) for x in promoted(arrays)]
     return Concatenate(*nodes, axis=min(nodes[0].ndim - 1, 1))
 
 

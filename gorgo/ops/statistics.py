@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from gorgo.graph.node import Node
 from gorgo.ops.arithmetic import Maximum, Sqrt, Sub
 from gorgo.ops.elementwise import astype
-from gorgo.ops.operands import as_node
+from gorgo.ops.operands import as_inexact
 from gorgo.ops.reductions import Prod, Reduce, Sum
 
 if TYPE_CHECKING:
@@ -27,8 +27,8 @@ def _in_dtype(
 
 
 def _averageable(x: Operand, dtype: DTypeLike | None) -> Node:
-    x = as_node(x)
-    return x.astype((x.dtype if x.dtype.kind in "fc" else "float64") if dtype is None else dtype)
+    x = as_inexact(x) if dtype is None else astype(x, dtype)
+    return x.astype(x.dtype)  # an array is never weak
 
 
 def sum(

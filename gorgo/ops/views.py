@@ -8,15 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from gorgo.errors import AxisError, IndexingError, ShapeError
-from gorgo.graph.dims import (
-    Shape,
-    ShapeLike,
-    Size,
-    as_shape,
-    as_sizes,
-    may_equal,
-    product,
-)
+from gorgo.graph.dims import Shape, ShapeLike, Size, as_shape, as_sizes, may_equal, product
 from gorgo.graph.dtypes import Array
 from gorgo.graph.leaves import Constant
 from gorgo.graph.node import Node, Requirement, Type
