@@ -1,4 +1,7 @@
-"""gorgo: computation graphs with automatic differentiation, compiled to native kernels."""
+"""gorgo: computation graphs with automatic differentiation, compiled to native kernels.
+
+What `dir` lists, here and in the modules that it lists, is public. The rest may change.
+"""
 
 import importlib as _importlib
 import typing as _typing
@@ -28,6 +31,7 @@ from gorgo.errors import (
     DTypeError as DTypeError,
     FormatError as FormatError,
     GorgoError as GorgoError,
+    GradientError as GradientError,
     GraphError as GraphError,
     IndexingError as IndexingError,
     NonFiniteError as NonFiniteError,
@@ -52,6 +56,7 @@ from gorgo.ops.floats import *
 from gorgo.ops.logic import *
 from gorgo.ops.manipulation import *
 from gorgo.ops.normalising import *
+from gorgo.ops.numerics import *
 from gorgo.ops.padding import *
 from gorgo.ops.placing import *
 from gorgo.ops.products import *
@@ -93,7 +98,11 @@ def __getattr__(name: str) -> _typing.Any:
 
 
 def __dir__() -> list[str]:
-    return [*globals(), *_MODULES, *_FUNCTIONS]
+    eager = (name for name, value in globals().items() if not isinstance(value, type(_typing)))
+    return sorted({*eager, *_MODULES, *_FUNCTIONS})
 
+
+if not _typing.TYPE_CHECKING:  # type checkers read the imports above instead
+    __all__ = [name for name in __dir__() if name[0] != "_" and name != "onnx"]  # it is an extra
 
 _bind()

@@ -13,9 +13,8 @@ import numpy as np
 
 import gorgo as gg
 from gorgo.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
-from gorgo.graph.bodies import all_nodes
-from gorgo.graph.dims import Dim, names_in
-from gorgo.graph.leaves import Input
+from gorgo.graph.dims import Dim
+from gorgo.graph.feeding import by_name, inputs_for
 from gorgo.graph.node import Node
 from gorgo.ops.indexing import At, index
 from gorgo.ops.operands import as_node
@@ -124,17 +123,10 @@ def _no_assignment(self: Node, key: Any, value: Any) -> NoReturn:
     raise DTypeError("a Node is immutable. Write x = x.at[key].set(value) for a changed copy.")
 
 
-def _eval(self: Node, /, **inputs: Any) -> Any:
-    """The value, given the inputs by name: a quick look, on the NumPy backend."""
-    nodes = all_nodes([self])
-    needed = [node for node in nodes if isinstance(node, Input)]
-    # A graph may use no more of an input than its size, as the gradient of its sum does.
-    unbound = {name for node in nodes for name in names_in((node.shape, *node.attrs.values()))}
-    unbound -= {name for x in needed for name in names_in(x.shape)}
-    for x in Input.with_names() if unbound else ():
-        fresh = x.name in inputs and all(x.name != other.name for other in needed)
-        if fresh and x.serial < self.serial and unbound & set(names_in(x.shape)):
-            needed.append(x)
+def _eval(self: Node, inputs: Mapping[Any, Any] | None = None, /, **named: Any) -> Any:
+    """The value, given the inputs by name or in a dict: a quick look, on the NumPy backend."""
+    inputs = by_name("eval", inputs, named)
+    needed = inputs_for([self], inputs)
     given = {x.name: inputs[x.name] for x in needed if x.name in inputs}
     if len(given) < len({x.name for x in needed}):
         given = inputs  # the call then names the misspelt or missing one
@@ -142,10 +134,13 @@ def _eval(self: Node, /, **inputs: Any) -> Any:
 
 
 def _counterpart(name: str, module: str) -> Callable[..., Any]:
-    found = getattr(gg.linalg if module.endswith("linalg") else gg, name, None)
-    if not callable(found) or name in ("save", "load"):
-        raise UnsupportedError(f"{module}.{name} cannot take a node: gorgo has no such function.")
-    return found  # type: ignore[no-any-return]
+    ours: Any = gg.linalg if module == "numpy.linalg" else gg
+    if module not in ("numpy", "numpy.linalg") or name not in ours.__all__ or name == "save":
+        raise UnsupportedError(
+            f"{module}.{name} cannot take a node: gorgo has no such function. Build it from "
+            "gorgo's functions, or apply it to the arrays that the compiled function returns."
+        )
+    return getattr(ours, name)  # type: ignore[no-any-return]
 
 
 def _array_ufunc(_: Any, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:

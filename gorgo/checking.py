@@ -13,9 +13,10 @@ import numpy as np
 from gorgo.autodiff.derivatives import NoReverseMode, grad, jacobian, nodes_of
 from gorgo.compiler.signature import Signature
 from gorgo.compiler.tape import lower
-from gorgo.errors import ArgumentError, GorgoError, GraphError
+from gorgo.errors import ArgumentError, GradientError, GraphError
 from gorgo.graph.dims import substitute
 from gorgo.graph.dtypes import Array
+from gorgo.graph.feeding import fed
 from gorgo.graph.leaves import Constant, Input, Param
 from gorgo.graph.node import Node
 from gorgo.graph.traversal import toposort
@@ -24,10 +25,6 @@ from gorgo.rewrite.widening import doubled, in_double, rebuilt
 from gorgo.vm import compile
 
 SAMPLES = 200  # elements of each variable that are checked one by one
-
-
-class GradientError(GorgoError, AssertionError):
-    """A derivative that disagrees with finite differences."""
 
 
 class Tolerances(NamedTuple):
@@ -107,17 +104,8 @@ def _feed(
                 f"check_grad: give the inputs {[x.name for x in needed]} by name, or as a dict."
             )
         inputs = dict(zip(listed, inputs, strict=True))
-    given = {k.name if isinstance(k, Input) else k: v for k, v in (inputs or {}).items()}
-    names = [x.name for x in needed]
-    if unknown := [name for name in named if name not in names]:
-        raise ArgumentError(f"check_grad: {unknown[0]!r} is neither an option nor one of {names}.")
-    given |= named
-    if missing := [name for name in names if name not in given]:
-        raise ArgumentError(
-            f"check_grad: the input {missing[0]!r} needs a value. Pass it by name, or in a dict."
-        )
-    signature = Signature(needed, ())
-    return dict(zip(needed, signature.arrays([given[name] for name in names], {}), strict=True))
+    given = fed("check_grad", nodes, inputs, named)
+    return dict(zip(given, Signature(list(given), ()).arrays([*given.values()], {}), strict=True))
 
 
 def _shape(node: Node, sizes: Mapping[str, int]) -> tuple[int, ...]:

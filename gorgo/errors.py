@@ -37,6 +37,10 @@ class NonFiniteError(GorgoError, FloatingPointError):
     """A NaN or an infinity, found under `check_finite=True`."""
 
 
+class GradientError(GorgoError, AssertionError):
+    """A derivative that `check_grad` finds to disagree with finite differences."""
+
+
 class UnsupportedError(GorgoError, NotImplementedError):
     """Something meaningful that gorgo does not do."""
 

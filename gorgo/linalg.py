@@ -34,7 +34,15 @@ from gorgo.ops.linear import (
     identity_like,
 )
 from gorgo.ops.normalising import Peak
-from gorgo.ops.operands import as_inexact, common_shape, common_size, many_axes, promoted
+from gorgo.ops.operands import (
+    as_inexact,
+    as_integer,
+    as_node,
+    common_shape,
+    common_size,
+    many_axes,
+    promoted,
+)
 from gorgo.ops.placing import Place
 from gorgo.ops.reductions import Min, Sum
 from gorgo.ops.shapes import expand_dims, moveaxis, squeeze
@@ -50,6 +58,7 @@ __all__ = [
     "solve",
     "solve_triangular",
     "inv",
+    "matrix_power",
     "det",
     "slogdet",
     "eigh",
@@ -183,6 +192,17 @@ def inv(a: Operand) -> Node:
     return Solve(identity_like(a), a, *LU(a).results, transposed=False)
 
 
+def matrix_power(a: Operand, n: int) -> Node:
+    """`a` multiplied by itself `n` times; a negative `n` takes powers of the inverse."""
+    a, count = as_node(a), as_integer("matrix_power", "n", n)
+    a = reshaped(a, _square("matrix_power", a.real).shape)  # products take any dtype
+    a = inv(a) if count < 0 else a
+    power = a if count else identity_like(a)
+    for bit in f"{abs(count):b}"[1:]:
+        power = power @ power @ a if bit == "1" else power @ power
+    return power
+
+
 def det(a: Operand) -> Node:
     """The determinant. Its gradient is right at singular matrices too."""
     a = _square("det", a)
@@ -312,3 +332,7 @@ def vector_norm(x: Operand, *, axis: Axes = None, keepdims: bool = False, ord: f
 def matrix_norm(x: Operand, *, keepdims: bool = False, ord: float | str = "fro") -> Node:
     """The norm of each matrix in the last two axes."""
     return norm(x, ord, (-2, -1), keepdims)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -17,14 +17,40 @@ import numpy as np
 
 from gorgo.control.carrying import loop_steps
 from gorgo.errors import ArgumentError, DTypeError, GraphError, RangeError, ShapeError
-from gorgo.graph.dims import Dim, Shape, ShapeLike, as_shape, product
+from gorgo.graph.dims import (
+    Dim,
+    Shape,
+    ShapeLike,
+    Size,
+    SizeLike,
+    as_shape,
+    never_negative,
+    product,
+    size_max,
+)
 from gorgo.graph.dtypes import Array, DType, as_dtype
 from gorgo.graph.leaves import Constant, Iota, Param
 from gorgo.graph.node import Node
 from gorgo.ops.arithmetic import Sqrt
+from gorgo.ops.creation import zeros
 from gorgo.ops.elementwise import Where, astype
 from gorgo.ops.exponential import Log
-from gorgo.ops.operands import as_node, common_shape, node_or_number, promotable, promote
+from gorgo.ops.manipulation import along
+from gorgo.ops.normalising import LogSoftmax
+from gorgo.ops.operands import (
+    as_float,
+    as_node,
+    common_shape,
+    has_shape,
+    node_or_number,
+    one_axis,
+    promotable,
+    promote,
+)
+from gorgo.ops.reductions import ArgMax
+from gorgo.ops.searching import searchsorted
+from gorgo.ops.shapes import moveaxis
+from gorgo.ops.sorting import argsort, top_k
 from gorgo.ops.trigonometric import Cos
 from gorgo.ops.views import reshaped, stretched
 
@@ -85,11 +111,11 @@ class RandomState(Param):
 class Generator:
     """A seeded source of random nodes. With no seed, the operating system gives one.
 
-    Each call of a method makes an independent draw. `size` (or `shape`) is the draw's shape and may
-    hold names; by default it is that of the parameters. `name` names the Param `state`.
+    Each call of a method makes an independent draw. `size` is the draw's shape and may hold names;
+    by default it is that of the parameters. `name` names the Param `state`.
     """
 
-    def __init__(self, seed: int | Sequence[int] | None = None, name: str | None = None) -> None:
+    def __init__(self, seed: int | Sequence[int] | None = None, *, name: str | None = None) -> None:
         self.state = RandomState(_first_state(seed), name)
         self._key = _split_mix(self.state[0], self.state[1])
         self._draws = itertools.count()
@@ -104,15 +130,9 @@ class Generator:
             key = _split_mix(key, step)
         return _split_mix(key, reshaped(Iota(product(shape), WORD), shape))
 
-    def random(
-        self,
-        size: ShapeLike | None = None,
-        dtype: DTypeLike = "float64",
-        *,
-        shape: ShapeLike | None = None,
-    ) -> Node:
+    def random(self, size: ShapeLike | None = None, dtype: DTypeLike = "float64") -> Node:
         """Uniform in [0, 1)."""
-        return _fraction(self._bits(_shape("random", size, shape)), _real("random", dtype))
+        return _fraction(self._bits(_shape("random", size)), _real("random", dtype))
 
     def uniform(
         self,
@@ -120,8 +140,6 @@ class Generator:
         high: Operand = 1.0,
         size: ShapeLike | None = None,
         dtype: DTypeLike | None = None,
-        *,
-        shape: ShapeLike | None = None,
     ) -> Node:
         """Uniform in [low, high). It has gradients in `low` and `high`."""
         low, high = _parameters("uniform", dtype, low, high)
@@ -131,19 +149,13 @@ class Generator:
                 width = high.value - low.value
             if not np.all(np.isfinite(width) & (width >= 0)):
                 raise GraphError("uniform: high - low must be finite, and not negative.")
-        fraction = self.random(_shape("uniform", size, shape, low, high), low.dtype)
+        fraction = self.random(_shape("uniform", size, low, high), low.dtype)
         value = low + (high - low) * fraction
         return Where((value >= high) & (low < high), low, value)  # rounding can reach high
 
-    def standard_normal(
-        self,
-        size: ShapeLike | None = None,
-        dtype: DTypeLike = "float64",
-        *,
-        shape: ShapeLike | None = None,
-    ) -> Node:
+    def standard_normal(self, size: ShapeLike | None = None, dtype: DTypeLike = "float64") -> Node:
         """Normal with mean 0 and variance 1, by Box and Muller's transform. It is always finite."""
-        shape, dtype = _shape("standard_normal", size, shape), _real("standard_normal", dtype)
+        shape, dtype = _shape("standard_normal", size), _real("standard_normal", dtype)
         bits = self._bits(shape)
         # In float32 one word is enough: 40 bits for the radius, and 24 for the angle.
         digits, others = (53, self._bits(shape)) if dtype == DOUBLE else (40, bits << 40)
@@ -156,29 +168,20 @@ class Generator:
         scale: Operand = 1.0,
         size: ShapeLike | None = None,
         dtype: DTypeLike | None = None,
-        *,
-        shape: ShapeLike | None = None,
     ) -> Node:
         """Normal with mean `loc` and standard deviation `scale`. It has gradients in both."""
         loc, scale = _parameters("normal", dtype, loc, scale)
-        if isinstance(scale, Constant) and np.any(scale.value < 0):
-            raise GraphError("normal: scale must not be negative.")
-        shape = _shape("normal", size, shape, loc, scale)
+        shape = _shape("normal", size, loc, _spread("normal", scale))
         return loc + scale * self.standard_normal(shape, loc.dtype)
 
     def bernoulli(
-        self,
-        p: Operand = 0.5,
-        size: ShapeLike | None = None,
-        dtype: DTypeLike = "bool",
-        *,
-        shape: ShapeLike | None = None,
+        self, p: Operand = 0.5, size: ShapeLike | None = None, dtype: DTypeLike = "bool"
     ) -> Node:
         """True with probability `p`."""
         (p,) = _parameters("bernoulli", DOUBLE, p)
         if isinstance(p, Constant) and not np.all((p.value >= 0) & (p.value <= 1)):
             raise GraphError("bernoulli: p must be from 0 to 1. For a shape, pass size=.")
-        return (self.random(_shape("bernoulli", size, shape, p)) < p).astype(dtype)
+        return (self.random(_shape("bernoulli", size, p)) < p).astype(dtype)
 
     def integers(
         self,
@@ -187,8 +190,6 @@ class Generator:
         size: ShapeLike | None = None,
         dtype: DTypeLike = "int64",
         endpoint: bool = False,
-        *,
-        shape: ShapeLike | None = None,
     ) -> Node:
         """Uniform integers in [low, high), or in [0, low). With `endpoint`, `high` is included.
 
@@ -196,7 +197,7 @@ class Generator:
         """
         given = (0, low) if high is None else (low, high)
         dtype, (low, high) = as_dtype(dtype), map(_bound, given)
-        shape = _shape("integers", size, shape, *(x for x in (low, high) if isinstance(x, Node)))
+        shape = _shape("integers", size, *(x for x in (low, high) if isinstance(x, Node)))
         known = _known_span(low, high, dtype, endpoint)
         first, last = _wrapped(low), _wrapped(high)
         span = last - first + int(endpoint)  # 0 stands for 2**64
@@ -210,19 +211,119 @@ class Generator:
             offset = Where(high >= low if endpoint else high > low, offset, 0)
         return (first + offset).astype(dtype)
 
+    def _exponential(self, shape: Shape) -> Node:
+        """With mean 1, in float64. It is never 0 or infinite, so its logarithm is finite too."""
+        return -Log(_fraction(self._bits(shape) | 1 << 11, DOUBLE))
 
-def _shape(op: str, size: ShapeLike | None, shape: ShapeLike | None, *parameters: Node) -> Shape:
+    def exponential(
+        self, scale: Operand = 1.0, size: ShapeLike | None = None, dtype: DTypeLike | None = None
+    ) -> Node:
+        """Exponential with mean `scale`, in which it has a gradient."""
+        (scale,) = _parameters("exponential", dtype, scale)
+        shape = _shape("exponential", size, _spread("exponential", scale))
+        return scale * self._exponential(shape).astype(scale.dtype)
+
+    def gumbel(
+        self,
+        loc: Operand = 0.0,
+        scale: Operand = 1.0,
+        size: ShapeLike | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> Node:
+        """Gumbel's distribution of maxima. It has gradients in `loc` and `scale`."""
+        loc, scale = _parameters("gumbel", dtype, loc, scale)
+        shape = _shape("gumbel", size, loc, _spread("gumbel", scale))
+        return loc - scale * Log(self._exponential(shape)).astype(loc.dtype)
+
+    def categorical(
+        self, logits: Operand, size: ShapeLike | None = None, *, axis: int = -1
+    ) -> Node:
+        """Indices along an axis of `logits`, with the probabilities `softmax(logits, axis)`.
+
+        The other axes of `logits` must broadcast to `size`.
+        """
+        logits = as_float("categorical", logits)
+        logits = moveaxis(logits, one_axis("categorical", axis, logits.ndim), -1)
+        shape = _shape("categorical", size, zeros(logits.shape[:-1]))
+        # Without the shift, the noise would be rounded away beside very large logits.
+        shifted = LogSoftmax(logits.astype(DOUBLE))
+        return ArgMax(self.gumbel(shifted, size=(*shape, logits.shape[-1])), -1)
+
+    def permutation(self, x: Operand | SizeLike, axis: int = 0) -> Node:
+        """An array shuffled along an axis, or for a size, `arange(x)` shuffled."""
+        items, axis = _population("permutation", x, axis)
+        return along(items, axis, argsort(self._bits((items.shape[axis],))))
+
+    def choice(
+        self,
+        a: Operand | SizeLike,
+        size: ShapeLike | None = None,
+        replace: bool = True,
+        p: Operand | None = None,
+        axis: int = 0,
+    ) -> Node:
+        """Items of an array along an axis, or for a size, of `arange(a)`.
+
+        `p` gives each item's probability; a node is scaled to add up to 1. With `replace=False`,
+        no item is drawn twice.
+        """
+        (items, axis), shape = _population("choice", a, axis), _shape("choice", size)
+        length, count = items.shape[axis], product(shape)
+        if (length == 0 or not replace) and never_negative(count - length - 1):
+            raise ShapeError(f"choice: cannot draw {count} of {length} items.")
+        weights = None if p is None else _probabilities(p, length, 1 if replace else count)
+        if not replace:  # the items that arrive first, each at a rate of its weight
+            times = self._exponential((length,))
+            order = top_k((1 if weights is None else weights) / times, count)[1]
+            return along(items, axis, reshaped(order, shape))
+        if weights is None:
+            return along(items, axis, self.integers(size_max(length, 1), size=shape))
+        totals = weights.cumsum()
+        return along(items, axis, searchsorted(totals / totals[-1], self.random(shape), "right"))
+
+
+def _population(op: str, given: Any, axis: int) -> tuple[Node, int]:
+    """What to draw from, and the axis of its items."""
+    if isinstance(given, int | np.integer | str | Dim):
+        given = Iota(as_shape(given)[0])
+    if not (items := as_node(given)).ndim:
+        raise ShapeError(f"{op} takes an array, or a size that does not depend on data: {items!r}.")
+    return items, one_axis(op, axis, items.ndim)
+
+
+def _probabilities(p: Operand, length: Size, fewest: Size) -> Node:
+    """One probability for each item. Known ones are checked, and `fewest` must be above 0."""
+    (weights,) = _parameters("choice", DOUBLE, p)
+    if not has_shape(weights, (length,)):
+        raise ShapeError(
+            f"choice: p must have shape ({length},), one for each item, not {weights.shape}. "
+            "For a batch of distributions, use categorical."
+        )
+    if isinstance(weights, Constant):
+        # The tolerance lets through probabilities that were computed in float32.
+        if not (np.all(weights.value >= 0) and abs(weights.value.sum() - 1) < 1e-4):
+            raise GraphError("choice: p must not be negative, and must add up to 1.")
+        if never_negative(fewest - 1 - int(np.count_nonzero(weights.value))):
+            raise GraphError(f"choice: fewer than {fewest} items have a probability above 0.")
+    return weights
+
+
+def _spread(op: str, scale: Node) -> Node:
+    if isinstance(scale, Constant) and np.any(scale.value < 0):
+        raise GraphError(f"{op}: scale must not be negative.")
+    return scale
+
+
+def _shape(op: str, size: ShapeLike | None, *parameters: Node) -> Shape:
     """The shape of a draw, to which its parameters must broadcast."""
-    if size is not None and shape is not None:
-        raise ArgumentError(f"{op}: size and shape are the same argument; give one of them.")
-    if (given := shape if size is None else size) is None:
+    if size is None:
         return common_shape(op, parameters) if parameters else ()
     for parameter in parameters:
         try:
-            stretched(parameter, as_shape(given))
+            stretched(parameter, as_shape(size))
         except ShapeError as error:
             raise ShapeError(f"{op}: the parameters must broadcast to the size. {error}") from None
-    return as_shape(given)
+    return as_shape(size)
 
 
 def _real(op: str, dtype: DTypeLike) -> DType:
@@ -281,3 +382,7 @@ def _known_span(low: Node | int, high: Node | int, dtype: DType, endpoint: bool)
 
 
 default_rng = Generator
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -128,6 +128,47 @@ def test_a_shape_cannot_depend_on_data():
         x[: gg.argmax(x)]
 
 
+@pytest.mark.parametrize("shape", [(2, 3, 4), ("a", "b", 4)], ids=["fixed", "named"])
+def test_updates_by_a_mask_that_is_a_node(shape, backend, rng):
+    def keys(x):
+        rows, columns = x[:, 0, 0] > 0, x[0, 0] > 0
+        return [
+            (x > 0, 7.0),
+            (x[0, 0, 0] > 0, x[1]),
+            (rows, x[1]),
+            (x[..., 0] > 0, x[1, 1]),
+            ((rows, 1, slice(1, None)), x[0, 0, 1:]),
+            ((slice(None), x[0, :, 0] > 0), x[1, 1]),
+            ((..., columns), x[1, 1, 1]),
+            ((rows, ..., None, -1), [5.0]),
+            ((x[:, 0, 0].argmax(), slice(None, None, -1), columns), 3),
+        ]
+
+    x = gg.Input("x", shape)
+    outputs = [(x.at[key].set(value), x.at[key].add(value)) for key, value in keys(x)]
+    slope = gg.grad(gg.sum(gg.sqrt(x).at[x < 0].set(0)), x)
+    function = gg.compile([x], (outputs, slope), backend=backend)
+    data = rng.normal(size=(2, 3, 4))
+    for values in (data, -data):
+        results, slope = function(values)
+        for found, (key, value) in zip(results, keys(values), strict=True):
+            assigned, added = values.copy(), values.copy()
+            assigned[key] = value
+            added[key] += value
+            assert_array_equal(found, [assigned, added], str(key))
+        np.testing.assert_allclose(slope, (values > 0) * 0.5 / np.sqrt(abs(values)), 1e-15)
+
+
+def test_a_mask_that_is_a_node_takes_no_value_for_each_place():
+    x = gg.Input("x", (3, 3))
+    with pytest.raises(gg.ShapeError, match="where"):
+        x.at[x > 0].set(x[0])
+    with pytest.raises(gg.IndexingError, match="does not fit"):
+        x.at[x[0, :2] > 0].set(0)
+    with pytest.raises(gg.IndexingError, match="array index"):
+        x.at[x[0] > 0, [0, 1]].set(0)
+
+
 def test_an_update_keeps_the_dtype():
     x = gg.Input("x", 3, "int32")
     assert x.at[0].set(2).dtype == "int32"

@@ -148,6 +148,7 @@ W = gg.Param(np.ones(2), "w")
     ("build", "error", "words"),
     [
         (lambda: optim.sgd(W * W, W), gg.ShapeError, "scalar"),
+        (lambda: optim.sgd([W], lr=0.1), gg.ArgumentError, "loss and then the Params"),
         (lambda: optim.sgd(None, W), gg.ArgumentError, "loss"),
         (lambda: optim.sgd(W.sum(), []), gg.GraphError, "no Params"),
         (lambda: optim.sgd(W.sum(), [2 * W]), gg.ArgumentError, "only Params"),
@@ -209,6 +210,16 @@ def test_minimize_takes_data_and_keeps_dtypes(backend, rng):
     optim.minimize(loss, w, {x: a}, y=b.tolist(), method="dogleg", backend=backend)
     assert_allclose(w.value, np.linalg.lstsq(a, b - 2)[0], rtol=2e-7)
     assert w.value.dtype == "float32" and fixed.value == 2
+
+
+def test_minimize_ignores_unused_data_and_takes_sizes_from_it():
+    x, y, spare, w = gg.Input("x", "n"), gg.Input("y", "m"), gg.Input("spare"), gg.Param(0.0)
+    loss = gg.sum((w * y.shape[0] - x) ** 2)
+    optim.minimize(loss, w, {spare: 1, "id": "a"}, x=[5, 7], y=[0, 0, 0], backend="numpy")
+    assert w.value == pytest.approx(2)
+    optim.minimize(gg.sum((w - x) ** 2), x=[5, 7], y=[0], spare=1, backend="numpy")
+    assert w.value == pytest.approx(6)
+    assert gg.check_grad(loss, w, x=[5, 7], y=[0], spare=1) < 1e-6
 
 
 def test_minimize_with_each_form_of_bounds():

@@ -69,6 +69,54 @@ def test_distributions(dtype, backend):
     assert stats.chisquare(np.bincount(dice, minlength=7)).pvalue > UNLIKELY
 
 
+def assert_frequencies(draws, probabilities):
+    counts, p = np.bincount(draws, minlength=len(probabilities)), np.asarray(probabilities)
+    assert not counts[p == 0].any()
+    assert stats.chisquare(counts[p > 0], p[p > 0] * len(draws)).pvalue > UNLIKELY
+
+
+def test_discrete_and_skewed_distributions(backend):
+    rng, weights = Generator(0), gg.Input("weights", "k")
+    p = np.array([0.1, 0, 0.6, 0.3])
+
+    def step(carry, _):
+        return carry, (rng.permutation(3), rng.choice("k", 2, False, weights))
+
+    logits = gg.log(gg.stack([weights, weights[::-1]], 1))
+    outputs = [rng.exponential(2, N), rng.gumbel(1, 2, N, "float32"), rng.choice("k", N)]
+    outputs += [rng.choice(4, N, p=p), rng.choice("k", N, p=weights)]
+    outputs += [rng.categorical(logits, (N, 2), axis=0), rng.categorical([1e300, 1e300], N)]
+    outputs += gg.scan(step, 0, length=1000)[1]
+    found = gg.compile([weights], outputs, backend=backend)(5 * p)
+    waits, maxima, even, fixed, weighted, classes, huge, orders, pairs = found
+    assert stats.kstest(waits, "expon", (0, 2)).pvalue > UNLIKELY
+    assert stats.kstest(maxima, "gumbel_r", (1, 2)).pvalue > UNLIKELY
+    assert maxima.dtype == "float32"
+    assert_frequencies(even, [0.25] * 4)
+    assert_frequencies(huge, [0.5] * 2)
+    for draws in (fixed, weighted, classes[:, 0], 3 - classes[:, 1]):
+        assert_frequencies(draws, p)
+    assert (np.sort(orders) == [0, 1, 2]).all()
+    assert_frequencies(orders[:, :2] @ [3, 1], (1 - np.eye(3)).ravel() / 6)
+    in_turn = np.outer(p / (1 - p), p) * (1 - np.eye(4))
+    assert_frequencies(pairs @ [4, 1], in_turn.ravel())
+
+
+def test_draws_from_an_array_keep_its_items_whole(backend):
+    rng, x = Generator(0), gg.Input("x", (2, "n"))
+    outputs = [rng.permutation(x, 1), rng.choice(x, (2, 3), False, axis=1), rng.choice(x, axis=-1)]
+    function = gg.compile([x], [*outputs, gg.grad(outputs[0].sum(), x)], backend=backend)
+    data = np.arange(6.0) * [[1], [-1]]
+    shuffled, distinct, one, slope = function(data)
+    assert distinct.shape == (2, 2, 3)
+    assert sorted(shuffled[0]) == sorted(distinct[0].ravel()) == [*range(6)] != [*shuffled[0]]
+    for items in (shuffled, distinct, one):
+        assert_array_equal(items[0], -items[1])
+    assert_array_equal(slope, 1)
+    with pytest.raises(gg.GorgoError, match="cannot take 6"):
+        function(data[:, :5])
+
+
 @pytest.mark.parametrize("word", [0, 2**64 - 1])
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_the_most_extreme_bits_stay_in_range(word, dtype, monkeypatch):
@@ -78,6 +126,9 @@ def test_the_most_extreme_bits_stay_in_range(word, dtype, monkeypatch):
     assert 1e6 <= rng.uniform(1e6, 1e6 + 1, dtype=dtype).eval() < 1e6 + 1
     assert abs(rng.standard_normal(dtype=dtype).eval()) < 8.6
     assert rng.bernoulli([0, 1]).eval().tolist() == [False, True]
+    assert 0 < rng.exponential(dtype=dtype).eval() < 37
+    assert abs(rng.gumbel(dtype=dtype).eval()) < 37
+    assert rng.choice(5, p=[0, 0.3, 0, 0.7, 0]).eval() == (3 if word else 1)
     for high in (10, 2**40):
         assert rng.integers(-5, high).eval() == (high - 1 if word else -5)
 
@@ -104,7 +155,7 @@ def test_calls_draws_steps_and_seeds_are_independent(backend):
 def test_seeds_and_state(backend):
     def build(seed):
         rng = gg.random.default_rng(seed, name="noise")
-        return rng, gg.compile([], rng.uniform(shape=3), backend=backend)
+        return rng, gg.compile([], rng.uniform(size=3), backend=backend)
 
     (rng, function), (twin_rng, twin) = build(5), build(5)
     first, second = function(), function()
@@ -159,7 +210,6 @@ def test_named_sizes_node_bounds_and_vmap(backend):
 ERRORS = {
     "gg.random.Generator(-1)": "seed",
     "gg.random.Generator(0.5)": "seed",
-    "rng.random(2, shape=2)": "one of them",
     "rng.random(2, 'int32')": "float32 or float64",
     "rng.normal(('batch', 3))": "size=",
     "rng.normal([0, 1], 1, 3)": "broadcast",
@@ -167,6 +217,16 @@ ERRORS = {
     "rng.normal(1j)": "float32 or float64",
     "rng.uniform(1, 0)": "negative",
     "rng.bernoulli((2, 3))": "from 0 to 1",
+    "rng.exponential(-1)": "negative",
+    "rng.categorical(np.zeros((2, 3)), 3)": "broadcast",
+    "rng.categorical(0.5)": "no axis",
+    "rng.permutation(gg.Input('k', (), 'int64'))": "depend on data",
+    "rng.choice(0)": "cannot draw 1 of 0",
+    "rng.choice(3, (2, 2), replace=False)": "cannot draw 4 of 3",
+    "rng.choice(3, p=[0.5, 0.5])": "one for each item",
+    "rng.choice(2, p=[0.5, 0.6])": "add up to 1",
+    "rng.choice(2, p=[-0.5, 1.5])": "negative",
+    "rng.choice(2, 2, False, [0, 1])": "fewer than 2",
     "rng.integers(0)": "no integer",
     "rng.integers([0, 5], 5)": "no integer",
     "rng.integers(2.5)": "must be integers",
@@ -178,4 +238,4 @@ ERRORS = {
 @pytest.mark.parametrize("row", ERRORS)
 def test_errors(row):
     with pytest.raises(gg.GorgoError, match=ERRORS[row]):
-        eval(row, {"gg": gg, "rng": Generator(0)})
+        eval(row, {"gg": gg, "np": np, "rng": Generator(0)})

@@ -181,3 +181,19 @@ def test_numpys_functions_take_nodes():
         lambda x: np.stack(list(x), 1).round(-1) + round(x[0, 1] / 3, 2) + x.copy().conjugate(),
     ]:
         assert_allclose(function(gg.Constant(data)).eval(), function(data), 1e-15, strict=True)
+
+
+def test_a_param_starts_from_a_node_and_takes_a_dtype():
+    w = gg.Param(gg.arange(3) / 2, dtype="float32")
+    np.testing.assert_array_equal(w.value, np.float32([0, 0.5, 1]), strict=True)
+
+
+def test_eval_takes_a_dict_and_any_name():
+    a, b = gg.Input("a.0"), gg.Input("inputs")
+    assert (a - b).eval({a: 5}, inputs=2) == (a - b).eval({"a.0": 5, b: 2}) == 3
+
+
+def test_stop_gradient_keeps_a_nest():
+    a, b = gg.Param(2.0), gg.Param([1.0, 3.0])
+    held = gg.stop_gradient({"a": a, "rest": [b]})
+    assert gg.grad(gg.sum(a * held["a"] * held["rest"][0]), a).eval() == 8

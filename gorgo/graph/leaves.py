@@ -11,14 +11,14 @@ import numpy as np
 from gorgo.errors import ArgumentError, ShapeError
 from gorgo.graph.claims import Claim
 from gorgo.graph.dims import ShapeLike, Size, as_shape
-from gorgo.graph.dtypes import INDEX, Array, as_array, as_dtype, cast_safely, widened
+from gorgo.graph.dtypes import DTYPES, INDEX, Array, as_array, as_dtype, cast_safely, widened
 from gorgo.graph.node import Node, Type
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike
 
 CACHE_LINE = 64
-_WITH_NAMES: WeakValueDictionary[int, Input] = WeakValueDictionary()
+_INPUTS: WeakValueDictionary[int, Input] = WeakValueDictionary()
 
 
 def aligned_copy(array: Array) -> Array:
@@ -49,30 +49,37 @@ class Input(Node):
     """An argument of the compiled function. Its shape may hold names, such as `"batch"`."""
 
     def __init__(self, name: str, shape: ShapeLike = (), dtype: DTypeLike = "float64") -> None:
+        if isinstance(shape, str) and shape in map(str, DTYPES):
+            raise ShapeError(f"Input: the shape comes before the dtype. Write dtype={shape!r}.")
         type_ = Type(as_shape(shape), as_dtype(dtype))
         super().__init__((), type_, name=_checked_name("Input", name), **type_._asdict())
-        if not all(isinstance(size, int) for size in self.shape):
-            _WITH_NAMES[self.serial] = self
-
-    @staticmethod
-    def with_names() -> list[Input]:
-        """The living inputs whose shapes hold names, newest first."""
-        return list(_WITH_NAMES.values())[::-1]
+        _INPUTS[self.serial] = self
 
     @property
     def name(self) -> str:
         return str(self.attrs["name"])
 
 
+def living_inputs() -> list[Input]:
+    """Every Input that still exists, newest first."""
+    return [x for reference in _INPUTS.valuerefs()[::-1] if (x := reference()) is not None]
+
+
 class Param(Node):
-    """An array that keeps its value between calls, and that `updates` may change."""
+    """An array that keeps its value between calls, and that `updates` may change.
+
+    It starts as a copy of `value`, which may be a node that needs no input, such as `zeros(3)`.
+    """
 
     storage: Array  # compiled functions hold its address, so it is only ever written in place
     given_name: str | None
     trainable = True  # whether `params` lists it
 
-    def __init__(self, value: ArrayLike, name: str | None = None) -> None:
-        array = _own_copy(value, None, "Param: the value")
+    def __init__(
+        self, value: ArrayLike | Node, name: str | None = None, *, dtype: DTypeLike | None = None
+    ) -> None:
+        start = value.eval() if isinstance(value, Node) else value
+        array = _own_copy(start, dtype, "Param: the value")
         super().__init__((), Type(array.shape, array.dtype))
         given_name = None if name is None else _checked_name("Param", name)
         self.__dict__.update(storage=array, given_name=given_name)
@@ -110,9 +117,9 @@ class Param(Node):
 
 
 class Constant(Node):
-    """A fixed array. In a pattern, `Constant(1)` matches a 1 however it is broadcast."""
+    """A fixed array, copied into the graph. Numbers and arrays become Constants where used."""
 
-    __match_args__ = ("scalar",)
+    __match_args__ = ("scalar",)  # the pattern `Constant(1)` matches a 1 however it is broadcast
     value: Array
 
     def __init__(self, value: ArrayLike, dtype: DTypeLike | None = None) -> None:

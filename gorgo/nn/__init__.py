@@ -52,3 +52,7 @@ __all__ = [
     "he_uniform",
     "he_normal",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -331,19 +331,19 @@ class Minimum(Elementwise):
         return masked(~(a > b), share), masked(~(b > a), share)
 
 
-def positive(x: Operand) -> Node:
+def positive(x: Operand, /) -> Node:
     """+x."""
     return as_node(x)
 
 
-def square(x: Operand) -> Node:
+def square(x: Operand, /) -> Node:
     """x * x."""
     x = as_node(x)
     x = x.astype("int8") if x.dtype.kind == "b" else x
     return x * x
 
 
-def reciprocal(x: Operand) -> Node:
+def reciprocal(x: Operand, /) -> Node:
     """1 / x. As in NumPy, integers stay integers."""
     x = as_node(x)
     if x.dtype.kind in "fc":
@@ -352,7 +352,7 @@ def reciprocal(x: Operand) -> Node:
     return Where(Abs(x) == 1, x, 0)
 
 
-def round(x: Operand, decimals: int = 0) -> Node:
+def round(x: Operand, /, decimals: int = 0) -> Node:
     """x rounded to a number of decimal places; halves go to the even digit."""
     x, places = as_node(x), as_integer("round", "decimals", decimals)
     if x.dtype.kind in "iu":
@@ -365,6 +365,7 @@ def round(x: Operand, decimals: int = 0) -> Node:
 
 def clip(
     x: Operand,
+    /,
     a_min: Operand | None = None,
     a_max: Operand | None = None,
     *,

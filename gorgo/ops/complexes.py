@@ -87,19 +87,19 @@ class Conj(Elementwise):
         return (conj(grad),)
 
 
-def real(x: Operand) -> Node:
+def real(x: Operand, /) -> Node:
     """The real part."""
     x = as_node(x)
     return Real(x) if x.dtype.kind == "c" else x
 
 
-def imag(x: Operand) -> Node:
+def imag(x: Operand, /) -> Node:
     """The imaginary part."""
     x = as_node(x)
     return Imag(x) if x.dtype.kind == "c" else filled(x.type, 0)
 
 
-def conj(x: Operand) -> Node:
+def conj(x: Operand, /) -> Node:
     """The complex conjugate."""
     x = as_node(x)
     return Conj(x) if x.dtype.kind == "c" else x

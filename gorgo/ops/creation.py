@@ -53,6 +53,7 @@ __all__ = [
     "ones_like",
     "arange",
     "linspace",
+    "logspace",
     "eye",
     "identity",
     "tri",
@@ -80,7 +81,7 @@ __all__ = [
 ]
 
 
-def asarray(x: Operand, dtype: DTypeLike | None = None) -> Node:
+def asarray(x: Operand, /, dtype: DTypeLike | None = None) -> Node:
     """A number, an array, a node or a nested list of them, as one node."""
     if dtype is not None:
         return astype(x, dtype)
@@ -105,6 +106,7 @@ def ones(shape: ShapeLike, dtype: DTypeLike | None = "float64") -> Node:
 
 def full_like(
     x: Operand,
+    /,
     fill_value: Operand,
     dtype: DTypeLike | None = None,
     *,
@@ -118,14 +120,14 @@ def full_like(
 
 
 def zeros_like(
-    x: Operand, dtype: DTypeLike | None = None, *, shape: ShapeLike | None = None
+    x: Operand, /, dtype: DTypeLike | None = None, *, shape: ShapeLike | None = None
 ) -> Node:
     """Zeros, with the shape and dtype of `x` unless they are given."""
     return full_like(x, 0, dtype, shape=shape)
 
 
 def ones_like(
-    x: Operand, dtype: DTypeLike | None = None, *, shape: ShapeLike | None = None
+    x: Operand, /, dtype: DTypeLike | None = None, *, shape: ShapeLike | None = None
 ) -> Node:
     """Ones, with the shape and dtype of `x` unless they are given."""
     return full_like(x, 1, dtype, shape=shape)
@@ -216,6 +218,20 @@ def linspace(
     if dtype is not None:
         values = (Floor(values) if as_dtype(dtype).kind in "iu" else values).astype(dtype)
     return (values, Where(as_node(gaps) > 0, step, nan)) if retstep else values
+
+
+def logspace(
+    start: Operand,
+    stop: Operand,
+    num: SizeLike = 50,
+    endpoint: builtins.bool = True,
+    base: float = 10.0,
+    dtype: DTypeLike | None = None,
+    axis: int = 0,
+) -> Node:
+    """`base` to the power of each value of `linspace`."""
+    values = base ** linspace(start, stop, num, endpoint, axis=axis)
+    return values if dtype is None else values.astype(dtype)
 
 
 def _rows_and_columns(rows: SizeLike, columns: SizeLike | None, k: SizeLike) -> tuple[Node, Node]:

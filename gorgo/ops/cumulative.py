@@ -128,11 +128,11 @@ def _run(op: type[Cumsum | Cumprod], x: Operand, axis: int | None, dtype: DTypeL
     return out if dtype is None else out.astype(dtype)
 
 
-def cumsum(x: Operand, axis: int | None = None, dtype: DTypeLike | None = None) -> Node:
+def cumsum(x: Operand, /, axis: int | None = None, dtype: DTypeLike | None = None) -> Node:
     """The running sum along an axis; by default, through all the elements."""
     return _run(Cumsum, x, axis, dtype)
 
 
-def cumprod(x: Operand, axis: int | None = None, dtype: DTypeLike | None = None) -> Node:
+def cumprod(x: Operand, /, axis: int | None = None, dtype: DTypeLike | None = None) -> Node:
     """The running product along an axis; by default, through all the elements."""
     return _run(Cumprod, x, axis, dtype)

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 __all__ = ["diagonal", "diag", "trace", "tril", "triu"]
 
 
-def diagonal(x: Operand, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Node:
+def diagonal(x: Operand, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Node:
     """A diagonal of the matrices that two axes span, as a new last axis."""
     x, k = as_node(x), as_integer("diagonal", "the offset", offset)
     axes = many_axes("diagonal", (axis1, axis2), x.ndim)
@@ -45,7 +45,7 @@ def _others(shape: Shape, axes: Sequence[int]) -> list[Size]:
     return [size for axis, size in enumerate(shape) if axis not in axes]
 
 
-def diag(x: Operand, k: int = 0) -> Node:
+def diag(x: Operand, /, k: int = 0) -> Node:
     """A matrix's `k`th diagonal; or a matrix with a vector on that diagonal."""
     x, k = as_node(x), as_integer("diag", "k", k)
     if x.ndim == 2:
@@ -58,7 +58,7 @@ def diag(x: Operand, k: int = 0) -> Node:
 
 
 def trace(
-    x: Operand, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: DTypeLike | None = None
+    x: Operand, /, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: DTypeLike | None = None
 ) -> Node:
     """The sum of a diagonal."""
     return summed(diagonal(x, offset, axis1, axis2), -1, dtype)
@@ -70,13 +70,13 @@ def _below(op: str, x: Node, k: Size) -> Node:
     return tri(x.shape[-2:][0], x.shape[-1], k, BOOL)
 
 
-def tril(x: Operand, k: SizeLike = 0) -> Node:
+def tril(x: Operand, /, k: SizeLike = 0) -> Node:
     """`x` with zeros above the `k`th diagonal of its last two axes."""
     x = as_node(x)
     return Where(_below("tril", x, as_size(k)), x, Constant(0, x.dtype))
 
 
-def triu(x: Operand, k: SizeLike = 0) -> Node:
+def triu(x: Operand, /, k: SizeLike = 0) -> Node:
     """`x` with zeros below the `k`th diagonal of its last two axes."""
     x = as_node(x)
     return Where(_below("triu", x, as_size(k) - 1), Constant(0, x.dtype), x)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from gorgo.errors import ArgumentError, DTypeError
+from gorgo.errors import ArgumentError, DTypeError, ShapeError
 from gorgo.graph.dtypes import BOOL, Array, DType, as_dtype, inexact, widened
+from gorgo.graph.nests import flatten, map_nest
 from gorgo.graph.node import Node, Type
 from gorgo.ops.operands import (
     as_node,
@@ -16,6 +17,7 @@ from gorgo.ops.operands import (
     node_or_number,
     promotable,
     promote,
+    promoted,
     stays_weak,
     with_dtype,
 )
@@ -26,7 +28,16 @@ if TYPE_CHECKING:
 
     from gorgo.ops.operands import Operand, Promotable
 
-__all__ = ["Elementwise", "Cast", "StopGradient", "stop_gradient", "Where", "where", "astype"]
+__all__ = [
+    "Elementwise",
+    "Cast",
+    "StopGradient",
+    "stop_gradient",
+    "Where",
+    "where",
+    "astype",
+    "select",
+]
 
 
 class Elementwise(Node):
@@ -184,6 +195,18 @@ def where(condition: Operand, x: Operand, y: Operand) -> Node:
     return Where(condition, x, y)
 
 
+def select(
+    condlist: Iterable[Operand], choicelist: Iterable[Operand], default: Operand = 0
+) -> Node:
+    """Each element from the choice whose condition is the first to hold, or else `default`."""
+    conditions, (*choices, chosen) = list(condlist), promoted([*choicelist, default])
+    if len(conditions) != len(choices):
+        raise ShapeError(f"select: {len(conditions)} conditions have {len(choices)} choices.")
+    for condition, choice in zip(conditions[::-1], choices[::-1], strict=True):
+        chosen = Where(condition, choice, chosen)
+    return chosen
+
+
 def astype(x: Operand, dtype: DTypeLike, *, copy: bool = True) -> Node:
     """`x` as another dtype. `copy` makes no difference, as nodes never change."""
     if not isinstance(x, Node):
@@ -191,4 +214,8 @@ def astype(x: Operand, dtype: DTypeLike, *, copy: bool = True) -> Node:
     return x if x.dtype == as_dtype(dtype) and not x.weak else Cast(x, dtype)
 
 
-stop_gradient = StopGradient
+def stop_gradient(x: Any) -> Any:
+    """`x`, a node or a nest of them, treated as a constant by differentiation."""
+    if any(isinstance(leaf, Node) for leaf in flatten(x)):
+        return map_nest(StopGradient, x)
+    return StopGradient(x)

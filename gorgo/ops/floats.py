@@ -7,15 +7,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from gorgo.graph.node import Node
+from gorgo.ops.arithmetic import Maximum, Minimum
 from gorgo.ops.complexes import Complex
 from gorgo.ops.elementwise import Where, astype
 from gorgo.ops.logic import IsFinite
-from gorgo.ops.operands import as_node, promoted
+from gorgo.ops.operands import as_float, as_node, as_ordered, promoted
 
 if TYPE_CHECKING:
     from gorgo.ops.operands import Operand
 
-__all__ = ["isclose", "allclose", "nan_to_num"]
+__all__ = ["isclose", "allclose", "nan_to_num", "isposinf", "isneginf", "fmax", "fmin", "heaviside"]
 
 
 def isclose(
@@ -50,3 +51,31 @@ def nan_to_num(
     high = astype(most if posinf is None else posinf, x.dtype)
     low = astype(-most if neginf is None else neginf, x.dtype)
     return Where(IsFinite(x), x, Where(x > 0, high, Where(x < 0, low, astype(nan, x.dtype))))
+
+
+def isposinf(x: Operand, /) -> Node:
+    """Whether x is +inf."""
+    return as_ordered("isposinf", x) == np.inf
+
+
+def isneginf(x: Operand, /) -> Node:
+    """Whether x is -inf."""
+    return as_ordered("isneginf", x) == -np.inf
+
+
+def fmax(a: Operand, b: Operand, /) -> Node:
+    """`maximum`, but where one operand is NaN, the other."""
+    a, b = promoted([a, b])
+    return Where(b != b, a, Where(a != a, b, Maximum(a, b)))
+
+
+def fmin(a: Operand, b: Operand, /) -> Node:
+    """`minimum`, but where one operand is NaN, the other."""
+    a, b = promoted([a, b])
+    return Where(b != b, a, Where(a != a, b, Minimum(a, b)))
+
+
+def heaviside(x: Operand, at_zero: Operand, /) -> Node:
+    """0 where x is negative, 1 where it is positive, and `at_zero` at 0."""
+    x, at_zero = (as_float("heaviside", value) for value in promoted([x, at_zero]))
+    return Where(x == 0, at_zero, Where(x > 0, 1, Where(x < 0, 0, x)))

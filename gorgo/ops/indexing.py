@@ -13,10 +13,13 @@ from gorgo.graph.dims import Dim, Shape, Size, never_negative, size_max, size_mi
 from gorgo.graph.dtypes import BOOL
 from gorgo.graph.leaves import Constant
 from gorgo.graph.node import Node, Type
+from gorgo.ops.elementwise import Where
 from gorgo.ops.gathering import CheckIndex, Gather, Scatter, ScatterAdd, ScatterSet
 from gorgo.ops.operands import (
     as_node,
     common_shape,
+    has_shape,
+    is_sequence,
     node_or_number,
     promotable,
     promote,
@@ -212,6 +215,10 @@ class At:
         return self._updated(ScatterAdd, values)
 
     def _updated(self, scatter: type[Scatter], values: Operand) -> Node:
+        parts = self._key if isinstance(self._key, tuple) else (self._key,)
+        for at, part in enumerate(parts):
+            if isinstance(part, Node) and part.dtype == BOOL and not isinstance(part, Constant):
+                return _updated_where(self._x, parts[:at], part, parts[at + 1 :], scatter, values)
         x, selection = self._x, select(self._x, self._key)
         view, picked = selection.view, selection.gathered()
         order = selection.result_order(picked.ndim)
@@ -225,6 +232,36 @@ class At:
         if selection.whole:
             return reshaped(new, x.shape)
         return Overwrite(x, new, *view.region, view.attrs["needs"])
+
+
+def _updated_where(
+    x: Node,
+    before: tuple[Any, ...],
+    mask: Node,
+    after: tuple[Any, ...],
+    scatter: type[Scatter],
+    values: Operand,
+) -> Node:
+    """An update by a key with a mask whose count is not known: a `where` over the mask's axes."""
+    if any(map(is_sequence, before + after)):
+        raise IndexingError("at: a mask that is a node cannot be combined with an array index.")
+    part = At(x, (*before, *[slice(None)] * mask.ndim, *after))
+    old = part.get()
+    later = sum(item is None or isinstance(item, slice) for item in after)  # axes after the mask's
+    if not any(item is ... for item in before):
+        later += x.ndim - mask.ndim - sum(i is not None and i is not ... for i in before + after)
+    end = old.ndim - later
+    if not has_shape(mask, old.shape[end - mask.ndim : end]):
+        raise IndexingError(f"a mask of shape {mask.shape} does not fit its axes of {x.shape}.")
+    try:
+        new = _fitted(values, Type(old.shape[end:], x.dtype))
+    except ShapeError:
+        raise ShapeError(
+            f"at: how many elements a mask selects depends on data, so the values must broadcast "
+            f"to {old.shape[end:]}. For a value at each place, write gorgo.where(mask, values, x)."
+        ) from None
+    chosen = reshaped(mask, mask.shape + (1,) * later)
+    return part.set(Where(chosen, old + new if scatter is ScatterAdd else new, old))
 
 
 def _fitted(values: Operand, type_: Type) -> Node:

@@ -35,6 +35,8 @@ __all__ = [
     "roll",
     "flip",
     "diff",
+    "fliplr",
+    "flipud",
 ]
 
 
@@ -54,7 +56,7 @@ def with_sizes(shape: Shape, axis: int, *sizes: Size) -> Shape:
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
-def take(x: Operand, indices: Operand, axis: int | None = None, *, mode: str = "raise") -> Node:
+def take(x: Operand, /, indices: Operand, axis: int | None = None, *, mode: str = "raise") -> Node:
     """The elements at `indices` along an axis. `mode` may be "raise", "wrap" or "clip"."""
     x, axis = with_axis("take", x, axis)
     if mode not in ("raise", "wrap", "clip"):
@@ -69,7 +71,7 @@ def take(x: Operand, indices: Operand, axis: int | None = None, *, mode: str = "
     return along(x, axis, places)
 
 
-def take_along_axis(x: Operand, indices: Operand, axis: int | None = -1) -> Node:
+def take_along_axis(x: Operand, /, indices: Operand, axis: int | None = -1) -> Node:
     """For each line along `axis`, the elements at that line's own indices."""
     x, axis = with_axis("take_along_axis", x, axis)
     return picked_along(x, CheckIndex(indices, x.shape[axis]), axis)
@@ -100,7 +102,9 @@ def _sections(op: str, count: Any) -> int:
     return sections
 
 
-def split(x: Operand, indices_or_sections: int | Sequence[SizeLike], axis: int = 0) -> list[Node]:
+def split(
+    x: Operand, /, indices_or_sections: int | Sequence[SizeLike], axis: int = 0
+) -> list[Node]:
     """`x` cut along an axis: into a number of equal parts, or at some indices."""
     x, axis = with_axis("split", x, axis)
     if is_sequence(indices_or_sections):
@@ -118,7 +122,7 @@ def split(x: Operand, indices_or_sections: int | Sequence[SizeLike], axis: int =
 
 
 def array_split(
-    x: Operand, indices_or_sections: int | Sequence[SizeLike], axis: int = 0
+    x: Operand, /, indices_or_sections: int | Sequence[SizeLike], axis: int = 0
 ) -> list[Node]:
     """As `split`, but if the length does not divide, the first parts are longer by one."""
     x, axis = with_axis("array_split", x, axis)
@@ -144,7 +148,7 @@ def unstack(x: Operand, axis: int = 0) -> tuple[Node, ...]:
     return tuple(along(x, axis, i) for i in range(length))
 
 
-def tile(x: Operand, reps: ShapeLike) -> Node:
+def tile(x: Operand, /, reps: ShapeLike) -> Node:
     """Copies of the whole of `x`, so many along each axis."""
     counts = as_shape(reps)
     x = with_rank(len(counts), x)
@@ -154,7 +158,7 @@ def tile(x: Operand, reps: ShapeLike) -> Node:
     return reshaped(copies, [count * length for count, length in pairs])
 
 
-def repeat(x: Operand, repeats: ShapeLike, axis: int | None = None) -> Node:
+def repeat(x: Operand, /, repeats: ShapeLike, axis: int | None = None) -> Node:
     """Each element along an axis, several times over. `repeats` is one count, or one for each."""
     x, axis = with_axis("repeat", x, axis)
     counts, length = as_shape(repeats), x.shape[axis]
@@ -170,7 +174,7 @@ def repeat(x: Operand, repeats: ShapeLike, axis: int | None = None) -> Node:
     return along(x, axis, np.repeat(np.arange(len(counts)), np.array(counts, INDEX)))
 
 
-def roll(x: Operand, shift: Operand, axis: Axes = None) -> Node:
+def roll(x: Operand, /, shift: Operand, axis: Axes = None) -> Node:
     """`x` moved round along some axes, by a `shift` that may be a node."""
     x = as_node(x)
     if axis is None:
@@ -198,15 +202,26 @@ def _rolled(x: Node, shift: Any, axis: int) -> Node:
     return Concatenate(*array_split(x, [cut], axis)[::-1], axis=axis) if cut else x
 
 
-def flip(x: Operand, axis: Axes = None) -> Node:
+def flip(x: Operand, /, axis: Axes = None) -> Node:
     """`x` reversed along some axes; by default, all."""
     x = as_node(x)
     axes = many_axes("flip", axis, x.ndim)
     return x[tuple(slice(None, None, -1 if i in axes else 1) for i in range(x.ndim))]
 
 
+def flipud(x: Operand, /) -> Node:
+    """`x` reversed along its first axis."""
+    return flip(x, 0)
+
+
+def fliplr(x: Operand, /) -> Node:
+    """`x` reversed along its second axis."""
+    return flip(x, 1)
+
+
 def diff(
     x: Operand,
+    /,
     n: int = 1,
     axis: int = -1,
     prepend: Operand | None = None,

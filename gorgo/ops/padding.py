@@ -41,7 +41,7 @@ def _sides(what: str, given: Any, ndim: int) -> list[tuple[Any, Any]]:
 
 
 def pad(
-    x: Operand, pad_width: Any, mode: str = "constant", *, constant_values: Operand = 0
+    x: Operand, /, pad_width: Any, mode: str = "constant", *, constant_values: Operand = 0
 ) -> Node:
     """`x` with more elements at the ends of its axes.
 

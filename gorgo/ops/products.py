@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
     from gorgo.ops.operands import Operand
 
-__all__ = ["tensordot", "dot", "inner", "vdot", "outer", "kron", "cross", "einsum"]
+__all__ = ["tensordot", "dot", "inner", "vdot", "outer", "kron", "cross", "einsum", "vecdot"]
 
 LETTERS = string.ascii_uppercase + string.ascii_lowercase  # in the order of an implicit output
 
@@ -115,6 +115,14 @@ def vdot(a: Operand, b: Operand) -> Node:
     """The sum of conj(a) * b, with both flattened."""
     a, b = map(ravel, promoted([a, b]))
     return _paired("vdot", a.conj() if a.dtype.kind == "c" else a, b, 0, 0)
+
+
+def vecdot(a: Operand, b: Operand, /, *, axis: int = -1) -> Node:
+    """The sum of conj(a) * b along an axis of each. The other axes broadcast."""
+    a, b = (moveaxis(x, one_axis("vecdot", axis, x.ndim), -1) for x in promoted([a, b]))
+    if common_size(a.shape[-1], b.shape[-1]) is None:
+        raise ShapeError(f"vecdot: the vectors have {a.shape[-1]} and {b.shape[-1]} elements.")
+    return (a.conj() * b).sum(-1, a.dtype)
 
 
 def outer(a: Operand, b: Operand) -> Node:

@@ -30,16 +30,17 @@ __all__ = [
     "hstack",
     "column_stack",
     "concat",
+    "append",
 ]
 
 
-def ravel(x: Operand) -> Node:
+def ravel(x: Operand, /) -> Node:
     """The elements in C order, along one axis."""
     x = as_node(x)
     return reshaped(x, (x.size,))
 
 
-def swapaxes(x: Operand, axis1: int, axis2: int) -> Node:
+def swapaxes(x: Operand, /, axis1: int, axis2: int) -> Node:
     """`x` with two axes exchanged."""
     x = as_node(x)
     a, b = (one_axis("swapaxes", axis, x.ndim) for axis in (axis1, axis2))
@@ -51,7 +52,7 @@ def matrix_transpose(x: Operand) -> Node:
     return swapaxes(x, -1, -2)
 
 
-def moveaxis(x: Operand, source: Axes, destination: Axes) -> Node:
+def moveaxis(x: Operand, /, source: Axes, destination: Axes) -> Node:
     """`x` with some axes in new places, and the others in their old order."""
     x = as_node(x)
     old, new = (many_axes("moveaxis", axes, x.ndim) for axes in (source, destination))
@@ -61,7 +62,7 @@ def moveaxis(x: Operand, source: Axes, destination: Axes) -> Node:
     return transposed(x, [moved[axis] if axis in moved else next(others) for axis in range(x.ndim)])
 
 
-def squeeze(x: Operand, axis: Axes = None) -> Node:
+def squeeze(x: Operand, /, axis: Axes = None) -> Node:
     """`x` without some axes of length 1; by default, all of them. A named axis always stays."""
     x = as_node(x)
     axes = many_axes("squeeze", axis, x.ndim)
@@ -70,7 +71,7 @@ def squeeze(x: Operand, axis: Axes = None) -> Node:
     return reshaped(x, [size for i, size in enumerate(x.shape) if size != 1 or i not in axes])
 
 
-def expand_dims(x: Operand, axis: int | tuple[int, ...] | list[int]) -> Node:
+def expand_dims(x: Operand, /, axis: int | tuple[int, ...] | list[int]) -> Node:
     """`x` with new axes of length 1 at the given places."""
     x = as_node(x)
     ndim = x.ndim + (len(axis) if isinstance(axis, tuple | list) else 1)
@@ -110,6 +111,11 @@ def concatenate(arrays: Iterable[Operand], axis: int | None = 0) -> Node:
     return Concatenate(*arrays, axis=axis)
 
 
+def append(x: Operand, /, values: Operand, axis: int | None = None) -> Node:
+    """`x` and then `values`, along an axis; by default, both are flattened."""
+    return concatenate([as_node(x), as_node(values)], axis)
+
+
 def stack(arrays: Iterable[Operand], axis: int = 0) -> Node:
     """Arrays of one shape, joined along a new axis."""
     given = list(arrays)
@@ -125,18 +131,18 @@ def stack(arrays: Iterable[Operand], axis: int = 0) -> Node:
         raise ShapeError(f"stack: the arrays must have one shape, but have {shapes}.") from None
 
 
-def vstack(arrays: Iterable[Operand]) -> Node:
+def vstack(arrays: Iterable[Operand], /) -> Node:
     """The arrays, one below another."""
     return Concatenate(*(with_rank(2, x) for x in promoted(arrays)))
 
 
-def hstack(arrays: Iterable[Operand]) -> Node:
+def hstack(arrays: Iterable[Operand], /) -> Node:
     """The arrays, side by side."""
     nodes = [with_rank(1, x) for x in promoted(arrays)]
     return Concatenate(*nodes, axis=min(nodes[0].ndim - 1, 1))
 
 
-def column_stack(arrays: Iterable[Operand]) -> Node:
+def column_stack(arrays: Iterable[Operand], /) -> Node:
     """Vectors and matrices, as the columns of one matrix."""
     nodes = promoted(arrays)
     return Concatenate(*(reshaped(x, (x.size, 1)) if x.ndim < 2 else x for x in nodes), axis=1)

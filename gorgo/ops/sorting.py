@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gorgo.errors import ShapeError
-from gorgo.graph.dims import SizeLike, as_size, never_negative, product
+from gorgo.errors import GraphError, ShapeError
+from gorgo.graph.dims import Shape, SizeLike, as_size, never_negative, product
 from gorgo.graph.dtypes import INDEX, Array
+from gorgo.graph.leaves import Constant
 from gorgo.graph.node import Node, Type
+from gorgo.ops.arithmetic import Floor, Minimum
 from gorgo.ops.elementwise import Where
 from gorgo.ops.manipulation import flip, picked_along, with_axis
-from gorgo.ops.operands import as_inexact, as_node, as_ordered, many_axes
+from gorgo.ops.operands import as_inexact, as_node, as_ordered, is_number, many_axes
 from gorgo.ops.shapes import moveaxis
 from gorgo.ops.views import Region, Slice, reshaped
 
 if TYPE_CHECKING:
     from gorgo.ops.operands import Axes, Operand
 
-__all__ = ["argsort", "sort", "top_k", "median"]
+__all__ = ["argsort", "sort", "top_k", "median", "quantile", "percentile"]
 
 
 class ArgSort(Node):
@@ -46,6 +49,7 @@ def _order(op: str, x: Node, axis: int, descending: bool) -> Node:
 
 def argsort(
     x: Operand,
+    /,
     axis: int | None = -1,
     kind: str | None = None,
     *,
@@ -58,6 +62,7 @@ def argsort(
 
 def sort(
     x: Operand,
+    /,
     axis: int | None = -1,
     kind: str | None = None,
     *,
@@ -86,19 +91,54 @@ def top_k(x: Operand, k: SizeLike, axis: int = -1) -> tuple[Node, Node]:
     return picked_along(x, indices, axis), indices
 
 
-def median(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Node:
-    """The middle value along some axes, or the mean of the middle two. It is NaN if any is."""
-    x = as_inexact(as_ordered("median", x))
-    axes = many_axes("median", axis, x.ndim)
+def _rows(op: str, x: Operand, axis: Axes, keepdims: bool) -> tuple[Node, Shape]:
+    """Floats with some axes joined into one last axis, and the shape of a statistic of each row."""
+    x = as_inexact(as_ordered(op, x))
+    axes = many_axes(op, axis, x.ndim)
     if (count := product(x.shape[i] for i in axes)) == 0:
-        raise ShapeError(f"median: {x.name} {x.shape} has no elements along the axes {axes}.")
-    moved = moveaxis(x, axes, range(-len(axes), 0))
-    rows = reshaped(moved, (*moved.shape[: x.ndim - len(axes)], count))
-    order = ArgSort(rows)
+        raise ShapeError(f"{op}: {x.name} {x.shape} has no elements along the axes {axes}.")
+    others = tuple(size for i, size in enumerate(x.shape) if i not in axes)
+    kept = tuple(1 if i in axes else size for i, size in enumerate(x.shape))
+    rows = reshaped(moveaxis(x, axes, range(-len(axes), 0)), (*others, count))
+    return rows, kept if keepdims else others
+
+
+def median(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Node:
+    """The middle value along some axes, or the mean of the middle two. It is NaN if any is."""
+    rows, shape = _rows("median", x, axis, keepdims)
+    order, count = ArgSort(rows), rows.shape[-1]
     lower, upper, last = (
         picked_along(rows, order[..., place, None], rows.ndim - 1)
         for place in (count - 1 - count // 2, count // 2, -1)
     )
     middle = Where(last != last, last, Where(as_node(count % 2), upper, (lower + upper) / 2))
-    kept = [1 if i in axes else size for i, size in enumerate(x.shape)]
-    return reshaped(middle, kept if keepdims else rows.shape[:-1])
+    return reshaped(middle, shape)
+
+
+def _quantile(op: str, x: Operand, q: Operand, whole: int, axis: Axes, keepdims: bool) -> Node:
+    (rows, shape), given = _rows(op, x, axis, keepdims), as_ordered(op, q)
+    if isinstance(given, Constant) and not np.all((given.value >= 0) & (given.value <= whole)):
+        raise GraphError(f"{op}: q must be from 0 to {whole}.")
+    ordered, last = moveaxis(sort(rows), -1, 0), rows.shape[-1] - 1
+    valid = (given >= 0) & (given <= whole)
+    place = Where(valid, given.astype("float64") / whole, 0) * last
+    below = Floor(place).astype(INDEX)
+    low, high = ordered[below], ordered[Minimum(below + 1, last)]
+    dtype = rows.dtype if is_number(q) else np.result_type(rows.dtype, given.dtype)
+    part = Where(valid, place - below, math.nan).astype(dtype)
+    part = reshaped(part, given.shape + (1,) * (rows.ndim - 1))
+    found = Where(part < 0.5, low + (high - low) * part, high - (high - low) * (1 - part))
+    return reshaped(Where(ordered[-1] == ordered[-1], found, math.nan), given.shape + shape)
+
+
+def quantile(x: Operand, /, q: Operand, axis: Axes = None, *, keepdims: bool = False) -> Node:
+    """The values below which the fractions `q` of the elements lie, by linear interpolation.
+
+    The axes of `q` come first. A NaN among the elements, or a node `q` outside 0 to 1, gives NaN.
+    """
+    return _quantile("quantile", x, q, 1, axis, keepdims)
+
+
+def percentile(x: Operand, /, q: Operand, axis: Axes = None, *, keepdims: bool = False) -> Node:
+    """`quantile`, with `q` from 0 to 100."""
+    return _quantile("percentile", x, q, 100, axis, keepdims)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,6 +12,7 @@ from gorgo.graph.dtypes import Array, inexact
 from gorgo.graph.node import Node
 from gorgo.ops.elementwise import Elementwise, Where, astype
 from gorgo.ops.exponential import Exp, Log, Log1p, Sigmoid
+from gorgo.ops.numerics import horner
 from gorgo.ops.operands import node_or_number, promotable, promote
 
 if TYPE_CHECKING:
@@ -53,14 +53,6 @@ def _scipy(name: str, *arrays: Array) -> Array:
 
     value = getattr(scipy.special, name)(*(np.asarray(x, np.float64) for x in arrays))
     return np.asarray(value, arrays[0].dtype)
-
-
-def _polynomial(coefficients: Sequence[float], x: Node) -> Node:
-    """c[0] + c[1] * x + ..., of degree 1 or more."""
-    total = coefficients[-1] * x + coefficients[-2]
-    for coefficient in coefficients[-3::-1]:
-        total = total * x + coefficient
-    return total
 
 
 def _density(x: Node) -> Node:
@@ -141,7 +133,7 @@ def _tail_slope(a: Node) -> Node:
         top, bottom = bottom, [p + q for p, q in zip(raised, [*bottom, 0], strict=False)]
     inverse = 1 / a
     square = inverse * inverse
-    above, below = (_polynomial([*map(float, part)], square) for part in (top, bottom))
+    above, below = (horner(map(float, part[::-1]), square) for part in (top, bottom))
     return a + inverse * (above / below)
 
 
@@ -245,7 +237,7 @@ def betaln(a: Operand, b: Operand) -> Node:
 
 def _stirling(x: Node) -> Node:
     inverse = 1 / x
-    return inverse * _polynomial(STIRLING, inverse * inverse)
+    return inverse * horner(STIRLING[::-1], inverse * inverse)
 
 
 erf = Erf

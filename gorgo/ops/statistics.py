@@ -2,20 +2,41 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
+from gorgo.errors import ShapeError
+from gorgo.graph.dtypes import BOOL
+from gorgo.graph.leaves import Iota
 from gorgo.graph.node import Node
-from gorgo.ops.arithmetic import Maximum, Sqrt, Sub
-from gorgo.ops.elementwise import astype
-from gorgo.ops.operands import as_inexact
-from gorgo.ops.reductions import Prod, Reduce, Sum
+from gorgo.ops.arithmetic import Maximum, Sqrt, Sub, clip
+from gorgo.ops.elementwise import Where, astype
+from gorgo.ops.operands import as_inexact, as_node, has_shape, many_axes, promoted
+from gorgo.ops.reductions import All, Extreme, Max, Min, Prod, Reduce, Sum
+from gorgo.ops.shapes import concatenate, moveaxis, squeeze, with_rank
+from gorgo.ops.views import filled, stretched
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
     from gorgo.ops.operands import Axes, Operand
 
-__all__ = ["sum", "prod", "mean", "var", "std"]
+__all__ = [
+    "sum",
+    "prod",
+    "mean",
+    "var",
+    "std",
+    "average",
+    "ptp",
+    "count_nonzero",
+    "nansum",
+    "nanmean",
+    "nanmax",
+    "nanmin",
+    "cov",
+    "corrcoef",
+]
 
 
 def _in_dtype(
@@ -32,21 +53,21 @@ def _averageable(x: Operand, dtype: DTypeLike | None) -> Node:
 
 
 def sum(
-    x: Operand, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+    x: Operand, /, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
 ) -> Node:
     """The sum along some axes; by default, all."""
     return _in_dtype(Sum, x, axis, dtype, keepdims)
 
 
 def prod(
-    x: Operand, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+    x: Operand, /, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
 ) -> Node:
     """The product along some axes; by default, all."""
     return _in_dtype(Prod, x, axis, dtype, keepdims)
 
 
 def mean(
-    x: Operand, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+    x: Operand, /, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
 ) -> Node:
     """The average along some axes; NaN where there is nothing to average."""
     x = _averageable(x, dtype)
@@ -56,6 +77,7 @@ def mean(
 
 def var(
     x: Operand,
+    /,
     axis: Axes = None,
     dtype: DTypeLike | None = None,
     *,
@@ -71,6 +93,7 @@ def var(
 
 def std(
     x: Operand,
+    /,
     axis: Axes = None,
     dtype: DTypeLike | None = None,
     *,
@@ -79,3 +102,96 @@ def std(
 ) -> Node:
     """The standard deviation along some axes."""
     return Sqrt(var(x, axis, dtype, ddof=ddof, keepdims=keepdims))
+
+
+def average(
+    x: Operand, /, axis: Axes = None, weights: Operand | None = None, *, keepdims: bool = False
+) -> Node:
+    """The weighted mean along some axes. `weights` has the shape of `x`, or of those axes."""
+    if weights is None:
+        return mean(x, axis, keepdims=keepdims)
+    x, w = promoted([as_inexact(x), as_node(weights)])
+    axes = many_axes("average", axis, x.ndim)
+    if not has_shape(w, x.shape):
+        if not has_shape(w, tuple(x.shape[i] for i in axes)):
+            raise ShapeError(
+                f"average: the weights {w.shape} must have the shape of {x.name} {x.shape}, or of "
+                "the axes that `axis` names."
+            )
+        w = moveaxis(with_rank(x.ndim, w), range(-len(axes), 0), axes)
+    return Sum(x * w, axes, keepdims) / Sum(stretched(w, x.shape), axes, keepdims)
+
+
+def ptp(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Node:
+    """The largest element less the smallest, along some axes."""
+    return Max(x, axis, keepdims) - Min(x, axis, keepdims)
+
+
+def count_nonzero(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Node:
+    """How many elements along some axes are not 0."""
+    return Sum(astype(x, BOOL), axis, keepdims)
+
+
+def nansum(
+    x: Operand, /, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+) -> Node:
+    """`sum` without the NaNs, which get a gradient of 0."""
+    x = as_node(x)
+    return sum(Where(x == x, x, filled(x.type, 0)), axis, dtype, keepdims=keepdims)
+
+
+def nanmean(
+    x: Operand, /, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+) -> Node:
+    """`mean` without the NaNs; NaN where there is nothing else."""
+    x = _averageable(x, dtype)
+    total = nansum(x, axis, keepdims=keepdims)
+    return (total / Sum(x == x, axis, keepdims).astype(total.dtype)).astype(x.dtype)
+
+
+def _without_nan(op: type[Extreme], x: Node, axis: Axes, keepdims: bool) -> Node:
+    if x.dtype.kind != "f":
+        return op(x, axis, keepdims)
+    found = op(Where(x == x, x, op.identity(x.dtype)), axis, keepdims)
+    return Where(All(x != x, axis, keepdims), math.nan, found)
+
+
+def nanmax(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Node:
+    """`max` without the NaNs; NaN where there is nothing else."""
+    return _without_nan(Max, as_node(x), axis, keepdims)
+
+
+def nanmin(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Node:
+    """`min` without the NaNs; NaN where there is nothing else."""
+    return _without_nan(Min, as_node(x), axis, keepdims)
+
+
+def cov(
+    m: Operand,
+    y: Operand | None = None,
+    rowvar: bool = True,
+    bias: bool = False,
+    ddof: int | None = None,
+) -> Node:
+    """The covariances of the rows of `m` and `y`; with `rowvar=False`, of their columns.
+
+    It divides by the number of observations less `ddof`, which is 1, or with `bias`, 0. As in
+    NumPy, the result has double precision.
+    """
+    parts = [as_node(part) for part in (m, y) if part is not None]
+    if any(part.ndim > 2 for part in parts):
+        raise ShapeError(f"cov: the data must be vectors or matrices, not {parts}.")
+    rows = concatenate(with_rank(2, part if rowvar else part.T) for part in parts)
+    rows = rows.astype("complex128" if rows.dtype.kind == "c" else "float64")
+    centred = rows - mean(rows, 1, keepdims=True)
+    freedom = Maximum(Sub(rows.shape[1], int(not bias) if ddof is None else ddof), 0)
+    return squeeze(centred @ centred.T.conj() / freedom)
+
+
+def corrcoef(x: Operand, y: Operand | None = None, rowvar: bool = True) -> Node:
+    """Pearson's correlations of the rows of `x` and `y`; with `rowvar=False`, of their columns."""
+    c = with_rank(2, cov(x, y, rowvar))
+    places = Iota(c.shape[0])
+    deviations = Sqrt(c[places, places].real)
+    found = c / deviations[:, None] / deviations
+    return squeeze(found if c.dtype.kind == "c" else clip(found, -1, 1))

@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+import math
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from gorgo.graph.node import Node
 from gorgo.ops.arithmetic import Hypot, Sqrt
 from gorgo.ops.elementwise import Elementwise
+from gorgo.ops.operands import as_float
+
+if TYPE_CHECKING:
+    from gorgo.ops.operands import Operand
 
 __all__ = [
     "Sin",
@@ -42,6 +49,10 @@ __all__ = [
     "Arctanh",
     "arctanh",
     "atanh",
+    "deg2rad",
+    "radians",
+    "rad2deg",
+    "degrees",
 ]
 
 
@@ -200,6 +211,18 @@ class Arctan2(Elementwise):
         return grad * (x / radius / radius), -grad * (y / radius / radius)
 
 
+def deg2rad(x: Operand, /) -> Node:
+    """Degrees as radians."""
+    return as_float("deg2rad", x) * (math.pi / 180)
+
+
+def rad2deg(x: Operand, /) -> Node:
+    """Radians as degrees."""
+    return as_float("rad2deg", x) * (180 / math.pi)
+
+
+radians = deg2rad
+degrees = rad2deg
 sin = Sin
 cos = Cos
 tan = Tan

@@ -19,7 +19,15 @@ if TYPE_CHECKING:
 
 Move = tuple[int, int] | None  # (axis of the source, step along it), or None to stay in place
 
-__all__ = ["Reshape", "reshape", "Broadcast", "broadcast_to", "Transpose", "transpose"]
+__all__ = [
+    "Reshape",
+    "reshape",
+    "Broadcast",
+    "broadcast_to",
+    "Transpose",
+    "transpose",
+    "permute_dims",
+]
 
 
 class Region(NamedTuple):
@@ -261,4 +269,4 @@ def filled(type_: Type, value: complex) -> Node:
 
 reshape = Reshape
 broadcast_to = Broadcast
-transpose = Transpose
+transpose = permute_dims = Transpose

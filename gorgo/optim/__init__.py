@@ -27,3 +27,7 @@ __all__ = [
     "piecewise_schedule",
     "minimize",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -16,8 +16,9 @@ from gorgo.autodiff.derivatives import (
     params as params_of,
     replace,
 )
-from gorgo.errors import ArgumentError, DTypeError, GraphError, ShapeError
+from gorgo.errors import DTypeError, GraphError, ShapeError
 from gorgo.graph.dtypes import Array
+from gorgo.graph.feeding import fed
 from gorgo.graph.leaves import Input, Param
 from gorgo.graph.nests import flatten
 from gorgo.graph.node import Node
@@ -41,25 +42,6 @@ def _split(vector: Any, params: Sequence[Param]) -> dict[Node, Any]:
         param: vector[end - param.size : end].reshape(param.shape).astype(param.dtype)
         for param, end in zip(params, ends, strict=True)
     }
-
-
-def _data(
-    loss: Node, inputs: Mapping[Any, Any] | None, by_name: dict[str, Any]
-) -> dict[Input, Any]:
-    """The value of each Input that the loss uses."""
-    if inputs is not None and not isinstance(inputs, Mapping):
-        raise ArgumentError("minimize: inputs must be a dict {Input or its name: array}.")
-    given = {x.name if isinstance(x, Input) else x: value for x, value in (inputs or {}).items()}
-    if twice := [name for name in by_name if name in given]:
-        raise ArgumentError(f"minimize: the data for {twice} is given twice.")
-    given |= by_name
-    used = [x for x in toposort([loss]) if isinstance(x, Input)]
-    if set(given) != {x.name for x in used}:
-        raise ArgumentError(
-            f"minimize: the loss uses the inputs {[x.name for x in used]}, but data is given for "
-            f"{list(given)}. Pass each by name; a method's own settings go in options={{...}}."
-        )
-    return {x: given[x.name] for x in used}
 
 
 def _limits(param: Param, pair: Any) -> Array:
@@ -145,7 +127,8 @@ def minimize(
             raise DTypeError(f"minimize: {param.name} is complex. Build it from two real Params.")
         if param not in used:
             raise GraphError(f"minimize: the loss does not use {param.name} ({param.origin}).")
-    name, given = _method_name(method), _data(loss, inputs, data)
+    name = _method_name(method)
+    given = fed("minimize", [loss], inputs, data, " A method's settings go in options={...}.")
     limits = _flat_bounds(bounds, params, listed)
     start = np.concatenate([param.value.ravel() for param in listed], dtype=FLOAT)
     if method is None and start.size > MAX_DENSE and not constraints:

@@ -87,6 +87,11 @@ def _gradients(op: str, loss: Any, params: Any, grads: Any) -> Updates:
             raise ArgumentError(f"{op}: give a loss, which is a node, or grads; not {loss!r:.60}.")
         listed = distinct_params(op, params_of(loss) if params is None else params)
         return dict(zip(listed, grad(loss, listed), strict=True))
+    if params is None:
+        raise ArgumentError(
+            f"{op} takes the loss and then the Params: {op}(loss, params, lr=...). Gradients in "
+            "the place of the loss need their Params too."
+        )
     distinct_params(op, params)
     given = flatten_like(params, grads, f"{op}: the gradients")
     return {
