@@ -57,7 +57,8 @@ def trapezoid(y: Operand, x: Operand | None = None, dx: Operand = 1.0, axis: int
         widths = diff(reshaped(x, (*x.shape, *[1] * (y.ndim - 1 - own))), axis=0)
     else:
         widths = diff(x, axis=axis)
-    return ((along(y, own, slice(1, None)) + along(y, own, slice(-1))) * widths / 2.0).sum(axis)
+    areas: Node = (along(y, own, slice(1, None)) + along(y, own, slice(-1))) * widths / 2.0
+    return areas.sum(axis)
 
 
 def _vectors(op: str, a: Operand, v: Operand) -> tuple[Node, Node]:
