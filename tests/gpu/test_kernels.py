@@ -57,7 +57,7 @@ CASES = {  # a function, and a shape or an array for each argument
     "product": (with_gradient(lambda a, b: a @ b / 8), (70, 45), (45, 131)),
     "batched product": (lambda a, b: a.mT @ b.mT, (3, 40, 33), (3, 20, 40)),
     "deep product": (lambda a, b: a.T @ b, (3000, 9), (3000, 17)),
-    "strided product": (lambda a, b: a[::2, ::3] @ b[::-1], (60, 90), (30, 50)),
+    "strided product": (lambda a, b: a[::2, ::3] @ b[::3][::-1], (60, 90), (90, 50)),
     "convolution": (
         with_gradient(lambda x, k: nn.conv(x, k / 8, padding=1)),
         (3, 4, 9, 11),

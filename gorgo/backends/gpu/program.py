@@ -27,7 +27,8 @@ from gorgo.compiler.nests import Affine, Buffer, Nest, copying
 from gorgo.compiler.planning import planned
 from gorgo.compiler.steps import Call, Kernel, Launch, Plan, Step
 from gorgo.compiler.tape import Tape
-from gorgo.control.branching import Cond
+from gorgo.control.repeating import While
+from gorgo.control.scanning import Scan
 from gorgo.errors import UnsupportedError
 from gorgo.graph.bodies import all_nodes
 from gorgo.graph.dims import guess, substitute
@@ -152,7 +153,7 @@ class Program:
                 assert isinstance(step, Call)
                 used = [*step.operands, *step.results]
                 for body in step.plans:
-                    count = 0 if isinstance(step.node, Cond) else step.node.attrs["carries"]
+                    count = step.node.carries if isinstance(step.node, Scan | While) else 0
                     used += [*body.arguments[:count], *body.results[:count]]
                     outside.update(body.arguments[count:], body.results[count:])
                 touch(used)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -25,7 +25,7 @@ from gorgo.graph.node import Multiple, Type
 
 MOST_KEPT_COMMANDS = 5000
 
-Commands = Iterator[tuple[Step | None, Command]]  # each with the step that it runs, or None
+Commands: TypeAlias = "Iterator[tuple[Step | None, Command]]"  # each with any step that it runs
 
 
 class Queueing:

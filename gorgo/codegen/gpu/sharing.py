@@ -82,7 +82,7 @@ class _Sharing:
         self, axes: Sequence[int], first: str, step: int, end: str | None = None
     ) -> Iterator[None]:
         """A loop through every `step`th point along some axes."""
-        i, end = self.w.fresh("i"), end or self.w.size(length_of(self.nest, axes))
+        i, end = self.w.fresh("p"), end or self.w.size(length_of(self.nest, axes))
         head = f"for ({self._counter(axes)} {i} = {first}; {i} < {end}; {i} += {step})"
         with self.w.block(head):
             self.point.locate(axes, i)
