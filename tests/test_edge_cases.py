@@ -208,6 +208,8 @@ def printed(process):
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_fork(backend, optimize):
+    if backend in ("opencl", "cuda"):
+        pytest.skip("no driver survives a fork; tests/gpu has the error that a child gets")
     code = f"""
         import os, signal, sys
         x = gg.Input("x", 2_000_000)
