@@ -4,8 +4,11 @@ WORKERS ?= logical
 
 BIN := $(VENV)/bin
 BUILD_INPUTS := setup.cfg setup.py $(wildcard gorgo_native/runtime/*.[ch] gorgo_native/include/*.h)
+PYTEST := $(BIN)/python -m pytest --numprocesses=$(WORKERS) --maxprocesses=8
+# What runs on a GPU: its own tests, the op table, the edge cases, loops and random graphs.
+GPU_TESTS := tests/gpu $(patsubst %,tests/test_%.py,ops edge_cases control indexing random_graphs)
 
-.PHONY: demo test benchmarks lint clean
+.PHONY: demo test test-slow test-opencl test-simulated-cuda cuda benchmarks lint clean
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
 
@@ -13,7 +16,22 @@ demo: $(VENV)/installed-examples
 	$(BIN)/python examples/digits.py
 
 test: $(VENV)/installed-test
-	$(BIN)/python -m pytest --numprocesses=$(WORKERS) --maxprocesses=8
+	$(PYTEST)
+
+test-slow: $(VENV)/installed-test $(VENV)/installed-tools
+	$(PYTEST) -m slow
+
+test-opencl: $(VENV)/installed-test $(VENV)/installed-tools
+	GORGO_TEST_BACKENDS=opencl $(PYTEST) $(GPU_TESTS)
+
+# The number is the most threads that a block of the simulated GPU can have.
+test-simulated-cuda: $(VENV)/installed-test
+	GORGO_TEST_BACKENDS=cuda GORGO_TEST_SIMULATED_CUDA=64 $(PYTEST) tests/gpu
+
+# Needs an NVIDIA GPU.
+cuda: $(VENV)/installed-gpu-benchmarks
+	GORGO_TEST_BACKENDS=cuda $(PYTEST) $(GPU_TESTS)
+	$(BIN)/python benchmarks/race.py --systems gorgo.cuda,torch.cuda,jax.cuda
 
 benchmarks: $(VENV)/installed-benchmarks
 	$(BIN)/python benchmarks/race.py --chart docs/images/speed.svg

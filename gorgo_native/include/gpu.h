@@ -2,7 +2,7 @@
    follow it, with one lane. */
 #include "common.h"
 
-#ifdef __OPENCL_VERSION__
+#if defined(__OPENCL_VERSION__) || defined(__OPENCL_C_VERSION__)
 
 #pragma OPENCL FP_CONTRACT OFF
 #ifdef cl_khr_fp64
@@ -10,7 +10,7 @@
 typedef double f64;
 typedef double2 c128;
 #else
-typedef float f64; /* for the templates' sake; a function that holds a float64 is refused */
+typedef float f64; /* for the templates' sake; a kernel that needs float64 is refused */
 #endif
 typedef long i64;
 typedef unsigned long u64;

@@ -198,7 +198,9 @@ def test_a_training_step_replays_as_one_graph(gpu):
 def test_a_device_without_float64_refuses_it_by_line():
     small = Limits("Small GPU", threads=64, shared_bytes=16384, doubles=False, multiplies=False)
     x = gg.Input("x", 3, "float32")
-    assert Program(gg.lower([x], gg.exp(x)), small).sources
+    scale = gg.sqrt(gg.Input("rate"))
+    tape = Program(gg.lower([x, *scale.inputs], x * scale.astype("float32")), small).tape
+    assert ["on the host" in step.label for step in tape] == [True, True, False]
     with pytest.raises(NotImplementedError, match=r"Small GPU has no float64.*test_runner\.py"):
         Program(gg.lower([x], x * np.ones(3)), small)
 

@@ -30,7 +30,6 @@ from gorgo.compiler.tape import Tape
 from gorgo.control.repeating import While
 from gorgo.control.scanning import Scan
 from gorgo.errors import UnsupportedError
-from gorgo.graph.bodies import all_nodes
 from gorgo.graph.dims import guess, substitute
 from gorgo.graph.node import Multiple, Node
 from gorgo.ops.elementwise import Elementwise
@@ -39,6 +38,11 @@ from gorgo.ops.special import Polygamma
 ALIGNMENT = 256  # which cuBLAS is quickest with
 MOST_THREADS = 256
 MOST_SHARED_BYTES = 24 * 1024  # for a kernel's buffers; its reductions take some more
+DOUBLES = (np.dtype("float64"), np.dtype("complex128"))
+
+
+def _has_doubles(node: Node) -> bool:
+    return any(x.dtype in DOUBLES for x in (node, *node.inputs))
 
 
 class _Gpu:
@@ -58,7 +62,9 @@ class _Gpu:
 
     def can_express(self, node: Elementwise) -> bool:
         expression, dtype = node.expression(), np.result_type(node.dtype, node.inputs[-1].dtype)
-        if isinstance(node, Polygamma) and not self._doubles:  # it is computed in float64
+        # Optimisers work out their scalars in float64, and the library does so for polygamma.
+        scalar = node.size == 1 and _has_doubles(node)
+        if not self._doubles and (scalar or isinstance(node, Polygamma)):
             return False
         return expression is not None and suits_gpus(expression, dtype)
 
@@ -72,12 +78,18 @@ class _Gpu:
         return self.grouping.launches(kernel, private)
 
 
-def _refuse_doubles(results: list[Node], device: str) -> None:
-    for node in all_nodes(results):
-        if not isinstance(node, Multiple) and node.dtype in ("float64", "complex128"):
+def _refuse_doubles(plan: Plan, device: str) -> None:
+    for step in plan.all_steps():
+        if isinstance(step, Launch):
+            dtypes = [value.dtype for nest in step.nests for value in nest.values]
+        else:  # a small loop copies its carries in its kernel
+            dtypes = [buffer.dtype for buffer in step.writes if is_one_kernel(step)]
+        if any(dtype in DOUBLES for dtype in dtypes):
+            nodes = [n for n in step.nodes if isinstance(n, Multiple) or _has_doubles(n)]
+            what = f"{nodes[0].name} at {nodes[0].origin}" if nodes else "a result or an update"
             raise UnsupportedError(
-                f"{device} has no float64, but {node.name} at {node.origin} is {node.dtype}. "
-                "Use float32 inputs, Params and Constants."
+                f"{device} has no float64, which {what} needs. Use float32 inputs, Params and "
+                "Constants."
             )
 
 
@@ -88,12 +100,12 @@ class Program:
         gpu, count = _Gpu(limits), len(tape.inputs)
         rules = [expansion("gpu"), *[wide_scatter] * limits.doubles]
         self.plan, results, copies = planned(tape, rules, gpu)
-        if not limits.doubles:
-            _refuse_doubles(results, limits.name)
         plan = self.plan
         for old, new in copies:
             nest = copying((old.size,), new, Affine(0, (1,)), old, Affine(0, (1,)))
             plan.steps += gpu.launches(Kernel(rows_of(nest), [nest]), set())
+        if not limits.doubles:
+            _refuse_doubles(plan, limits.name)
         self.inputs, self.params = plan.arguments[:count], plan.arguments[count:]
         self.outputs = plan.results[: len(tape.outputs)]
 
