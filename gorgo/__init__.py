@@ -75,6 +75,7 @@ if _typing.TYPE_CHECKING:
     from gorgo import linalg as linalg, nn as nn, optim as optim, random as random
     from gorgo.checking import check_grad as check_grad
     from gorgo.drawing import draw as draw
+    from gorgo.exporting import export as export
     from gorgo.storage import load as load, save as save
 
 __version__ = "0.1.0"
@@ -84,6 +85,7 @@ _MODULES = ("linalg", "nn", "onnx", "optim", "random")
 _FUNCTIONS = {
     "check_grad": "checking",
     "draw": "drawing",
+    "export": "exporting",
     "load": "storage",
     "save": "storage",
 }

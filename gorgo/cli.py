@@ -1,4 +1,4 @@
-"""The `gorgo` command: describe or draw an ONNX model or a saved function."""
+"""The `gorgo` command: describe, draw or export an ONNX model or a saved function."""
 
 from __future__ import annotations
 
@@ -38,13 +38,14 @@ def _shape(text: str) -> tuple[str, list[str]]:
 
 def _parser() -> _Parser:
     parser = _Parser(
-        prog="gorgo", description="Describe or draw an ONNX model or a saved function."
+        prog="gorgo", description="Describe, draw or export an ONNX model or a saved function."
     )
     parser.add_argument("--version", action="version", version=f"gorgo {gorgo.__version__}")
-    commands = parser.add_subparsers(required=True, metavar="{info,draw}")
+    commands = parser.add_subparsers(required=True, metavar="{info,draw,export}")
     info = commands.add_parser("info", help="list the inputs, outputs, parameters and ops")
     draw = commands.add_parser("draw", help="draw the graph as SVG")
-    for command, run in ((info, _info), (draw, _draw)):
+    export = commands.add_parser("export", help="write the model as C or WebAssembly")
+    for command, run in ((info, _info), (draw, _draw), (export, _export)):
         command.set_defaults(run=run)
         command.add_argument("file", type=Path, help="an ONNX model, or a file from gorgo.save")
         command.add_argument(
@@ -59,6 +60,12 @@ def _parser() -> _Parser:
     draw.add_argument(
         "--max-nodes", type=int, default=400, metavar="N", help="the most boxes (default: 400)"
     )
+    export.add_argument(
+        "-o", "--output", type=Path, default=Path(), metavar="FOLDER", help="(default: this one)"
+    )
+    export.add_argument("--target", choices=("c", "wasm"), default="c", help="(default: c)")
+    export.add_argument("--name", default="model", help="of the files and the C function")
+    export.add_argument("--isa", help="avx2 or avx512, for C that needs such a processor")
     return parser
 
 
@@ -116,6 +123,19 @@ def _draw(options: argparse.Namespace) -> None:
     svg = gorgo.draw(subject, options.output, max_nodes=options.max_nodes)
     if options.output is None:
         sys.stdout.buffer.write(svg.encode())
+
+
+def _export(options: argparse.Namespace) -> None:
+    vm = _saved(options)
+    if vm is None:
+        from gorgo.onnx import load
+
+        model = load(options.file, shapes=dict(options.shape))
+        named = dict(zip(model.output_names, model.outputs, strict=True))
+        outputs = named if len(named) == len(model.outputs) else model.outputs
+        vm = gorgo.compile(model.inputs, outputs, backend="numpy")
+    for path in gorgo.export(vm, options.output, options.target, options.name, isa=options.isa):
+        print(_printable(f"{path}: {path.stat().st_size:,} bytes"))
 
 
 def _info(options: argparse.Namespace) -> None:

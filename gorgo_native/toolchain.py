@@ -3,7 +3,7 @@
 import importlib.util
 import os
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +24,16 @@ COMMON_FLAGS = (
     "-pipe",
     # An undeclared maths function would be taken to return an int, and give wrong numbers.
     "-Werror=implicit-function-declaration",
+)
+
+# WASI is for its libm alone: a module that does no input or output has no imports.
+WASM_FLAGS = (
+    "--target=wasm32-wasi",
+    "-mcpu=mvp+simd128+bulk_memory+nontrapping_fptoint+sign_ext",
+    "-mexec-model=reactor",
+    "-O2",
+    "-s",
+    f"-Wl,-z,stack-size={1 << 20}",
 )
 
 
@@ -69,15 +79,30 @@ class Compiler:
                 if isinstance(source, str):
                     file.write_text(source, encoding="utf-8")
                 files.append(str(file))
-            library, log = folder / "library.so", folder / "log"
-            command = [*self.command, *flags, f"-I{INCLUDE}", *files, "-o", str(library), "-lm"]
-            # Left alone, zig keeps every object file that it has ever made.
-            status = _run(command, {**os.environ, "ZIG_LOCAL_CACHE_DIR": str(folder)}, log)
-            if status != 0 or not library.exists():
-                outcome = f"failed with status {status}" if status else "wrote no library"
-                output = log.read_text(encoding="utf-8", errors="replace")
-                raise ToolchainError(f"The C compiler {outcome}:\n{shlex.join(command)}\n{output}")
-            return library.read_bytes()
+            command = [*self.command, *flags, f"-I{INCLUDE}", *files]
+            return _built(command, folder / "library.so")
+
+
+def built_wasm(source: Iterable[bytes]) -> bytes:
+    """Compile the pieces of one C file into a WebAssembly module, and return its contents."""
+    if not (zig := _bundled_zig() or _which("zig")):
+        raise CompilerNotFound("It needs the ziglang package: pip install 'gorgo[cc]'.")
+    with scratch_folder() as folder:
+        with (file := folder / "module.c").open("wb") as stream:
+            stream.writelines(source)
+        return _built([zig, "cc", *WASM_FLAGS, str(file)], folder / "module.wasm")
+
+
+def _built(command: Sequence[str], output: Path) -> bytes:
+    """Run a compiler that is to write into a temporary folder."""
+    command, log = [*command, "-o", str(output), "-lm"], output.with_name("log")
+    # Left alone, zig keeps every object file that it has ever made.
+    status = _run(command, {**os.environ, "ZIG_LOCAL_CACHE_DIR": str(output.parent)}, log)
+    if status != 0 or not output.exists():
+        outcome = f"failed with status {status}" if status else "wrote no library"
+        messages = log.read_text(encoding="utf-8", errors="replace")
+        raise ToolchainError(f"The C compiler {outcome}:\n{shlex.join(command)}\n{messages}")
+    return output.read_bytes()
 
 
 def find_compiler() -> Compiler:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from gorgo.errors import ArgumentError
@@ -37,6 +37,20 @@ def unflatten(like: Any, leaves: Iterable[Any]) -> Any:
     """The leaves, arranged as the nest `like` is."""
     remaining = iter(leaves)
     return map_nest(lambda _: next(remaining), like)
+
+
+def leaf_names(nest: Any, path: str = "") -> Iterator[str]:
+    """The keys and positions that lead to each of a function's outputs, joined by dots."""
+    if hasattr(nest, "_asdict"):
+        nest = nest._asdict()
+    if isinstance(nest, dict):
+        for key, item in nest.items():
+            yield from leaf_names(item, f"{path}.{key}" if path else str(key))
+    elif isinstance(nest, list | tuple):
+        for i, item in enumerate(nest):
+            yield from leaf_names(item, f"{path or 'output'}.{i}")
+    elif nest is not None:
+        yield path or "output"
 
 
 def flatten_like(like: Any, nest: Any, what: str) -> list[Any]:

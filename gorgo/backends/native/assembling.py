@@ -31,7 +31,7 @@ class Program:
         self.sources: dict[int, Source] = {}
         self.callbacks: dict[int, Callback] = {}
         self.axes: dict[str, int] = {}  # the registers that hold arguments' named sizes
-        self.arrays: list[object] = []  # whose addresses the code holds
+        self.arrays: dict[int, Array] = {}  # by the register that holds the address
         self._bindings, self._target = bindings, target
         self._sizes: dict[Size, int] = {}
         self._addresses: dict[Buffer, int] = {}
@@ -74,10 +74,11 @@ class Program:
 
     def fix(self, buffer: Buffer, array: Array | None = None) -> int:
         """The register of a buffer outside the arena: an array's, or one that is set as it runs."""
-        self.arrays.append(array)
         address = 0 if array is None else array.__array_interface__["data"][0]
-        self._addresses[buffer] = self.code.register(address)
-        return self._addresses[buffer]
+        self._addresses[buffer] = register = self.code.register(address)
+        if array is not None:
+            self.arrays[register] = array
+        return register
 
     def address(self, buffer: Buffer) -> int:
         """The register that holds a buffer's address. The buffer is alive at this instruction."""

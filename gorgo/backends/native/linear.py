@@ -6,7 +6,11 @@ sees our rows as its columns. `v - v` is 0 only if `v` is finite.
 
 from __future__ import annotations
 
+import math
 import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -31,12 +35,24 @@ for (i64 top = 0; top < n; top += 8)
 """
 
 
-def _by_size(node: Node, small: str, large: str) -> str:
+def _factorisation(op: type[Node]) -> Callable[[Callable[[Any, float], Routine]], None]:
+    """Register a function of a node and the largest size for plain C. Exports have no LAPACK."""
+
+    def register(function: Callable[..., Routine]) -> None:
+        kernel(op, "native")(partial(function, limit=SMALL))
+        kernel(op, "export")(partial(function, limit=math.inf))
+
+    return register
+
+
+def _by_size(node: Node, limit: float, small: str, large: str) -> str:
     """The C for this node's size; both, if the size is named."""
     n = node.inputs[0].shape[-2]
+    if limit == math.inf:
+        return f"{{{small}}}\n"
     if isinstance(n, int):
-        return f"{{{small if n <= SMALL else large}}}\n"
-    return f"if (n <= {SMALL}) {{{small}}} else {{{large}}}\n"
+        return f"{{{small if n <= limit else large}}}\n"
+    return f"if (n <= {limit}) {{{small}}} else {{{large}}}\n"
 
 
 def _routine(node: Node, code: str, scratch: Size = 0, passes: int = 1) -> Routine:
@@ -63,8 +79,8 @@ def _unless(good: str, **counts: str) -> str:
     return f"if (GG_UNLIKELY(!({good}))) {{\n{fills}return;\n}}\n"
 
 
-@kernel(Cholesky, "native")
-def _cholesky(node: Cholesky) -> Routine:
+@_factorisation(Cholesky)
+def _cholesky(node: Cholesky, limit: float) -> Routine:
     small = """
     each (i64 j = 0; j < n; j++) {
         T pivot = x0[j * n + j];
@@ -88,12 +104,12 @@ def _cholesky(node: Cholesky) -> Routine:
     good = !info;
     for (i64 i = 0; i < n; i++) good &= y0[i * n + i] < GG_INF;  /* a NaN reaches the diagonal */
     """
-    code = "int good = 1;\n" + _by_size(node, small, large) + _unless("good", y0="n * n")
+    code = "int good = 1;\n" + _by_size(node, limit, small, large) + _unless("good", y0="n * n")
     return _routine(node, code)
 
 
-@kernel(LU, "native")
-def _lu(node: LU) -> Routine:
+@_factorisation(LU)
+def _lu(node: LU, limit: float) -> Routine:
     small = """
     each (i64 j = 0; j < n; j++) {
         i64 best = j;
@@ -125,7 +141,7 @@ def _lu(node: LU) -> Routine:
     int good = 1;
     each (i64 i = 0; i < n * n; i++) y0[i] = x0[i], good &= x0[i] - x0[i] == 0;
     each (i64 i = 0; i < n; i++) y1[i] = (Y1)i;
-    if (good) {{{_by_size(node, small, large)}}}
+    if (good) {{{_by_size(node, limit, small, large)}}}
     each (i64 i = 0; i < n * n; i++) good &= y0[i] - y0[i] == 0;
     {_unless("good", y0="n * n", y2="n")}
     each (i64 i = 0; i < n; i++) y2[i] = y1[i] == i ? y0[i * n + i] : -y0[i * n + i];
@@ -133,7 +149,9 @@ def _lu(node: LU) -> Routine:
     return _routine(node, code)
 
 
-def _substitution(node: Node, a: str, lower: bool, transposed: bool, unit: bool) -> str:
+def _substitution(
+    node: Node, limit: float, a: str, lower: bool, transposed: bool, unit: bool
+) -> str:
     """C that solves with one triangle of the matrix `a`, in place in `y0`."""
     forward = lower != transposed
     small = f"""
@@ -155,7 +173,7 @@ def _substitution(node: Node, a: str, lower: bool, transposed: bool, unit: bool)
         $trsm("R", {triangle}, {same}, {diagonal}, &columns, &size, &one, {a}, &size, y0, &columns);
     else {{{small}}}
     """
-    return _by_size(node, small, large)
+    return _by_size(node, limit, small, large)
 
 
 def _exchanges(pivots: str, backwards: bool) -> str:
@@ -184,25 +202,25 @@ def _regular(a: str) -> str:
 _COPY = "__builtin_memcpy(y0, x0, n * k * sizeof(T));\n"
 
 
-@kernel(SolveTriangular, "native")
-def _solve_triangular(node: SolveTriangular) -> Routine:
+@_factorisation(SolveTriangular)
+def _solve_triangular(node: SolveTriangular, limit: float) -> Routine:
     check = "" if node.unit else _regular("x1")
-    return _routine(node, check + _COPY + _substitution(node, "x1", **node.attrs))
+    return _routine(node, check + _COPY + _substitution(node, limit, "x1", **node.attrs))
 
 
-@kernel(Solve, "native")
-def _solve(node: Solve) -> Routine:
+@_factorisation(Solve)
+def _solve(node: Solve, limit: float) -> Routine:
     steps = [
         _exchanges("x3", backwards=node.transposed),
-        _substitution(node, "x2", lower=True, transposed=node.transposed, unit=True),
-        _substitution(node, "x2", lower=False, transposed=node.transposed, unit=False),
+        _substitution(node, limit, "x2", lower=True, transposed=node.transposed, unit=True),
+        _substitution(node, limit, "x2", lower=False, transposed=node.transposed, unit=False),
     ]
     ordered = "".join(reversed(steps) if node.transposed else steps)
     return _routine(node, _regular("x2") + _COPY + ordered, passes=2)
 
 
-@kernel(Cofactors, "native")
-def _cofactors(node: Cofactors) -> Routine:
+@_factorisation(Cofactors)
+def _cofactors(node: Cofactors, limit: float) -> Routine:
     adjugate = """
     T after = 1;
     each (i64 i = 0; i < n; i++) after = x2[i] == i ? after : -after;
@@ -215,7 +233,7 @@ def _cofactors(node: Cofactors) -> Routine:
         after *= x1[j * n + j];
     }
     """
-    undone = _substitution(node, "x1", lower=True, transposed=True, unit=True)
+    undone = _substitution(node, limit, "x1", lower=True, transposed=True, unit=True)
     code = _unless("x1[0] == x1[0]", y0="n * n") + adjugate + undone + _exchanges("x2", True)
     return _routine(node, code, passes=2)
 
@@ -262,8 +280,8 @@ for (i64 j = 0; j < n; j++) {
 """
 
 
-@kernel(Eigh, "native")
-def _eigh(node: Eigh) -> Routine:
+@_factorisation(Eigh)
+def _eigh(node: Eigh, limit: float) -> Routine:
     (a,) = node.inputs
     n, epsilon = a.shape[-1], float(np.finfo(a.dtype).eps) / 2
     small = _JACOBI.replace("MAX_SWEEPS", str(MAX_SWEEPS)).replace("EPSILON", repr(epsilon))
@@ -281,7 +299,7 @@ def _eigh(node: Eigh) -> Routine:
     int good = 1;
     for (i64 i = 0; i < n; i++)
         for (i64 j = 0; j <= i; j++) good &= x0[i * n + j] - x0[i * n + j] == 0;
-    if (good) {{{_by_size(node, small, large)}}}
+    if (good) {{{_by_size(node, limit, small, large)}}}
     {_unless("good", y0="n", y1="n * n")}
     for (i64 j = 0; j < n; j++) {{
         T peak = 0, lead = 0;

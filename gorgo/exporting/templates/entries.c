@@ -1,0 +1,14 @@
+/* What the JavaScript calls. It lays out the arrays itself, from the start of the heap. */
+
+extern char __heap_base;
+
+__attribute__((export_name("heap"))) void *gg_export_heap(void) { return &__heap_base; }
+
+__attribute__((export_name("workspace"))) size_t gg_export_workspace(const i64 *dimensions) {
+    return gg_workspace(dimensions);
+}
+
+__attribute__((export_name("run"))) int
+gg_export_run(const i64 *dimensions, const void *const *arrays, void *workspace) {
+    return gg_run(dimensions, arrays, workspace);
+}
