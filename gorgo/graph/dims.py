@@ -48,12 +48,16 @@ Terms: TypeAlias = "dict[tuple[Factor, ...], int]"
 class Dim(DimOperators):
     """A size that depends on names. `Dim("n")` is a name; arithmetic builds the rest."""
 
-    __slots__ = ("_hash", "terms")
+    __slots__ = ("_hash", "_names", "_text", "terms")
     terms: Terms
     _hash: int
+    # Expressions nest, and each product sorts its factors by their text, so both are kept.
+    _names: tuple[str, ...] | None
+    _text: str | None
 
     def __init__(self, name: str) -> None:
         self.terms, self._hash = {(name,): 1}, hash(name)
+        self._names, self._text = (name,), name
 
     @property
     def name(self) -> str | None:
@@ -69,7 +73,7 @@ class Dim(DimOperators):
             return self.name == other
         if isinstance(other, NodeOperators):
             return NotImplemented  # the node compares by element
-        return isinstance(other, Dim) and self.terms == other.terms
+        return isinstance(other, Dim) and self._hash == other._hash and self.terms == other.terms
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _polynomial, (self.terms,)  # string hashes differ between processes
@@ -85,9 +89,11 @@ class Dim(DimOperators):
     def __mul__(self, other: Size) -> Size:
         if not _is_size(other):
             return self._as_value(operator.mul, self, other)
+        if not isinstance(other, Dim):
+            return _polynomial({factors: a * int(other) for factors, a in self.terms.items()})
         terms: Terms = {}
         for ours, a in self.terms.items():
-            for theirs, b in _terms(other).items():
+            for theirs, b in other.terms.items():
                 factors = tuple(sorted(ours + theirs, key=str))
                 terms[factors] = terms.get(factors, 0) + a * b
         return _polynomial(terms)
@@ -127,12 +133,14 @@ class Dim(DimOperators):
         )
 
     def __str__(self) -> str:
-        text = ""
-        for factors, weight in _ordered(self):
-            parts = [str(abs(weight))] if abs(weight) != 1 or not factors else []
-            parts += map(_factor_text, factors)
-            text += (" - " if weight < 0 else " + ") + " * ".join(parts)
-        return text[3:] if text[1] == "+" else "-" + text[3:]
+        if self._text is None:
+            text = ""
+            for factors, weight in _ordered(self):
+                parts = [str(abs(weight))] if abs(weight) != 1 or not factors else []
+                parts += map(_factor_text, factors)
+                text += (" - " if weight < 0 else " + ") + " * ".join(parts)
+            self._text = text[3:] if text[1] == "+" else "-" + text[3:]
+        return self._text
 
     def __repr__(self) -> str:
         return repr(str(self))
@@ -168,7 +176,7 @@ def _polynomial(terms: Terms) -> Size:
     if not any(terms):
         return terms.get((), 0)
     dim = object.__new__(Dim)
-    dim.terms = terms
+    dim.terms, dim._names, dim._text = terms, None, None
     name = dim.name
     dim._hash = hash(frozenset(terms.items()) if name is None else name)
     return dim
@@ -301,7 +309,7 @@ def may_equal(a: Size, b: Size) -> bool:
 
 def substitute(size: Size, values: Mapping[str, Size]) -> Size:
     """`size` with the given names replaced; an integer if none is left."""
-    if not isinstance(size, Dim):
+    if not isinstance(size, Dim) or not any(name in values for name in names_in(size)):
         return size
 
     def value(factor: Factor) -> Size:
@@ -314,18 +322,22 @@ def substitute(size: Size, values: Mapping[str, Size]) -> Size:
     return sum(weight * product(map(value, factors)) for factors, weight in size.terms.items())
 
 
+def constant_term(size: Size) -> int:
+    """The integer that a size adds to its terms in names."""
+    return _terms(size).get((), 0)
+
+
 def names_in(value: object) -> list[str]:
     """The names in a size, or in nested tuples of sizes, in order of first appearance."""
     if isinstance(value, tuple):
         return list(dict.fromkeys(name for item in value for name in names_in(item)))
     if not isinstance(value, Dim):
         return []
-    factors = [factor for factors, _ in _ordered(value) for factor in factors]
-    return list(
-        dict.fromkeys(
-            name for f in factors for name in ([f] if isinstance(f, str) else names_in(f))
-        )
-    )
+    if value._names is None:
+        factors = (factor for factors, _ in _ordered(value) for factor in factors)
+        names = (name for f in factors for name in ([f] if isinstance(f, str) else names_in(f)))
+        value._names = tuple(dict.fromkeys(names))
+    return list(value._names)
 
 
 def product(sizes: Iterable[Size]) -> Size:
