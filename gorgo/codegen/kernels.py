@@ -8,6 +8,8 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from gorgo.codegen.control import write_control
 from gorgo.codegen.loops import write_nest
 from gorgo.codegen.products import write_product
@@ -17,6 +19,7 @@ from gorgo.compiler.steps import COUNT, Call, Launch, Step
 from gorgo.control.branching import Cond
 from gorgo.control.scanning import Scan
 from gorgo.graph.dims import Size, names_in, product, substitute
+from gorgo.graph.dtypes import INDEX
 from gorgo.graph.node import Multiple
 from gorgo_native import library
 
@@ -131,7 +134,28 @@ def _from_own_pointers(inner: Outlined, nest: Nest) -> Nest:
     return nest.rebuffered(change)
 
 
+def _from_bases(w: Writer, launch: Launch) -> Launch:
+    """The launch in terms of pointers that a table of its `bases` has moved."""
+    table = Buffer(INDEX, len(launch.bases), np.array([*launch.bases.values()], INDEX))
+    moved = {buffer: Buffer(buffer.dtype, buffer.size) for buffer in launch.bases}
+    for entry, (buffer, own) in enumerate(moved.items()):
+        w.point(own, buffer, f"{w.operand(table)}[{entry}]")
+
+    def change(access: Any, buffer: Buffer) -> Any:
+        if buffer not in moved:
+            return access
+        at = Affine(access.at.offset - launch.bases[buffer], access.at.strides)
+        return pointed_at(access, moved[buffer])._replace(at=at)
+
+    before, nests, after = (
+        [nest.rebuffered(change) for nest in part]
+        for part in (launch.before, launch.nests, launch.after)
+    )
+    return replace(launch, before=before, nests=nests, after=after)
+
+
 def _write_launch(w: Writer, launch: Launch, begin: str, end: str) -> None:
+    launch = _from_bases(w, launch) if launch.bases else launch
     _declare(w, launch)
     if launch.blocks == 1:
         return _write_nests(w, launch.all_nests, {})

@@ -61,7 +61,8 @@ class Clusters(Generic[State]):
         a, b = sorted((self._group[x], self._group[y]), key=lambda group: group.position)
         if a is b or (state := join(a.state, b.state, a.after.get(b, []))) is None:
             return False
-        later, earlier = _between(a, b, forward=True), _between(b, a, forward=False)
+        later = _between(a, b, forward=True)
+        earlier = None if later is None else _between(b, a, forward=False)
         if later is None or earlier is None:
             return False
         places = sorted(group.position for group in (a, b, *earlier, *later))

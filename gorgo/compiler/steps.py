@@ -55,6 +55,7 @@ class Launch(Kernel):
     after: list[Nest] = field(default_factory=list)
     local: list[Buffer] = field(default_factory=list)
     cycles: Size = 0  # a rough cost of the whole
+    bases: dict[Buffer, int] = field(default_factory=dict)  # offsets that its text leaves out
 
     @property
     def all_nests(self) -> list[Nest]:

@@ -16,6 +16,7 @@ from gorgo.graph.node import Node
 from gorgo.graph.origins import Inheriting
 
 log = logging.getLogger("gorgo.rewrite")
+_HASHED_BYTES = 1 << 20  # so that large weights cost little; few constants can be as large
 _INEXACT = (float, complex, np.inexact)  # whose == takes -0.0 for 0.0
 
 
@@ -39,7 +40,7 @@ class _SameBits:
         self._type, self._bytes = node.type, node.value.reshape(-1).view("uint8").data
 
     def __hash__(self) -> int:
-        return zlib.crc32(self._bytes[:256]) ^ zlib.crc32(self._bytes[-256:])
+        return zlib.crc32(self._bytes[:_HASHED_BYTES])
 
     def __eq__(self, other: object) -> bool:
         return (

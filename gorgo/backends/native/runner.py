@@ -15,6 +15,7 @@ from gorgo.backends.registry import Timing, expansion
 from gorgo.backends.rules import wide_scatter
 from gorgo.codegen.kernels import cycles_of, is_one_kernel
 from gorgo.compiler.planning import planned
+from gorgo.compiler.repeats import tabulate_repeats
 from gorgo.compiler.signature import Signature, axis_name
 from gorgo.compiler.steps import Plan
 from gorgo.compiler.tape import Tape
@@ -51,6 +52,7 @@ class NativeRunner:
 
     def _compile(self, tape: Tape, processor: target.Target, threads: int) -> None:
         plan, results, copies = planned(tape, RULES, Processor(processor))
+        tabulate_repeats(plan)
         program = Program(tape.signature.bindings, processor)
         inputs = _input_ports(program, tape.signature, plan)
         for i, param in enumerate(tape.params.values(), len(tape.inputs)):
