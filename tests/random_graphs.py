@@ -1,10 +1,12 @@
 """Random graphs, written as Python source so that a failure is its own reproduction.
 
-`PYTHONPATH=. python tests/random_graphs.py SEED` prints the script for one seed.
+`PYTHONPATH=. python tests/random_graphs.py SEED` prints the script for one seed. To search through
+many, see `fuzz.py`.
 """
 
 import copy
 import itertools
+import math
 import random
 import re
 import sys
@@ -12,18 +14,25 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from random_steps import DTYPES, STEPS, loss
-from rounding import OutOfRange, concrete, in_range, leaf_value, mark_loose, observed_op
+from rounding import OutOfRange, Reference, concrete, in_range, leaf_value, mark_loose, observed_op
 
 import gorgo as gg
 from gorgo.graph.bodies import all_nodes
 from gorgo.graph.dims import Dim, names_in
 from gorgo.graph.traversal import toposort
+from gorgo.ops.watching import quietly
 
-HEADER = "import gorgo as gg\nfrom rounding import compare, sample\n"
+HEADER = """import gorgo as gg
+from gorgo.ops.fourier import Fourier
+from rounding import compare, sample
+"""
 SMALL = [1, 2, 2, 3, 3, 4, 5, 7, 8, 9]
 AROUND_VECTORS = [15, 16, 17, 31, 32, 33, 48, 63, 64, 65, 100, 130]
-LARGE = [257, 600, 1025, 4099, 20011, 70001]
-MAX_ELEMENTS = 300_000
+MEDIUM = [24, 37, 50, 64, 77, 96, 128, 130, 191, 256, 259, 300, 515]
+LARGE = [257, 600, 1024, 1025, 2500, 4099, 8192, 20011, 70001]
+MAX_ELEMENTS = 200_000
+MOST_STEPS = 12
+APART = 100  # the graphs of this many seeds in a row share no name, so one function can hold them
 NAME = re.compile(r"\b(?:v|x|p|f|tie|nan)\d+\b")
 
 
@@ -67,7 +76,8 @@ class Script:
                 needed.update(NAME.findall(self.statements[name]))
         return [name for name in self.statements if name in needed]
 
-    def __str__(self):
+    def definition(self):
+        """Source that leaves the inputs, outputs, updates and bindings in `graph`."""
         live = self.live()
         lines = [self.statements[name] for name in live]
         inputs = [name for name in live if self.statements[name].startswith(f"{name} = gg.Input")]
@@ -77,16 +87,21 @@ class Script:
                 inputs.append(name)
         updates = ", ".join(f"{param}: {new}" for param, new in self.updates.items())
         call = f"[{', '.join(inputs)}], [{', '.join(self.outputs)}], {{{updates}}}"
-        lines.append(f"checked = compare({call}, {self.bindings}, {self.configurations})")
-        return HEADER + "\n".join(lines) + "\n"
+        return HEADER + "\n".join([*lines, f"graph = {call}, {self.bindings}\n"])
 
-    def run(self):
-        exec(str(self), namespace := {})
-        return namespace["checked"]
+    def __str__(self):
+        return f"{self.definition()}compare(*graph, {self.configurations})\n"
+
+    def namespace(self):
+        exec(self.definition(), namespace := {})
+        return namespace
+
+    def reference(self):
+        return Reference(*self.namespace()["graph"])
 
     def failure(self):
         try:
-            self.run()
+            exec(str(self), {})
         except OutOfRange:
             return None
         except Exception as error:
@@ -99,19 +114,23 @@ class Generator:
 
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
-        self.top, self.depth, self.numbers = self, 0, itertools.count()
+        self.top, self.depth, self.numbers = self, 0, itertools.count(seed % APART * 1000)
         self.statements, self.pool, self.loose = {}, [], {}
         exec(HEADER, namespace := {})
         self.namespace = namespace
-        menu = rng.choice([SMALL, SMALL + AROUND_VECTORS, SMALL + AROUND_VECTORS])
-        self.sizes = [rng.choice(SMALL), *rng.choices(menu, k=2)]
-        large = LARGE if rng.random() < 0.2 else menu
-        self.sizes += [rng.choice(large)] * (1 + (large is LARGE))
+        scale = rng.choice(["tiny"] * 3 + ["vectors"] * 3 + ["medium"] * 2 + ["long"] * 2)
+        menu = SMALL + AROUND_VECTORS * (scale != "tiny")
+        large = {"medium": MEDIUM, "long": LARGE}.get(scale, menu)
+        self.least = 0 if large is menu else 10_000  # elements of the first leaf
+        self.sizes = [rng.choice(SMALL), *rng.choices(menu, k=2), rng.choice(large)]
+        self.sizes += rng.choices(large, k={"medium": 2, "long": 1}.get(scale, 0))
         self.sizes += [0] * (rng.random() < 0.08)
-        names = ["n", "m"][: rng.choice([0, 0, 1, 1, 2])]
+        names = [f"{name}{seed % APART}" for name in "nm"][: rng.choice([0, 0, 1, 1, 2])]
         self.sizes += map(Dim, names)
-        ranges = [{"n": large, "m": menu}, dict.fromkeys("nm", (0, 1, 1, *menu))]
-        self.bindings = [{n: rng.choice(r[n]) for n in names} for r in ranges[: 1 + bool(names)]]
+        ranges = [(large, menu), [(0, 1, 1, *menu)] * 2][: 1 + bool(names)]
+        self.bindings = [dict(zip(names, map(rng.choice, r), strict=False)) for r in ranges]
+        # A few steps are favoured, so that rare ones meet each other.
+        self.steps = STEPS + rng.sample(list(dict.fromkeys(STEPS)), 3) * rng.choice([0, 5, 15])
         self.values = [{} for _ in self.bindings]
         self.dtype = rng.choice(["float32", "float64"])
 
@@ -122,7 +141,7 @@ class Generator:
         return tuple(self.size() for _ in range(ndim))
 
     def elements(self, shape):
-        return max(np.prod([max(n, 1.0) for n in concrete(shape, b)]) for b in self.bindings)
+        return max(math.prod(max(n, 1) for n in concrete(shape, b)) for b in self.bindings)
 
     def pick(self):
         """A value, usually a recent one."""
@@ -179,7 +198,7 @@ class Generator:
             if not count:
                 break
             try:
-                if expression := self.rng.choice(STEPS)(self, self.pick()):
+                if expression := self.rng.choice(self.steps)(self, self.pick()):
                     self.add(expression)
                     count -= 1
             except (gg.GorgoError, OutOfRange):
@@ -218,7 +237,7 @@ class Generator:
         self._execute(name, statement)
         node = self.namespace[name]
         nodes = all_nodes([node])
-        if node.ndim > 4 or len(nodes) > 600:
+        if node.ndim > 5 or len(nodes) > 300:
             raise OutOfRange
         if any(self.elements(x.shape) > MAX_ELEMENTS for x in nodes if x not in self.loose):
             raise OutOfRange
@@ -237,19 +256,20 @@ class Generator:
                     values[node] = leaf_value(node, sizes)
                 elif node not in values:
                     run = observed_op(node, self.loose, in_range)
-                    with np.errstate(all="ignore"):
+                    with np.errstate(all="ignore"), quietly():
                         values[node] = run([values[x] for x in node.inputs], sizes)
 
 
-def generate(seed, configurations):
+def generate(seed, configurations, most_steps=MOST_STEPS):
     """The script for one seed."""
     g = Generator(seed)
     rng = g.rng
+    least = g.least
     while not g.pool:
-        shape = g.shape(rng.choice([0, 1, 1, 2, 2, 2, 2, 3, 3, 4]))
-        if g.elements(shape) <= MAX_ELEMENTS:
+        shape, least = g.shape(rng.choice([0, 1, 1, 2, 2, 2, 2, 3, 3, 4])), least * 0.9
+        if least <= g.elements(shape) <= MAX_ELEMENTS:
             g.leaf(shape, g.dtype if rng.random() < 0.8 else rng.choice(DTYPES))
-    last = g.grow(rng.choice([2, 4, 6, 10, 16]))
+    last = g.grow(min(rng.choice([2, 3, 4, 5, 7, MOST_STEPS]), most_steps))
     computed = [x for x in g.pool if x.name.startswith("v")]
     outputs = [last, *rng.sample(computed, min(len(computed), rng.randrange(4)))]
     outputs += rng.choices(g.pool, k=rng.random() < 0.15)  # perhaps a leaf, or one value twice
@@ -259,7 +279,7 @@ def generate(seed, configurations):
         for x in [x for x in g.variables(last) if not x.inputs][-3:]:
             try:
                 g.add(f"gg.grad({total}, {x})")
-            except OutOfRange:
+            except (gg.UnsupportedError, OutOfRange):  # a while_loop has no gradient
                 continue
             if isinstance(x.node, gg.Param):
                 updates[x.name] = f"{x} - 0.125 * {g.pool[-1]}"
@@ -276,8 +296,7 @@ def _simpler(script):
     for field in ("configurations", "bindings"):
         options = getattr(script, field)
         yield from (replace(script, **{field: [one]}) for one in options if len(options) > 1)
-    namespace = {}
-    exec(str(script).rsplit("checked =", 1)[0], namespace)
+    namespace = script.namespace()
     names = [name for name in script.live() if name[0] == "v"]
     values = [name for name in names if isinstance(namespace[name], gg.Node)]
     for name in values:

@@ -4,7 +4,9 @@ A step may give nonsense: what gorgo refuses is dropped. Only exact values (see 
 op that jumps, and a kink in a loose value hides from gradients, so rounding never picks a side.
 """
 
-from gorgo.graph.dims import Dim
+from rounding import OutOfRange, concrete
+
+from gorgo.graph.dims import Dim, names_in
 
 DTYPES = [
     *["float32", "float64"] * 6,
@@ -16,11 +18,25 @@ SMOOTH = (
     "gg.log(1 + {0} * {0})|gg.sqrt({0} * {0} + 0.5)|1 / (1 + gg.exp(-{}))|gg.log(1 + gg.exp({}))|"
     "{} ** 2|{} ** 3|({0} * {0} + 1) ** -0.5|({0} * {0} + 1) ** 0.3|gg.arcsinh({})"
 )
-LINEAR = "-{}|{} * 1|{} + 0|{} / 4|2 - {}|{} * 0.3|{}.real|{}.imag|{}.conj()|gg.stop_gradient({})"
-JUMPING = (
-    "{} < {}|{} >= {}|{} == {}|{} != {}|{} // {}|{} % {}|gg.div_no_nan({}, {})|{} / {}|{} & {}|"
-    "{} ^ {}|gg.logical_or({}, {})|gg.floor({})|gg.rint({})|gg.sign({})|gg.isnan({})|~{}|{} > 0"
+SPECIAL = (  # each kept inside its domain, and away from its poles and inexact roots
+    "gg.tan(gg.tanh({}))|gg.sinh({})|gg.cosh({})|gg.exp2({})|gg.arcsin(0.9 * gg.sin({}))|"
+    "gg.arccos(0.9 * gg.sin({}))|gg.arctanh(0.9 * gg.sin({}))|gg.arccosh(1.5 + {0} * {0})|"
+    "gg.log2(1.5 + {0} * {0})|gg.log10(1.5 + {0} * {0})|gg.log1p({0} * {0})|gg.erf({})|gg.erfc({})|"
+    "gg.ndtr({})|gg.log_ndtr({})|gg.gammaln(3.0 + {0} * {0})|gg.digamma(2.0 + {0} * {0})|"
+    "gg.polygamma(1, 1.0 + {0} * {0})|gg.nn.softplus({})|gg.nn.gelu({})|gg.nn.silu({})"
 )
+HOLOMORPHIC = "gg.exp({})|gg.sin({})|gg.cosh({})|{} ** 2|1 / (3j + {0} / (1 + abs({0}) ** 2))"
+LINEAR = (
+    "-{}|{} * 1|{} + 0|{} / 4|2 - {}|{} * 0.3|{}.real|{}.imag|{}.conj()|gg.stop_gradient({})|"
+    "gg.watch({})"
+)
+JUMPING = (
+    "{} < {}|{} >= {}|{} <= {}|{} == {}|{} != {}|{} // {}|{} % {}|gg.fmod({}, {})|{} / {}|{} > 0|"
+    "gg.div_no_nan({}, {})|gg.floor({})|gg.ceil({})|gg.trunc({})|gg.rint({})|gg.sign({})|"
+    "gg.logical_or({}, {})|gg.logical_and({}, {})|gg.logical_xor({}, {})|gg.logical_not({})|"
+    "gg.isnan({})|gg.isinf({})|gg.isfinite({})"
+)
+BITWISE = "{} & {}|{} ^ {}|gg.bitwise_or({}, {})|~{}|{} << {}|{} >> {}"
 STEPS = []
 
 
@@ -59,7 +75,12 @@ def _kinked(expression, *operands):
 
 @step(5)
 def smooth(g, x):
-    return _one_of(g, SMOOTH).format(x) if x.real else None
+    return _one_of(g, SMOOTH if x.real else HOLOMORPHIC).format(x)
+
+
+@step(4)
+def special(g, x):
+    return _one_of(g, SPECIAL).format(x) if x.real else None
 
 
 @step(2)
@@ -71,8 +92,12 @@ def linear(g, x):
 def arithmetic(g, x):
     y = g.partner(x.shape, x.dtype)
     options = "{} + {}|{} - {}|{} * {}|{} * {}|gg.squared_difference({}, {})"
-    if x.real and y.real and g.rng.random() < 0.2:
-        options = "{0} / (1.5 + {1} * {1})|gg.logaddexp({}, {})"
+    if x.real and y.real and g.rng.random() < 0.3:
+        options = (
+            "{0} / (1.5 + {1} * {1})|gg.logaddexp({}, {})|gg.hypot({0}, 0.5 + {1} * {1})|"
+            "gg.arctan2({0}, 0.5 + {1} * {1})|gg.xlogy({0}, 1.5 + {1} * {1})|gg.Complex({}, {})|"
+            "(1.5 + {0} * {0}) ** gg.tanh({1})"
+        )
     return _one_of(g, options).format(*g.rng.sample([x, y], 2))
 
 
@@ -80,13 +105,24 @@ def arithmetic(g, x):
 def kink(g, x):
     y = g.partner(x.shape, x.dtype)
     options = "abs({})|gg.maximum({}, {})|gg.minimum({}, {})|gg.maximum({}, 0)|gg.clip({}, -1, 1)"
+    options += "|gg.nn.relu({})|gg.nn.leaky_relu({})"
     return _kinked(_one_of(g, options).format(x, y), x, y)
 
 
-@step(4)
+@step(5)
 def jump(g, x):
+    exact = g.partner(x.shape, x.dtype, exact=True) if x.loose else x
     y = g.partner(x.shape, x.dtype, exact=True)
-    return _one_of(g, JUMPING).format(x, y) if x.real and y.real and not x.loose else None
+    if not (exact.real and y.real):
+        return None
+    return f"{x} + " * x.loose + f"({_one_of(g, JUMPING).format(exact, y)})"
+
+
+@step(2)
+def bits(g, x):
+    if x.dtype.kind not in "biu":
+        x = g.leaf(x.shape, g.rng.choice([dtype for dtype in DTYPES if "int" in dtype]))
+    return _one_of(g, BITWISE).format(x, g.partner(x.shape, x.dtype, exact=True))
 
 
 @step(3)
@@ -108,7 +144,8 @@ def reduce(g, x):
     if x.loose and op in ("argmax", "argmin", "any", "all"):
         return None
     if op == "prod" and x.dtype.kind in "fc" and g.elements(x.shape) > 24:
-        return None  # a long product underflows in one order and not in another
+        x = f"1 + gg.sin({x}.real) / 64"  # else it underflows in one order and not in another
+        return f"gg.prod({x}, -1)"
     expression = f"gg.{op}({x}, {_axes(g, x)}, keepdims={g.rng.random() < 0.5})"
     return _kinked(expression, x) if op in ("max", "min") else expression
 
@@ -118,14 +155,48 @@ def normalise(g, x):
     options = (
         "gg.softmax({0}, {1})|gg.log_softmax({0}, {1})|gg.log(gg.softmax({0}, {1}))|"
         "gg.exp({0}) / gg.sum(gg.exp({0}), {1}, keepdims=True)|gg.log(gg.sum(gg.exp({0}), {1}))|"
-        "{0} - gg.mean({0}, {1}, keepdims=True)|{0} * gg.sum({0}, {1}, keepdims=True)"
+        "{0} - gg.mean({0}, {1}, keepdims=True)|{0} * gg.sum({0}, {1}, keepdims=True)|"
+        "gg.nn.layer_norm({0}, axis={1})|gg.linalg.vector_norm(1 + {0} * {0}, axis={1})"
     )
     return _one_of(g, options).format(x, _axes(g, x)) if x.real else None
 
 
-@step(1)
+@step(2)
 def running(g, x):
+    if x.real and g.rng.random() < 0.4:
+        return f"gg.cumprod(1 + gg.sin({x}) / 64, {_axis(g, x)})"
     return f"gg.cumsum({x}, {_axis(g, x)})"
+
+
+@step(2)
+def order(g, x):
+    if x.loose:  # the values still move smoothly
+        return _kinked(f"gg.sort({x}, {_axis(g, x)})", x)
+    options = "gg.sort({}, {})|gg.argsort({}, {})|gg.top_k({}, 2, {})[0]|gg.median({}, {})"
+    return _one_of(g, options).format(x, _axis(g, x))
+
+
+@step(3)
+def rearrange(g, x):
+    options = (
+        "gg.roll({}, 3, {})|gg.flip({}, {})|gg.repeat({}, 2, {})|gg.tile({}, 2)|gg.diff({}, 1, {})|"
+        "gg.pad({}, (1, 2))|gg.pad({}, 1, constant_values=2)|gg.pad({}, 1, 'edge')|gg.tril({})|"
+        "gg.pad({}, (2, 1), 'reflect')|gg.diagonal({}, 1)|gg.diag({})|{}.T"
+    )
+    return _one_of(g, options).format(x, _axis(g, x))
+
+
+@step(2)
+def made(g, x):
+    """Values that no leaf holds: constants, counts and random numbers."""
+    shape = x.shape[g.rng.randint(0, x.ndim) :]
+    last, name = text(shape[-1]) if shape else 1, f"c{g.rng.randrange(99)}"
+    options = [
+        f"gg.arange({last}) % 7",
+        f"gg.random.default_rng({g.rng.randrange(99)}).random({shape}, '{g.dtype}')",
+        f"gg.Constant(sample({name!r}, {shape}, '{x.dtype}'))" if not names_in(shape) else last,
+    ]
+    return f"{x} {_one_of(g, '+|*')} ({g.rng.choice(options)})"
 
 
 @step(3)
@@ -200,13 +271,13 @@ def scatter(g, x):
     return f"{x}.at[{key}].{_one_of(g, 'add|set')}({values})"
 
 
-@step(6)
+@step(8)
 def matmul(g, x):
     if not x.ndim:
         return None
     batch = g.rng.choice([(), x.shape[:-2], g.shape(1) if x.ndim < 3 else ()])
     depth = x.shape[-1]
-    match g.rng.randrange(6):
+    match g.rng.randrange(8):
         case 0:
             return f"{x} @ {g.like((depth,), x.dtype)}"
         case 1:
@@ -215,7 +286,108 @@ def matmul(g, x):
             return f"{g.like((*g.shape(g.rng.randrange(2)), x.shape[-2:][0]), x.dtype)} @ {x}"
         case 3 if x.ndim > 1:
             return f"{x}.mT @ {g.like(x.shape, x.dtype)}"
+        case 4 if not names_in(shape := (depth, g.size())) and g.elements(shape) < 100_000:
+            return f"{x} @ sample('c', {shape}, '{x.dtype}')"  # packed while compiling
+        case 5:
+            return _einsum(g, x)
     return f"{x} @ {g.like((*batch, depth, g.size()), x.dtype)}"
+
+
+def _einsum(g, x):
+    sizes = dict(zip("abcde", x.shape, strict=False)) | {"y": g.size(), "z": g.size()}
+    left = "abcde"[: x.ndim]
+    right = g.rng.sample(list(sizes), g.rng.randint(1, 3))
+    kept = [k for k in dict.fromkeys([*left, *right]) if k not in right or k not in left]
+    kept += [k for k in left if k in right and g.rng.random() < 0.3]
+    y, out = g.like(tuple(map(sizes.get, right)), x.dtype), g.rng.sample(kept, len(kept))
+    return f"gg.einsum('{left},{''.join(right)}->{''.join(out)}', {x}, {y})"
+
+
+def _image(g, x):
+    """`x` if it has a batch, channels and spatial axes, and otherwise a new leaf that has."""
+    if x.ndim > 2 and g.elements(x.shape[1:2]) <= 70:
+        return x
+    lengths = [
+        g.rng.choice([g.size(), 5, 8, 14, 28, 33]) for _ in range(g.rng.choice([1, 2, 2, 2, 3]))
+    ]
+    channels = g.rng.choice([1, 2, 3, 4, 6, 16, 18, 32])
+    return g.leaf((g.rng.choice([1, 2, 5, g.size()]), channels, *lengths), g.dtype)
+
+
+def _sweep(g, x):
+    """A window's sizes, and the text of its settings."""
+    window, stride, dilation = (
+        tuple(g.rng.choices(options, k=x.ndim - 2))
+        for options in ([1, 2, 3, 3, 3, 5], [1, 1, 1, 2, 3], [1, 1, 1, 1, 2])
+    )
+    if g.elements((*x.shape, *window)) > 1_000_000:
+        raise OutOfRange
+    padding = g.rng.choice([0, "same", "same", [(size // 2, size // 3) for size in window]])
+    return window, f"{stride}, {padding!r}, {dilation}"
+
+
+@step(3)
+def convolve(g, x):
+    x = _image(g, x)
+    (window, settings), channels = _sweep(g, x), x.shape[1]
+    divisors = [k for k in (2, 3, channels) if isinstance(channels, int) and k and not channels % k]
+    groups = g.rng.choice([1] * 6 + divisors)
+    filters = g.rng.choice([1, 2, 3] + [8, 16, 20, 33] * (groups < 4))
+    if g.rng.random() < 0.25:
+        kernel = g.like((channels, filters, *window), x.dtype)
+        return f"gg.nn.conv_transpose({x}, {kernel}, {settings}, {groups})"
+    kernel = g.like((filters * groups, channels // groups, *window), x.dtype)
+    return f"gg.nn.conv({x}, {kernel}, {settings}, {groups})"
+
+
+@step(2)
+def pool(g, x):
+    x, op = _image(g, x), _one_of(g, "max|avg")
+    window, settings = _sweep(g, x)
+    expression = f"gg.nn.{op}_pool({x}, {window}, {settings}, ceil_mode={g.rng.random() < 0.3})"
+    if op == "max":  # a window that holds only padding gives -inf
+        return _kinked(f"gg.maximum({expression}, -7)", x)
+    return expression
+
+
+@step(1)
+def attend(g, x):
+    if x.ndim < 2:
+        return None
+    keys = (*x.shape[:-2], g.size())
+    k, v = g.like((*keys, x.shape[-1]), x.dtype), g.like((*keys, g.size()), x.dtype)
+    mask = g.rng.choice([None, g.leaf((x.shape[-2], keys[-1]), "bool")])
+    return f"gg.nn.attention({x}, {k}, {v}, {mask}, {g.rng.random() < 0.4})"
+
+
+@step(1)
+def classify(g, x):
+    if not x.ndim:
+        return None
+    labels = f"{g.leaf(x.shape[:-1], 'int64')} % {text(x.shape[-1])}"
+    return f"gg.nn.cross_entropy({x}, {labels}, reduction={_one_of(g, 'mean|none')!r})"
+
+
+@step(3)
+def factorise(g, x):
+    if x.ndim < 2 or x.dtype.kind != "f" or g.elements(x.shape[-2:-1]) > 70:
+        return None
+    n, depth = map(text, x.shape[-2:])
+    square = f"gg.tanh({x}) @ gg.tanh({x}).mT / ({depth} + 1)"
+    a = g.define(f"{square} + gg.eye({n}, dtype='{x.dtype}')")  # far from singular
+    options = (
+        "cholesky({0})|solve({0}, {1})|solve({0}[..., ::-1, :], {1})|inv({0})|det({0})|det({0})|"
+        "slogdet({0})[1]|solve_triangular({0}, {1}, lower=True)|solve_triangular({0}, {1}, 'T')|"
+        "eigvalsh({0} + gg.diag(gg.arange({2}) * 2).astype({0}.dtype))"
+    )
+    return "gg.linalg." + _one_of(g, options).format(a, x, n)
+
+
+@step(1)
+def fourier(g, x):
+    if x.ndim and all(concrete(x.shape, sizes)[-1] for sizes in g.bindings):
+        return f"Fourier({x}, {g.rng.random() < 0.5})" if x.dtype.kind in "fc" else None
+    return None
 
 
 def _fitted_to(g, x, y):
@@ -224,7 +396,7 @@ def _fitted_to(g, x, y):
     return f"({x} * 0.5 + {y})"
 
 
-@step(2)
+@step(3)
 def scan(g, x):
     if x.dtype.kind != "f" or g.depth > 1:
         return None
@@ -246,6 +418,34 @@ def scan(g, x):
 
 
 @step(1)
+def repeat(g, x):
+    if x.dtype.kind != "f" or g.depth > 1:
+        return None
+    limit, body = g.leaf((), "int32"), g.nested()
+    carry = body.stand_in(x.shape, x.dtype, loose=True)
+    last = body.grow(g.rng.randint(1, 3))
+    new = f"gg.tanh({_fitted_to(g, carry, last)}.real).astype({str(x.dtype)!r})"
+    advance = f"lambda c: (c[0] + 1, {body.function([carry], new)}(c[1]))"
+    return f"gg.while_loop(lambda c: c[0] < {limit} % 5, {advance}, (0, {x}))[1]"
+
+
+@step(2)
+def mapped(g, x):
+    if not x.ndim or g.depth > 1:
+        return None
+    at, body = _axis(g, x), g.nested()
+    item = body.stand_in(x.shape[:at] + x.shape[at + 1 :], x.dtype, x.loose)
+    return f"gg.vmap({body.function([item], body.grow(g.rng.randint(1, 3)))}, {at})({x})"
+
+
+@step(1)
+def custom(g, x):
+    if x.dtype.kind != "f":
+        return None
+    return f"gg.custom_gradient(gg.tanh({x}), {x}, lambda grad: grad * gg.cos({x}))"
+
+
+@step(2)
 def cond(g, x):
     if g.depth > 1:
         return None
@@ -258,7 +458,7 @@ def cond(g, x):
     return f"gg.cond({test}, {', '.join(branches)})"
 
 
-@step(2)
+@step(4)
 def gradient(g, x):
     variables = g.variables(x)
     if not variables or x.dtype.kind not in "fc":

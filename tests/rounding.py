@@ -6,36 +6,47 @@ loose value gets its own tolerance, measured by running the graph again with a f
 of noise in every loose op. So cancellation widens the tolerance only where it happens.
 """
 
+import itertools
+import os
 import zlib
-from functools import partial
+from functools import cache, lru_cache, partial
+from unittest import mock
 
 import numpy as np
 
 import gorgo as gg
-from gorgo.backends.reference import Program, prepared, run_scan
+from gorgo.backends.reference import Program, prepared, run_scan, run_while
 from gorgo.control.branching import Cond
+from gorgo.control.repeating import While
 from gorgo.control.scanning import Scan
 from gorgo.graph.bodies import arguments_like
 from gorgo.graph.dims import substitute
 from gorgo.graph.node import Composite, Multiple, Result
 from gorgo.graph.traversal import toposort
+from gorgo.nn.activations import Relu
+from gorgo.nn.pooling import MaxPool
 from gorgo.ops.contraction import Contract
 from gorgo.ops.cumulative import Running
 from gorgo.ops.elementwise import Flat
+from gorgo.ops.fourier import Fourier
 from gorgo.ops.gathering import Gather, ScatterAdd, ScatterSet
+from gorgo.ops.linear import PerMatrix
 from gorgo.ops.placing import Overwrite, Place
 from gorgo.ops.reductions import Extreme
 from gorgo.ops.views import View
+from gorgo.ops.watching import Watch, quietly
 
 SELECTING = (
     *(View, Gather, ScatterSet, Overwrite, Extreme, Flat, Result, gg.Concatenate, gg.Where),
     *(gg.Neg, gg.Maximum, gg.Minimum, gg.Real, gg.Imag, gg.Conj, gg.Complex),
+    *(Relu, MaxPool, Watch),
 )
 CORRECTLY_ROUNDED = (
     *(gg.Add, gg.Sub, gg.Mul, gg.Div, gg.Sqrt, gg.Abs, gg.Sign, gg.Cast),
-    *(gg.DivNoNan, gg.SquaredDifference, gg.Remainder),
+    *(gg.DivNoNan, gg.SquaredDifference, gg.Remainder, gg.Fmod),
 )
 SUMMING = (gg.Sum, Contract, ScatterAdd, Place, Running)
+NORMWISE = (PerMatrix, Fourier)  # each element's error grows with the largest
 NOISE = 4  # roundings, in each loose op
 MARGIN = 8  # times the largest deviation that the noise causes
 LARGEST = 1e6  # keeps overflow far away, in whatever order a backend works
@@ -45,6 +56,7 @@ class OutOfRange(Exception):
     """A graph whose value is not defined well enough to compare."""
 
 
+@lru_cache(256)
 def sample(name, shape, dtype):
     """Data for a leaf. A name that starts with `tie` repeats values, and `nan` holds a NaN."""
     rng, dtype = np.random.default_rng(zlib.crc32(name.encode())), np.dtype(dtype)
@@ -91,10 +103,10 @@ def observed(arguments, outputs, flags, observe):
 
 def observed_op(node, loose, observe):
     flags = [loose[x] for x in node.inputs]
-    if isinstance(node, Scan):
+    if isinstance(node, Scan | While):
         flags[: node.carries] = [x.dtype.kind in "fc" for x in node.inputs[: node.carries]]
         body = observed(node.body.arguments, node.body.outputs, flags, observe)
-        return partial(run_scan, node, body)
+        return partial(run_scan if isinstance(node, Scan) else run_while, node, body)
     if isinstance(node, Cond):
         then, other = (observed(b.arguments, b.outputs, flags[1:], observe) for b in node.bodies)
         return lambda arrays, sizes: (then if arrays[0] else other)(arrays[1:], sizes)
@@ -108,63 +120,105 @@ def observed_op(node, loose, observe):
 
 def in_range(node, _, arrays, value, sizes):
     """An observer that refuses huge values, and the conversions that C leaves undefined."""
-    computed = not isinstance(node, gg.Constant | View | Extreme)  # a softmax holds infinities
-    if computed and node.dtype.kind in "fc" and np.any(abs(value) > LARGEST):
-        raise OutOfRange
+    if node.inputs and node.dtype.kind in "fc" and not isinstance(node, (*SELECTING, Place)):
+        huge = abs(value) > LARGEST
+        masking = huge.any() and any(np.isinf(x).any() for x in arrays)  # as attention's -inf does
+        if np.any(huge & np.isfinite(value) if masking else huge):
+            raise OutOfRange
     converts = isinstance(node, gg.Cast) and node.dtype.kind in "iu" and arrays[0].dtype.kind == "f"
     if converts and not np.array_equal(np.trunc(arrays[0]), value):
         raise OutOfRange
     return value
 
 
+@cache
+def _normals():
+    return np.random.default_rng(0).standard_normal(1 << 20, "float32")
+
+
+def _noise(rng, shape):
+    """Normal numbers. Drawing them afresh would take most of a large graph's time."""
+    count, pool = int(np.prod(shape)), _normals()
+    if count > pool.size:
+        return rng.standard_normal(shape)
+    start = rng.integers(pool.size - count + 1)
+    return pool[start : start + count].reshape(shape)
+
+
+def _disturbed(rng, sign, value, scale):
+    limits, noise = np.finfo(value.dtype), _noise(rng, value.shape)
+    if value.dtype.kind == "c":
+        noise = noise + 1j * _noise(rng, value.shape)
+    moved = value + sign * NOISE * noise * (limits.eps * scale + limits.tiny)
+    return np.where(np.isinf(value), value, moved).astype(value.dtype, copy=False)
+
+
+def _peak(value):
+    return np.fmax.reduce(abs(value), None, initial=0)
+
+
 def noisy(rng, sign, node, loose, arrays, value, sizes):
     """An observer that disturbs each rounded value."""
     if not loose or isinstance(node, SELECTING):
         return value
+    if isinstance(node, Multiple):  # a factorisation
+        return [_disturbed(rng, sign, y, _peak(y)) if y.dtype.kind == "f" else y for y in value]
     scale = abs(value)
     if isinstance(node, SUMMING):  # a sum's error grows with its terms, not with its value
         terms = [abs(x).astype(x.dtype) if x.dtype.kind in "fc" else x for x in arrays]
         scale = abs(node.evaluate(terms, sizes))
+    elif isinstance(node, NORMWISE):
+        scale = _peak(value)
     elif isinstance(node, gg.Log):  # log(1 + x) may become log1p(x)
         scale = scale + 1
-    limits, noise = np.finfo(value.dtype), rng.standard_normal(value.shape)
-    if value.dtype.kind == "c":
-        noise = noise + 1j * rng.standard_normal(value.shape)
-    return np.asarray(
-        value + sign * NOISE * noise * (limits.eps * scale + limits.tiny), value.dtype
-    )
+    return _disturbed(rng, sign, value, scale)
+
+
+def growing_tolerances(inputs, results, arrays, sizes, expected):
+    """For each result, how far each element may be from its expected value, after each noisy run.
+
+    They start at 0 and only grow, so a value within an early one needs no more runs.
+    """
+    worst, exact = [np.zeros(np.shape(y)) for y in expected], [False] * len(inputs)
+    yield list(worst)
+    for seed, sign in itertools.product(range(3), (1, -1)):  # from a kink, one sign must move
+        observe = partial(noisy, np.random.default_rng(seed), sign)
+        with np.errstate(all="ignore"), quietly():
+            found = observed(inputs, results, exact, observe)(arrays, sizes)
+            for i, (y, own) in enumerate(zip(found, expected, strict=True)):
+                if y.dtype.kind in "fc":
+                    worst[i] = np.maximum(worst[i], np.where(y == own, 0, abs(y - own)))
+        # Of many elements, a few escape the noise by chance: the typical deviation is their floor.
+        known = [gap[np.isfinite(gap)] for gap in map(np.asarray, worst)]
+        floors = [np.mean(gaps) if gaps.size else 0 for gaps in known]
+        yield [
+            MARGIN * (np.where(np.isnan(gap), np.inf, gap) + floor)
+            for gap, floor in zip(worst, floors, strict=True)
+        ]
+
+
+def check_range(inputs, results, arrays, sizes):
+    with np.errstate(all="ignore"), quietly():
+        observed(inputs, results, [False] * len(inputs), in_range)(arrays, sizes)
 
 
 def tolerances(inputs, results, arrays, sizes, expected):
-    """For each result, how far each element may be from its expected value."""
-    worst = [np.zeros(np.shape(y)) for y in expected]
-    exact = [False] * len(inputs)
-    with np.errstate(all="ignore"):
-        observed(inputs, results, exact, in_range)(arrays, sizes)
-        for seed in range(3):
-            for sign in (1, -1):  # from a kink, one of the two must move
-                observe = partial(noisy, np.random.default_rng(seed), sign)
-                found = observed(inputs, results, exact, observe)(arrays, sizes)
-                for i, (y, own) in enumerate(zip(found, expected, strict=True)):
-                    if y.dtype.kind in "fc":
-                        worst[i] = np.maximum(worst[i], abs(y - own))
-    # Among many elements, a few escape the noise by chance: the typical deviation is their floor.
-    known = [gap[np.isfinite(gap)] for gap in map(np.asarray, worst)]
-    floors = [np.mean(gaps) if gaps.size else 0 for gaps in known]
-    return [
-        MARGIN * (np.where(np.isnan(gap), np.inf, gap) + floor)
-        for gap, floor in zip(worst, floors, strict=True)
-    ]
+    """The widest of the `growing_tolerances`."""
+    check_range(inputs, results, arrays, sizes)
+    return list(growing_tolerances(inputs, results, arrays, sizes, expected))[-1]
 
 
 def _run(vm, updates, arrays):
-    for param in vm.params.values():
-        param.value = leaf_value(param, {})
+    """The outputs and the Params' new values. The Params keep their old ones."""
+    before = {param: param.value for param in vm.params.values()}
     copies = [array.copy() for array in arrays]
-    results = [*vm(*copies), *(param.value for param in updates)]
+    try:
+        with quietly():
+            results = [*vm(*copies), *(param.value for param in updates)]
+    finally:
+        for param, value in before.items():
+            param.value = value
     assert all(a.tobytes() == b.tobytes() for a, b in zip(arrays, copies, strict=True)), "written"
-    for param in vm.params.values():
-        param.value = leaf_value(param, {})
     return [np.asarray(y) for y in results]
 
 
@@ -185,26 +239,58 @@ def assert_within(found, expected, tolerance, what):
         )
 
 
-def compare(inputs, outputs, updates, bindings, configurations):
-    """Check each (backend, optimize) at each binding of the names; give values and tolerances."""
-    reference = gg.compile(inputs, outputs, updates, backend="numpy", optimize=False)
-    results, cases = [*outputs, *updates.values()], []
-    for sizes in bindings:
-        arrays = [leaf_value(x, sizes) for x in inputs]
-        expected = _run(reference, updates, arrays)
-        cases.append(
-            (sizes, arrays, expected, tolerances(inputs, results, arrays, sizes, expected))
-        )
-    for backend, optimize in configurations:
+class Reference:
+    """What a graph should give at each binding of its names."""
+
+    def __init__(self, inputs, outputs, updates, bindings):
+        self.inputs, self.outputs, self.updates, self.bindings = inputs, outputs, updates, bindings
+        self.results = [*outputs, *updates.values()]
+        vm = gg.compile(inputs, outputs, updates, backend="numpy", optimize=False)
+        self.arrays = [[leaf_value(x, sizes) for x in inputs] for sizes in bindings]
+        self.expected = [_run(vm, updates, arrays) for arrays in self.arrays]
+
+    def case(self, binding):
+        at = binding % len(self.bindings)
+        return self.inputs, self.results, self.arrays[at], self.bindings[at], self.expected[at]
+
+    def check(self, found, binding, where):
+        *_, sizes, expected = case = self.case(binding)
+        for allowed in growing_tolerances(*case):
+            try:
+                for i, triple in enumerate(zip(found, expected, allowed, strict=True)):
+                    assert_within(*triple, f"{where}, {sizes}, result {i}")
+                return
+            except AssertionError as error:
+                last = error
+        check_range(*case[:-1])
+        raise last
+
+
+def compare_together(references, backend, optimize, isa=None, threads=True):
+    """Check several graphs as one function, since starting the C compiler costs most."""
+    inputs = [x for graph in references for x in graph.inputs]
+    outputs = [y for graph in references for y in graph.outputs]
+    updates = {param: new for graph in references for param, new in graph.updates.items()}
+    with mock.patch.dict(os.environ, {"GORGO_ISA": isa} if isa else {}):
         vm = gg.compile(inputs, outputs, updates, backend=backend, optimize=optimize)
-        alone = None
-        for sizes, arrays, expected, allowed in cases:
-            found = _run(vm, updates, arrays)
-            where = f"{backend}, optimize={optimize}, {sizes}"
-            for i, triple in enumerate(zip(found, expected, allowed, strict=True)):
-                assert_within(*triple, f"{where}, result {i}")
-            if backend == "native" and any(array.size > 2000 for array in arrays):
-                alone = alone or gg.VM(vm.portable_tape, backend, threads=1)
-                for i, pair in enumerate(zip(_run(alone, updates, arrays), found, strict=True)):
-                    assert_within(*pair, 0, f"{where}, result {i} on one thread against several")
-    return [pair for *_, expected, allowed in cases for pair in zip(expected, allowed, strict=True)]
+        large = any(x.size > 2000 for graph in references for own in graph.arrays for x in own)
+        alone = backend == "native" and threads and large
+        alone = alone and gg.VM(vm.portable_tape, backend, threads=1)
+    where = f"{backend}, optimize={optimize}" + (f", {isa}" if isa else "")
+    for binding in range(max(len(graph.bindings) for graph in references)):
+        arrays = [x for graph in references for x in graph.case(binding)[2]]
+        found = _run(vm, updates, arrays)
+        returned, stored = iter(found), iter(found[len(outputs) :])
+        for graph in references:
+            own = [*(next(returned) for _ in graph.outputs), *(next(stored) for _ in graph.updates)]
+            graph.check(own, binding, where)
+        if alone:
+            for i, pair in enumerate(zip(_run(alone, updates, arrays), found, strict=True)):
+                assert_within(*pair, 0, f"{where}, result {i} on one thread against several")
+
+
+def compare(inputs, outputs, updates, bindings, configurations):
+    """Check a graph in each configuration: (backend, optimize) and perhaps an instruction set."""
+    reference = Reference(inputs, outputs, updates, bindings)
+    for configuration in configurations:
+        compare_together([reference], *configuration)

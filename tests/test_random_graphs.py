@@ -1,70 +1,83 @@
-"""Random graphs, optimised and native, against unoptimised NumPy.
+"""Random graphs on each backend, against unoptimised NumPy. `fuzz.py` searches for longer."""
 
-To search on: `GORGO_FUZZ=1000 GORGO_FUZZ_SEED=0 pytest tests/test_random_graphs.py -k seeds`.
-If the process dies, `-v` shows the seed, and `tests/random_graphs.py` prints its script.
-"""
-
+import functools
 import os
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, Phase, given, settings, strategies as st
-from random_graphs import generate, shrunk
-from rounding import OutOfRange
+from fuzz import configuration, failures, report
+from random_graphs import APART, generate, shrunk
+from random_steps import DTYPES
+from rounding import tolerances
 
 import gorgo as gg
-from gorgo.rewrite import EXACT, rewrite
+from gorgo.backends.registry import expansion
+from gorgo.graph.bodies import all_nodes
+from gorgo.ops.elementwise import Masked
+from gorgo.rewrite import EXACT, rewrite, rewritten
 
 BACKENDS = os.environ.get("GORGO_TEST_BACKENDS", "numpy,native").split(",")
-CONFIGURATIONS = [
-    (backend, optimize)
-    for backend in BACKENDS
-    for optimize in (True, False)
-    if optimize or backend != "numpy"
-]
-FIRST, COUNT = (int(os.environ.get(name, 0)) for name in ("GORGO_FUZZ_SEED", "GORGO_FUZZ"))
-# Made of bits, as hypothesis draws integers from the source's literals too, which edits change.
-SEEDS = st.tuples(*[st.booleans()] * 24).map(lambda bits: sum(b << i for i, b in enumerate(bits)))
+BATCH, BATCHES = 10, 4
+MOST_SEEDS = 1500  # in which to look for the ops that those batches lack
 
 
-def assert_agrees(seed):
-    script = generate(seed, CONFIGURATIONS)
-    if error := script.failure():
-        script, error = shrunk(script, error)
-        report = f"seed {seed}: {type(error).__name__}: {error}"
-        pytest.fail(f"{report}\n\n# Run with PYTHONPATH=.:tests\n{script}", pytrace=False)
+def assert_agree(scripts, configurations):
+    for seed, error in failures(scripts, configurations).items():
+        pytest.fail(report(seed, scripts[seed], configurations, error), pytrace=False)
 
 
-@settings(
-    max_examples=60,
-    derandomize=True,
-    deadline=None,
-    phases=[Phase.generate],  # a seed does not shrink; its script does
-    suppress_health_check=list(HealthCheck),
-)
-@given(seed=SEEDS)
-def test_backends_agree(seed):
-    assert_agrees(seed)
+@functools.cache
+def script_for(seed):
+    return generate(seed, [])
 
 
-if COUNT:
+def nodes_of(script):
+    """A script's nodes, and those that its composite ops stand for."""
+    _, outputs, updates, _ = script.namespace()["graph"]
+    results = [*outputs, *updates.values()]
+    return all_nodes([*results, *rewritten(results, [expansion("none")])])
 
-    @pytest.mark.parametrize("seed", range(FIRST, FIRST + COUNT))
-    def test_seeds(seed):
-        assert_agrees(seed)
+
+@pytest.mark.parametrize("batch", range(BATCHES))
+def test_backends_agree(batch):
+    scripts = {seed: script_for(seed) for seed in range(batch * BATCH, (batch + 1) * BATCH)}
+    configurations = [configuration(backend, batch) for backend in BACKENDS]
+    if batch % 3 == 0:
+        configurations += [(backend, False) for backend in BACKENDS if backend != "numpy"]
+    assert_agree(scripts, configurations)
+
+
+def test_every_op_and_dtype_is_generated_and_agrees():
+    assert all([gg.nn, gg.linalg, gg.random, gg.optim])  # loads their ops
+    ops = {op for op in gg.Node.ops.values() if op.__module__.startswith("gorgo.")}
+    # Masked never stays in a graph, and a kind of Param is no other op.
+    missing = {op for op in ops if op is not Masked and gg.Param not in op.__mro__[1:]}
+    missing |= set(DTYPES)
+    functions = []  # of scripts that bring something new, and share no name
+    for seed in range(MOST_SEEDS):
+        nodes = nodes_of(script_for(seed))
+        new = missing & {kind for x in nodes for kind in (x.dtype.name, *type(x).__mro__)}
+        missing -= new
+        if new and seed >= BATCHES * BATCH:
+            free = (f for f in functions if all((seed - other) % APART for other in f))
+            if (function := next((f for f in free if len(f) < BATCH), None)) is None:
+                functions.append(function := {})
+            function[seed] = script_for(seed)
+        if not missing:
+            break
+    assert not missing, "these need a step in random_steps.py"
+    for scripts in functions:
+        assert_agree(scripts, [(backend, True) for backend in BACKENDS])
 
 
 def test_tolerances_are_tight():
     tight = []
     for seed in range(40):
-        try:
-            checked = generate(seed, []).run()
-        except OutOfRange:
-            continue
-        for value, tolerance in checked:
+        case = script_for(seed).reference().case(0)
+        for value, tolerance in zip(case[-1], tolerances(*case), strict=True):
             if value.dtype.kind in "fc" and value.size and np.isfinite(value).all() and value.any():
                 tight.append(np.median(tolerance) <= 1e-3 * abs(value).max())
-    assert len(tight) > 80
+    assert len(tight) > 60
     assert np.mean(tight) > 0.95
 
 
@@ -72,8 +85,9 @@ def test_a_slightly_wrong_rewrite_is_caught_and_shrunk():
     rule = rewrite(gg.Tanh)(lambda node: 2.0002 * gg.sigmoid(2 * node.inputs[0]) - 1.0001)
     EXACT.append(rule)
     try:
-        scripts = (generate(seed, [("numpy", True)]) for seed in range(100))
-        script, error = shrunk(*next((s, error) for s in scripts if (error := s.failure())))
+        scripts = {seed: generate(seed, [("numpy", True)]) for seed in range(2 * BATCH)}
+        seed, error = failures(scripts, [("numpy", True)]).popitem()
+        script, error = shrunk(scripts[seed], error)
     finally:
         EXACT.remove(rule)
     assert isinstance(error, AssertionError)

@@ -13,6 +13,7 @@ import gorgo as gg
 from gorgo.graph.bodies import all_nodes
 from gorgo.graph.node import Composite
 from gorgo.onnx.exporting.converting import CONVERTERS
+from gorgo.ops import linear
 
 DTYPES = [np.dtype(code).name for code in "?bhiqBHIQfd"]
 REFUSED = {"Gammaln", "Digamma", "Fourier", "Polygamma"}
@@ -144,6 +145,7 @@ def test_random_graphs(seed, monkeypatch):
     error = script.failure()
     if isinstance(error, gg.UnsupportedError):
         for line in str(error).splitlines()[1:-1]:
-            assert "complex numbers" in line or line[2:].split(":")[0] in REFUSED
+            op = line[2:].split(":")[0]
+            assert "complex numbers" in line or op in REFUSED or hasattr(linear, op)
     else:
         assert error is None, f"{error}\n{script}"

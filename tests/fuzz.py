@@ -1,0 +1,109 @@
+"""A long search for random graphs on which a backend disagrees with unoptimised NumPy.
+
+    PYTHONPATH=. python tests/fuzz.py --count 20000
+
+It prints a line for each failure, and the first few as short scripts. GORGO_TEST_BACKENDS names
+the backends.
+"""
+
+import argparse
+import collections
+import gc
+import multiprocessing
+import os
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import replace
+
+from random_graphs import APART, MOST_STEPS, generate, shrunk
+from rounding import OutOfRange, compare_together
+
+from gorgo_native import target
+
+BATCH = 25  # graphs in one function
+# Nothing inlined or optimised: the C compiler then takes a fraction of the time.
+QUICK_FLAGS = "-O0 -Dalways_inline=unused"
+
+
+def configuration(backend, batch):
+    """Optimised code. Half of the native batches are for this machine's lesser instruction sets."""
+    names = [isa.name for isa in target.supported()]
+    turns = [name for lesser in names[1:] for name in (names[0], lesser)] or names
+    return (backend, True, turns[batch % len(turns)]) if backend == "native" else (backend, True)
+
+
+def failures(scripts, configurations, threads=True):
+    """The error of each script that fails, by seed. If only the batch fails, all get its error."""
+    try:
+        references = [script.reference() for script in scripts.values()]
+        for own in configurations:
+            compare_together(references, *own, threads=threads)
+    except Exception as together:
+        alone = {seed: replace(s, configurations=configurations) for seed, s in scripts.items()}
+        found = {seed: error for seed, script in alone.items() if (error := script.failure())}
+        return found or ({} if isinstance(together, OutOfRange) else dict.fromkeys(alone, together))
+    return {}
+
+
+def report(seed, script, configurations, error):
+    """What to show of a failure: its error, and the shortest script found that has it."""
+    script = replace(script, configurations=configurations)
+    if not script.failure():
+        return f"seed {seed} fails only in its batch: {type(error).__name__}: {error}"
+    script, error = shrunk(script, error)
+    return f"seed {seed}: {type(error).__name__}: {error}\n# Run with PYTHONPATH=.:tests\n{script}"
+
+
+def _search(seeds, backends, steps, reports):
+    """Check some seeds, and give the counts. A cache of its own spares the user's."""
+    counts = collections.Counter()
+    gc.set_threshold(100_000)  # collecting so often would take a tenth of the time
+    with tempfile.TemporaryDirectory() as os.environ["GORGO_CACHE_DIR"]:
+        for start in range(0, len(seeds), BATCH):
+            batch = seeds[start] // BATCH
+            configurations = [configuration(backend, batch) for backend in backends]
+            scripts = {s: generate(s, [], steps) for s in seeds[start : start + BATCH]}
+            # A VM on one thread costs a second plan, so only some batches get one.
+            found = failures(scripts, configurations, threads=batch % 5 == 0)
+            for seed, error in found.items():
+                if counts["failed"] < reports:
+                    print(report(seed, scripts[seed], configurations, error))
+                else:
+                    print(f"seed {seed}: {type(error).__name__}: {error!s:.300}")
+                counts["failed"] += 1
+            counts.update({"graphs": len(scripts)})
+            counts.update({" ".join(own[::2]): len(scripts) for own in configurations})
+    sys.stdout.flush()
+    return counts
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--count", type=int, default=20_000, help="how many graphs")
+    parser.add_argument("--reports", type=int, default=3, help="how many failures to shrink")
+    parser.add_argument("--steps", type=int, default=MOST_STEPS, help="the most in a graph")
+    parser.add_argument("--quick", action="store_true", help="leave the C unoptimised")
+    options = parser.parse_args()
+    if options.quick:
+        os.environ["GORGO_CFLAGS"] = QUICK_FLAGS
+    backends = os.environ.get("GORGO_TEST_BACKENDS", "native").split(",")
+    seeds, counts = range(options.first, options.first + options.count), collections.Counter()
+    worker = None  # another process, so that the search outlives a crash
+    for start in range(0, len(seeds), APART):
+        own = seeds[start : start + APART]
+        worker = worker or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        try:
+            reports = options.reports - counts["failed"]
+            counts += worker.submit(_search, own, backends, options.steps, reports).result()
+        except BrokenProcessPool:
+            print(f"a seed from {own[0]} to {own[-1]} crashed the process")
+            counts["crashed"], worker = counts["crashed"] + 1, None
+        print(f"to seed {own[-1]}: {dict(counts)}", flush=True)
+    return bool(counts["failed"] or counts["crashed"])
+
+
+if __name__ == "__main__":
+    sys.exit(main())
