@@ -199,7 +199,7 @@ def bind() -> None:
         "__iter__": _items,
         "__array_ufunc__": _array_ufunc,
         "__array_function__": _array_function,
-        "at": property(At),
+        "at": property(At, doc="`x.at[key].set(values)` and `.add(values)` give changed copies."),
         "reshape": _packed("reshape"),
         "transpose": _packed("transpose"),
         "eval": _eval,

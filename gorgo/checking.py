@@ -54,7 +54,7 @@ def check_grad(
     scalar is reduced to one with random weights. `eps` fixes the step. No Param changes.
 
     Returns the largest error, which is relative for derivatives above 1 and absolute below.
-    A mismatch raises an AssertionError that names the element.
+    A mismatch raises a GradientError that names the element.
     """
     outputs = nodes_of(loss, "check_grad: the loss")
     if params is None:

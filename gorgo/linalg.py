@@ -18,8 +18,9 @@ import numpy as np
 
 from gorgo.errors import ArgumentError, AxisError, DTypeError, GraphError, ShapeError
 from gorgo.graph.dims import guess, size_max
-from gorgo.graph.node import Node, Type
+from gorgo.graph.node import Node
 from gorgo.ops.arithmetic import Sqrt
+from gorgo.ops.contraction import common_batch
 from gorgo.ops.elementwise import StopGradient, Where
 from gorgo.ops.linear import (
     LU,
@@ -34,19 +35,11 @@ from gorgo.ops.linear import (
     identity_like,
 )
 from gorgo.ops.normalising import Peak
-from gorgo.ops.operands import (
-    as_inexact,
-    as_integer,
-    as_node,
-    common_shape,
-    common_size,
-    many_axes,
-    promoted,
-)
+from gorgo.ops.operands import as_inexact, as_integer, as_node, common_size, many_axes, promoted
 from gorgo.ops.placing import Place
 from gorgo.ops.reductions import Min, Sum
 from gorgo.ops.shapes import expand_dims, moveaxis, squeeze
-from gorgo.ops.views import Region, filled, reshaped, stretched
+from gorgo.ops.views import Region, reshaped, stretched
 
 if TYPE_CHECKING:
     from gorgo.ops.operands import Axes, Operand
@@ -111,12 +104,7 @@ def _solution(op: str, a: Operand, b: Operand, solve: Callable[[Node, Node], Nod
             f"{op}: {a.name} {a.shape} needs a right-hand side with {a.shape[-1]} rows, but "
             f"{b.name} has shape {b.shape}. For a batch of vectors, pass b[..., None]."
         )
-    try:
-        batch = common_shape(op, [filled(Type(x.shape[:-2], x.dtype), 0) for x in (a, b)])
-    except ShapeError:
-        raise ShapeError(
-            f"{op}: cannot broadcast the batch axes of {a.name} {a.shape} and {b.name} {b.shape}."
-        ) from None
+    batch = common_batch(op, a, b)
     ends = zip(a.shape[:-2], batch[len(batch) + 2 - a.ndim :], strict=True)
     matrices = reshaped(a, (*(1 if own == 1 else size for own, size in ends), *a.shape[-2:]))
     columns = stretched(columns, (*batch, a.shape[-1], columns.shape[-1]))

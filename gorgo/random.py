@@ -1,10 +1,4 @@
-"""Random numbers as nodes, drawn afresh at each call.
-
-A draw is a pure function of the seed, the number of calls so far, its own number in its generator,
-the steps of the loops around it and each element's index. Each of these in turn picks an output of
-a SplitMix64 stream, which seeds the next stream. So no element waits for another, and neither the
-backend nor the number of threads changes the bits.
-"""
+"""Random numbers as nodes, drawn afresh at each call."""
 
 from __future__ import annotations
 
@@ -125,6 +119,13 @@ class Generator:
         self.state.value = _first_state(seed)
 
     def _bits(self, shape: Shape) -> Node:
+        """A new draw of 64 bits for each element.
+
+        A draw is a pure function of the seed, the number of calls so far, its own number in its
+        generator, the steps of the loops around it and each element's index. Each of these in turn
+        picks an output of a SplitMix64 stream, which seeds the next stream. So no element waits for
+        another, and neither the backend nor the number of threads changes the bits.
+        """
         key = _split_mix(self._key, next(self._draws))
         for step in loop_steps():
             key = _split_mix(key, step)

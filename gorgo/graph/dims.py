@@ -46,7 +46,11 @@ Terms: TypeAlias = "dict[tuple[Factor, ...], int]"
 
 
 class Dim(DimOperators):
-    """A size that depends on names. `Dim("n")` is a name; arithmetic builds the rest."""
+    """A size that depends on names. `Dim("n")` is a name; arithmetic builds the rest.
+
+    `+ - * // %` with integers and Dims give sizes; other arithmetic gives a node. `==` compares
+    the expressions, not their values at a call.
+    """
 
     __slots__ = ("_hash", "_names", "_text", "terms")
     terms: Terms

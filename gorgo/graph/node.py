@@ -1,4 +1,13 @@
-"""Node, the immutable vertex of a graph, and what every op provides."""
+"""Node, the immutable vertex of a graph, and what every op provides.
+
+An op is a subclass of Node, with its fixed settings in `attrs`. It keeps these conventions, on
+which every pass relies:
+
+- `type(node)(*node.inputs, **node.attrs)` builds an equal node. Attrs are hashable, and are made of
+  numbers, strings, sizes, dtypes and tuples.
+- `numpy(*arrays, **attrs)` gives its value, with the named sizes in attrs bound to integers.
+- `vjp(grad)` gives its gradient, and `batched(*inputs)` maps it over a new leading axis.
+"""
 
 from __future__ import annotations
 
@@ -37,14 +46,10 @@ class Requirement(NamedTuple):
 
 
 class Node(NodeOperators):
-    """A value in a graph: an op applied to `inputs`, with fixed settings in `attrs`.
+    """An immutable array in a graph: an op applied to `inputs`. It has no value until it is run.
 
-    An op is a subclass. It keeps these conventions, on which every pass relies:
-
-    - `type(node)(*node.inputs, **node.attrs)` builds an equal node. Attrs are hashable, and are
-      made of numbers, strings, sizes, dtypes and tuples.
-    - `numpy(*arrays, **attrs)` gives its value, with the named sizes in attrs bound to integers.
-    - `vjp(grad)` gives its gradient, and `batched(*inputs)` maps it over a new leading axis.
+    It has NumPy's operators, indexing and common methods, and many NumPy functions take it. `==`
+    compares elements, but a set or a dict tells nodes apart by identity.
     """
 
     ops: ClassVar[dict[str, builtins.type[Node]]] = {}

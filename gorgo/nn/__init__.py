@@ -1,4 +1,8 @@
-"""Neural networks: activations, losses, convolution, pooling, attention, layers and weights."""
+"""Neural networks: activations, losses, convolution, pooling, attention, layers and weights.
+
+Each loss is a mean, or with `reduction` "sum" or "none", the sum or every term. The initialisers
+give NumPy arrays: a matrix is (inputs, outputs), and a kernel is (filters, channels, window...).
+"""
 
 from gorgo.nn.activations import elu, gelu, leaky_relu, log_sigmoid, relu, selu, silu, softplus
 from gorgo.nn.attending import attention

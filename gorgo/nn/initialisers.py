@@ -1,7 +1,4 @@
-"""Random starting weights, as NumPy arrays.
-
-A matrix is (inputs, outputs), as in `x @ w`; a kernel is (filters, channels, window...).
-"""
+"""Random starting weights, as NumPy arrays."""
 
 from __future__ import annotations
 

@@ -108,6 +108,7 @@ class Linear(Layer):
         self.bias = self._param("bias", np.zeros(outputs, self.weight.dtype)) if bias else None
 
     def __call__(self, x: Operand) -> Node:
+        """(..., inputs) to (..., outputs)."""
         y = self._ending_in(x, self.weight.shape[:1]) @ self.weight
         return y if self.bias is None else y + self.bias
 
@@ -145,6 +146,7 @@ class Conv(Layer):
         self.bias = self._param("bias", np.zeros(filters, self.weight.dtype)) if bias else None
 
     def __call__(self, x: Operand) -> Node:
+        """(batch, channels, spatial...) to (batch, filters, spatial...)."""
         x = as_node(x)
         if x.ndim != self.weight.ndim:
             raise ShapeError(
@@ -176,6 +178,7 @@ class Embedding(Layer):
         self.weight = self._param("weight", rows.astype(weight_dtype(dtype)))
 
     def __call__(self, indices: Operand) -> Node:
+        """Integers of any shape to (..., width)."""
         indices = as_node(indices)
         if indices.dtype.kind not in "iu":
             raise DTypeError(f"{self!r} takes integers, but {indices.name} is {indices.dtype}.")
@@ -249,6 +252,7 @@ class LayerNorm(Layer):
         self.bias = self._param("bias", np.zeros(sizes, self.gain.dtype))
 
     def __call__(self, x: Operand) -> Node:
+        """`x`, normalised, in its own shape."""
         x, axes = self._ending_in(x, self.gain.shape), range(-self.gain.ndim, 0)
         return layer_norm(x, self.gain, self.bias, self.eps, axis=axes)
 

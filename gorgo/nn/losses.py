@@ -1,4 +1,4 @@
-"""Losses. Each gives the mean, or with `reduction` "sum" or "none", the sum or every term."""
+"""Losses."""
 
 from __future__ import annotations
 

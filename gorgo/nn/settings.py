@@ -11,12 +11,12 @@ from gorgo.graph.node import Node
 from gorgo.ops.operands import with_dtype
 
 
-def as_number(op: str, what: str, value: object, low: float = 0, high: float = math.inf) -> float:
+def as_number(op: str, what: str, value: object, high: float = math.inf) -> float:
     """A setting as a Python float, which is weak, so that float32 stays float32."""
     if not isinstance(value, numbers.Real):
         raise ArgumentError(f"{op}: {what} must be a number, not {value!r:.60}.")
-    if not low <= float(value) <= high:
-        raise GraphError(f"{op}: {what} must be from {low} to {high}, but is {value}.")
+    if not 0 <= float(value) <= high:
+        raise GraphError(f"{op}: {what} must be from 0 to {high}, but is {value}.")
     return float(value)
 
 

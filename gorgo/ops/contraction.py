@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from gorgo.errors import ShapeError
-from gorgo.graph.dims import Size
+from gorgo.graph.dims import Shape, Size
 from gorgo.graph.dtypes import Array
 from gorgo.graph.node import Node, Type
 from gorgo.ops.operands import as_node, common_shape, common_size, promoted
@@ -90,6 +90,16 @@ def roles(labels: tuple[Labels, Labels, Labels]) -> tuple[Labels, Labels, Labels
     )
 
 
+def common_batch(op: str, a: Node, b: Node) -> Shape:
+    """The shape that two stacks of matrices broadcast to, without their last two axes."""
+    try:
+        return common_shape(op, [filled(Type(x.shape[:-2], x.dtype), 0) for x in (a, b)])
+    except ShapeError:
+        raise ShapeError(
+            f"{op}: cannot broadcast the batch axes of {a.name} {a.shape} and {b.name} {b.shape}."
+        ) from None
+
+
 class MatMul(Contract):
     """a @ b, with NumPy's rules for vectors and for batches of matrices."""
 
@@ -104,13 +114,7 @@ class MatMul(Contract):
                 f"MatMul: cannot multiply {given[0].name} {a.shape} by {given[1].name} {b.shape}: "
                 f"the inner sizes {a.shape[-1]} and {b.shape[summed]} differ. Is one transposed?"
             )
-        try:
-            batch = common_shape("", [filled(Type(x.shape[:-2], x.dtype), 0) for x in (a, b)])
-        except ShapeError:
-            raise ShapeError(
-                f"MatMul: cannot broadcast the batch axes of {given[0].name} {a.shape} and "
-                f"{given[1].name} {b.shape}."
-            ) from None
+        batch = common_batch("MatMul", *given)
         a = reshaped(a, (*a.shape[:-1], depth))
         b = reshaped(b, (*b.shape[:summed], depth, *b.shape[summed + 1 :]))
         shared = tuple(range(len(batch)))

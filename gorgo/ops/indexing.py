@@ -194,7 +194,11 @@ def index(x: Node, key: Any) -> Node:
 
 
 class At:
-    """`x.at[key]`, whose methods give a changed copy of `x`."""
+    """`x.at[key]`, whose methods give a changed copy of `x`.
+
+    The key is any NumPy index. It may hold a boolean node, if the values are the same at each
+    place that it selects.
+    """
 
     def __init__(self, x: Node, key: Any = ...) -> None:
         self._x, self._key = x, key

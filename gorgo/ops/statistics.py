@@ -100,7 +100,7 @@ def std(
     ddof: float = 0,
     keepdims: bool = False,
 ) -> Node:
-    """The standard deviation along some axes."""
+    """The standard deviation along some axes: the square root of `var`."""
     return Sqrt(var(x, axis, dtype, ddof=ddof, keepdims=keepdims))
 
 

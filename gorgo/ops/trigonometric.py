@@ -199,7 +199,7 @@ class Arctanh(Elementwise):
 
 
 class Arctan2(Elementwise):
-    """The angle of the point (x, y), given as (y, x)."""
+    """The angle from the x axis to a point, given its y and then its x."""
 
     numpy = np.arctan2
     c = "atan2({0}, {1})"

@@ -1,4 +1,12 @@
-"""Optimisers: update rules for training, gradient clipping, schedules, and SciPy's methods."""
+"""Optimisers: update rules for training, gradient clipping, schedules, and SciPy's methods.
+
+A rule returns the `updates` for `compile`, with PyTorch's formulas and defaults. A schedule is a
+function from the number of steps made so far to a rate.
+
+`params` is a Param or any nest of them; by default, all that the loss uses. `lr` is a number, a
+scalar node or a schedule. `grads`, arranged as `params` is, replaces the loss's gradients; a list,
+tuple or dict of them may also stand in the place of the loss.
+"""
 
 from gorgo.optim.clipping import clip_by_global_norm, clip_by_value, global_norm
 from gorgo.optim.minimising import minimize

@@ -30,7 +30,7 @@ def clip_by_global_norm(grads: Any, max_norm: float | Node) -> Any:
 
 
 def clip_by_value(grads: Any, low: float | Node, high: float | Node | None = None) -> Any:
-    """The gradients with each element limited to [low, high], or given one number, [-it, it]."""
+    """The gradients with each element limited to [low, high], or without `high`, [-low, low]."""
     leaves = nodes_of(grads, "clip_by_value: the gradients")
     if high is None:
         high = scalar("clip_by_value", "the limit", low)

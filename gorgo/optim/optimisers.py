@@ -1,9 +1,4 @@
-"""Gradient optimisers, with PyTorch's formulas and defaults. Each returns `updates` for `compile`.
-
-`params` is a Param or any nest of them; by default, all that the loss uses. `lr` is a number, a
-scalar node or a schedule. `grads`, arranged as `params` is, replaces the loss's gradients; a list,
-tuple or dict of them may also stand in the place of the loss.
-"""
+"""Gradient optimisers, with PyTorch's formulas and defaults."""
 
 from __future__ import annotations
 

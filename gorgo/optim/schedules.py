@@ -32,11 +32,8 @@ def exponential_schedule(
 ) -> Schedule:
     """`lr`, multiplied by `factor` every `steps` steps: smoothly, or with `staircase`, at once."""
     op = "exponential_schedule"
-    first, factor, length = (
-        scalar(op, "lr", lr),
-        setting(op, "factor", factor),
-        _duration(op, steps),
-    )
+    first, length = scalar(op, "lr", lr), _duration(op, steps)
+    factor = setting(op, "factor", factor)
 
     def schedule(step: Node | int) -> Node:
         periods = as_node(step) / length
