@@ -29,6 +29,7 @@ from gorgo.ops.arithmetic import Sqrt
 from gorgo.ops.creation import zeros
 from gorgo.ops.elementwise import Where, astype
 from gorgo.ops.exponential import Log
+from gorgo.ops.gathering import CheckIndex
 from gorgo.ops.manipulation import along
 from gorgo.ops.normalising import LogSoftmax
 from gorgo.ops.operands import (
@@ -241,14 +242,16 @@ class Generator:
     ) -> Node:
         """Indices along an axis of `logits`, with the probabilities `softmax(logits, axis)`.
 
-        The other axes of `logits` must broadcast to `size`.
+        The other axes of `logits` must broadcast to `size`. Logits whose softmax is NaN make the
+        call raise IndexError.
         """
         logits = as_float("categorical", logits)
         logits = moveaxis(logits, one_axis("categorical", axis, logits.ndim), -1)
         shape = _shape("categorical", size, zeros(logits.shape[:-1]))
         # Without the shift, the noise would be rounded away beside very large logits.
         shifted = LogSoftmax(logits.astype(DOUBLE))
-        return ArgMax(self.gumbel(shifted, size=(*shape, logits.shape[-1])), -1)
+        drawn = ArgMax(self.gumbel(shifted, size=(*shape, logits.shape[-1])), -1)
+        return _checked(drawn, (shifted == shifted).all(-1), logits.shape[-1])
 
     def permutation(self, x: Operand | SizeLike, axis: int = 0) -> Node:
         """An array shuffled along an axis, or for a size, `arange(x)` shuffled."""
@@ -266,21 +269,35 @@ class Generator:
         """Items of an array along an axis, or for a size, of `arange(a)`.
 
         `p` gives each item's probability; a node is scaled to add up to 1. With `replace=False`,
-        no item is drawn twice.
+        no item is drawn twice. A node `p` that allows no such draw makes the call raise IndexError.
         """
         (items, axis), shape = _population("choice", a, axis), _shape("choice", size)
         length, count = items.shape[axis], product(shape)
         if (length == 0 or not replace) and never_negative(count - length - 1):
             raise ShapeError(f"choice: cannot draw {count} of {length} items.")
         weights = None if p is None else _probabilities(p, length, 1 if replace else count)
-        if not replace:  # the items that arrive first, each at a rate of its weight
-            times = self._exponential((length,))
-            order = top_k((1 if weights is None else weights) / times, count)[1]
-            return along(items, axis, reshaped(order, shape))
-        if weights is None:
-            return along(items, axis, self.integers(size_max(length, 1), size=shape))
+        if weights is not None:
+            drawn = self._weighted(weights, shape, replace)
+        elif replace:
+            drawn = self.integers(size_max(length, 1), size=shape)
+        else:
+            drawn = top_k(self._bits((length,)), count)[1]
+        return along(items, axis, reshaped(drawn, shape))
+
+    def _weighted(self, weights: Node, shape: Shape, replace: bool) -> Node:
         totals = weights.cumsum()
-        return along(items, axis, searchsorted(totals / totals[-1], self.random(shape), "right"))
+        valid = (weights >= 0).all() & (totals[-1] > 0) & (totals[-1] < math.inf)
+        if replace:
+            drawn = searchsorted(totals / totals[-1], self.random(shape), "right")
+        else:  # the items that arrive first, each at a rate of its weight
+            speeds, drawn = top_k(weights / self._exponential(weights.shape), product(shape))
+            valid &= speeds > 0
+        return _checked(drawn, valid, weights.size)
+
+
+def _checked(indices: Node, valid: Node, length: Size) -> Node:
+    """Indices that make the call fail where their distribution is not valid."""
+    return CheckIndex(Where(valid, indices, length), length)
 
 
 def _population(op: str, given: Any, axis: int) -> tuple[Node, int]:

@@ -102,6 +102,18 @@ def test_discrete_and_skewed_distributions(backend):
     assert_frequencies(pairs @ [4, 1], in_turn.ravel())
 
 
+def test_probabilities_that_allow_no_draw_raise(backend):
+    rng, p = Generator(0), gg.Input("p", 3)
+    for draw in (rng.choice(3, p=p), rng.choice(3, 2, False, p), rng.categorical(gg.log(p))):
+        function = gg.compile([p], draw, backend=backend)
+        assert np.all(function([1, 0, 2]) != 1)
+        for bad in ([0, 0, 0], [1, np.nan, 1], [1, -1, 1], [1, np.inf, 1]):
+            with pytest.raises(IndexError, match="test_random"):
+                function(bad)
+    with pytest.raises(IndexError):
+        rng.choice(3, 2, False, p).eval(p=[0, 1, 0])
+
+
 def test_draws_from_an_array_keep_its_items_whole(backend):
     rng, x = Generator(0), gg.Input("x", (2, "n"))
     outputs = [rng.permutation(x, 1), rng.choice(x, (2, 3), False, axis=1), rng.choice(x, axis=-1)]

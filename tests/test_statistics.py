@@ -120,6 +120,11 @@ def test_a_quantile_may_be_a_node():
     assert_same(gg.grad(y[:2].sum(), q).eval(q=[0.25, 0.75, 0, 0]), [4.0, 12, 0, 0])
 
 
+def test_quantiles_beside_infinities_are_the_limits():
+    found = gg.quantile([-np.inf, 1, 3, 4, np.inf], [0, 0.2, 0.25, 0.375, 0.75, 0.9, 1]).eval()
+    assert_same(found, [-np.inf, -np.inf, 1, 2, 4, np.inf, np.inf])
+
+
 def test_a_negative_matrix_power_inverts():
     assert_same(gg.linalg.matrix_power([[2, 1], [0, 1]], -2).eval(), [[0.25, -0.75], [0, 1]])
 

@@ -14,6 +14,7 @@ from gorgo.graph.leaves import Constant
 from gorgo.graph.node import Node, Type
 from gorgo.ops.arithmetic import Floor, Minimum
 from gorgo.ops.elementwise import Where
+from gorgo.ops.logic import IsInf
 from gorgo.ops.manipulation import flip, picked_along, with_axis
 from gorgo.ops.operands import as_inexact, as_node, as_ordered, is_number, many_axes
 from gorgo.ops.shapes import moveaxis
@@ -127,7 +128,9 @@ def _quantile(op: str, x: Operand, q: Operand, whole: int, axis: Axes, keepdims:
     dtype = rows.dtype if is_number(q) else np.result_type(rows.dtype, given.dtype)
     part = Where(valid, place - below, math.nan).astype(dtype)
     part = reshaped(part, given.shape + (1,) * (rows.ndim - 1))
-    found = Where(part < 0.5, low + (high - low) * part, high - (high - low) * (1 - part))
+    line = Where(part < 0.5, low + (high - low) * part, high - (high - low) * (1 - part))
+    unbounded = (IsInf(low) | IsInf(high)) & (part == part)  # where the line would be inf - inf
+    found = Where(unbounded, Where(part == 0, low, low + high), line)
     return reshaped(Where(ordered[-1] == ordered[-1], found, math.nan), given.shape + shape)
 
 
