@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -31,12 +32,16 @@ def wasm_files(tape: Tape, name: str, isa: str | None) -> dict[str, Iterable[byt
     if isa is not None:
         raise GraphError("export: isa is for the target 'c'. WebAssembly has one width of vector.")
     model = Standalone(tape, GENERIC)
+    facts = _description(model)
+    stamp = zlib.crc32(json.dumps(facts).encode()) >> 1
+    source = c_source(model, f"#define GG_STAMP {stamp}", template("entries.c"))
     try:
-        module = toolchain.built_wasm(c_source(model, "", template("entries.c")))
+        module = toolchain.built_wasm(source)
     except toolchain.ToolchainError as error:
         raise BackendError(f"export: cannot build WebAssembly. {error}") from None
     # Names are only ever values in this JSON, so none can become code or a special property.
-    description = json.dumps(_description(model) | {"file": f"{name}.wasm"}).replace("<", "\\u003c")
+    description = json.dumps(facts | {"file": f"{name}.wasm", "stamp": stamp})
+    description = description.replace("<", "\\u003c")  # in case it is pasted into a page
     head = f"// Written by gorgo {__version__}.\nconst MODEL = {description};\n\n"
     return {f"{name}.wasm": [module], f"{name}.mjs": [(head + template("loader.mjs")).encode()]}
 

@@ -114,6 +114,7 @@ def served(folder):
             server.shutdown()
 
 
+@pytest.mark.slow
 def test_digit_page(tmp_path):
     need_wasm()
     names = ("chromium", "chromium-browser", "google-chrome")

@@ -156,7 +156,8 @@ def check_a_network_and_its_gradient(backend, rng):
     assert_like_numpy(backend, [x, labels], outputs, *calls, tolerance=1e-5)
 
 
-@pytest.mark.parametrize("isa", slow_except(["avx512", None], "avx2"))
+@pytest.mark.slow
+@pytest.mark.parametrize("isa", [None, "avx2", "avx512"])
 def test_a_network_on_each_instruction_set(isa, monkeypatch, rng):
     flags = {own.name: own.flags[:1] for own in target.supported()} | {None: ()}
     if isa not in flags:
@@ -166,7 +167,6 @@ def test_a_network_on_each_instruction_set(isa, monkeypatch, rng):
     )
 
 
-@pytest.mark.slow
 def test_a_network_in_wasm(wasm, rng):
     check_a_network_and_its_gradient(wasm, rng)
 

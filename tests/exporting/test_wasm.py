@@ -46,7 +46,9 @@ def outcomes(folder, *changes):
 
 def test_results_are_typed_arrays_that_later_calls_leave_alone(folder):
     code = """
-        const first = run(feeds), n = 3e6;  // the second call needs more memory
+        const first = run(feeds), n = 3e6;
+        run({ ...feeds, x: array(Float32Array, [9, 8, 7, 6], [2, 2]) })[0].shape.push(1);
+        // This call needs more memory
         const x = { data: new Float32Array(2 * n).fill(7), shape: [n, 2] };
         const second = run({ ...feeds, x, z: { data: x.data, shape: [n] } });
         const shown = first.map(({ data, shape }) => [data.constructor.name, String(data), shape]);
@@ -142,8 +144,7 @@ def test_no_name_becomes_code(wasm):
     assert_array_equal(exported(*([i] for i in range(6))), range(6))
 
 
-def test_the_command_takes_onnx_to_node(tmp_path):
-    need_wasm()
+def test_the_command_takes_onnx_to_node(tmp_path, folder):
     pytest.importorskip("onnx")
     x = gg.Input("x", ("batch", 2), "float32")
     gg.onnx.save(gg.compile([x], x @ np.ones((2, 1), "f"), backend="numpy"), tmp_path / "file")
@@ -151,6 +152,8 @@ def test_the_command_takes_onnx_to_node(tmp_path):
     assert main(["export", str(tmp_path / "file"), *options]) == 0
     code = "return [run.inputs[0].shape, run({ x: { data: [3, 4], shape: [1, 2] } })[0].data[0]]"
     assert javascript(tmp_path, code) == [[1, 2], 7]
+    code = "return model.load(given).catch((error) => error.message)"
+    assert "from another export" in javascript(tmp_path, code, str(folder / "model.wasm"))
 
 
 def test_without_zig(tmp_path, monkeypatch):

@@ -39,9 +39,20 @@ export const outputs = MODEL.outputs.map(described);
  * this one, unless it is given as a URL, a Response, bytes or a WebAssembly.Module.
  */
 export async function load(source = new URL(MODEL.file, import.meta.url)) {
-  const instance = await WebAssembly.instantiate(await compiled(await source));
-  instance.exports._initialize?.();
-  const run = (feeds = {}) => call(instance.exports, feeds);
+  const wasm = (await WebAssembly.instantiate(await compiled(await source))).exports;
+  if (wasm.stamp?.() !== MODEL.stamp) {
+    throw new Error(`${MODEL.file} is from another export than this script. Is one of them stale?`);
+  }
+  wasm._initialize?.();
+  let layout;
+  function run(feeds = {}) {
+    const given = argumentsOf(feeds);
+    if (!layout?.taken.every((shape, i) => sameShape(shape, given[i].shape))) {
+      layout = undefined; // even a refusal may overwrite what the old one wrote
+      layout = layoutOf(wasm, given);
+    }
+    return call(wasm, layout, given);
+  }
   return Object.assign(run, { run, inputs, outputs });
 }
 
@@ -61,43 +72,44 @@ async function compiled(source) {
   return WebAssembly.compile(source.arrayBuffer ? await source.arrayBuffer() : source);
 }
 
-function call(wasm, feeds) {
-  const given = argumentsOf(feeds);
+/** Where everything lies for arguments of these shapes. It holds until the next is made. */
+function layoutOf(wasm, given) {
   const sizes = sizesOf(given);
   const shapes = MODEL.outputs.map(({ shape }) => shape.map(({ value }) => evaluate(value, sizes)));
+  const ports = [...MODEL.inputs, ...MODEL.outputs];
+  const lengths = [...given.map(({ shape }) => shape), ...shapes].map((shape, i) =>
+    lengthOf(shape, ports[i].dtype),
+  );
 
   // The heap holds the sizes, the arrays' addresses, the arrays, and then the workspace.
   let end = wasm.heap();
   const take = (bytes) => (end = Math.ceil(end / LINE) * LINE + bytes) - bytes;
   const sizesAt = take(8 * sizes.length);
-  const tableAt = take(4 * (given.length + shapes.length));
-  const lengths = MODEL.outputs.map(({ dtype }, i) => lengthOf(shapes[i], dtype));
-  const starts = given.map(({ data }) => take(data.byteLength));
-  const results = MODEL.outputs.map(({ dtype }, i) =>
-    take(lengths[i] * ARRAYS[dtype].BYTES_PER_ELEMENT),
-  );
+  const tableAt = take(4 * ports.length);
+  const starts = ports.map(({ dtype }, i) => take(lengths[i] * ARRAYS[dtype].BYTES_PER_ELEMENT));
   reserve(wasm.memory, tableAt, sizes);
   new BigInt64Array(wasm.memory.buffer, sizesAt, sizes.length).set(sizes.map(BigInt));
   const workspace = take(wasm.workspace(sizesAt) || 2 ** 32);
   reserve(wasm.memory, end, sizes);
 
   const buffer = wasm.memory.buffer;
-  new Uint32Array(buffer, tableAt).set(starts.concat(results));
-  given.forEach(({ data }, i) => {
-    new ARRAYS[MODEL.inputs[i].dtype](buffer, starts[i], data.length).set(data);
-  });
+  new Uint32Array(buffer, tableAt, ports.length).set(starts);
+  const views = ports.map(({ dtype }, i) => new ARRAYS[dtype](buffer, starts[i], lengths[i]));
+  return { taken: given.map(({ shape }) => shape), shapes, views, sizesAt, tableAt, workspace };
+}
+
+const sameShape = (a, b) => a.length === b.length && a.every((size, axis) => size === b[axis]);
+
+function call(wasm, { shapes, views, sizesAt, tableAt, workspace }, given) {
+  given.forEach(({ data }, i) => views[i].set(data));
   const status = wasm.run(sizesAt, tableAt, workspace);
   if (status === BAD_INDEX) {
-    const [site, index, length] = new BigInt64Array(buffer, workspace, 3);
-    throw new RangeError(
-      `indexing at ${MODEL.sites[site]}: the index ${index} is out of range for an axis of length ${length}.`,
-    );
+    const [site, index, length] = new BigInt64Array(wasm.memory.buffer, workspace, 3);
+    const problem = `the index ${index} is out of range for an axis of length ${length}`;
+    throw new RangeError(`indexing at ${MODEL.sites[site]}: ${problem}.`);
   }
-  if (status) throw new Error(`${MODEL.file} gave the status ${status}. Is it from this export?`);
-  return MODEL.outputs.map(({ dtype }, i) => ({
-    data: new ARRAYS[dtype](buffer, results[i], lengths[i]).slice(),
-    shape: shapes[i],
-  }));
+  if (status) throw new Error(`${MODEL.file} gave the unexpected status ${status}.`);
+  return shapes.map((shape, i) => ({ data: views[given.length + i].slice(), shape: [...shape] }));
 }
 
 function reserve(memory, bytes, sizes) {
@@ -106,7 +118,9 @@ function reserve(memory, bytes, sizes) {
     if (pages > 0) memory.grow(pages);
   } catch (cause) {
     const where = sizes.length ? `, where ${explained([...sizes.keys()], sizes)}` : "";
-    throw new RangeError(`this call needs more memory than WebAssembly can give${where}.`, { cause });
+    throw new RangeError(`this call needs more memory than WebAssembly can give${where}.`, {
+      cause,
+    });
   }
 }
 
@@ -126,7 +140,9 @@ function evaluate(formula, variables) {
 function argumentsOf(feeds) {
   const refuse = (problem) => {
     const names = MODEL.inputs.map(({ name }) => name).join(", ");
-    throw new TypeError(`the function takes ${MODEL.inputs.length} argument(s) (${names}); ${problem}.`);
+    throw new TypeError(
+      `the function takes ${MODEL.inputs.length} argument(s) (${names}); ${problem}.`,
+    );
   };
   if (typeof feeds !== "object" || !feeds || Array.isArray(feeds) || ArrayBuffer.isView(feeds)) {
     refuse("give them as { name: { data, shape } }");
@@ -152,9 +168,11 @@ function argumentOf({ name, dtype }, value) {
   if (!isList(data) || !isList(sizes)) {
     throw new TypeError(`${what} must be { data, shape }: a typed array and a list of sizes.`);
   }
-  const shape = Array.from(sizes, (size) => (typeof size === "bigint" ? Number(size) : size));
+  const shape = [...sizes].map((size) => (typeof size === "bigint" ? Number(size) : size));
   if (!shape.every((size) => Number.isSafeInteger(size) && size >= 0)) {
-    throw new RangeError(`${what} has the shape ${listed(shape)}; sizes are whole numbers from 0 up.`);
+    throw new RangeError(
+      `${what} has the shape ${listed(shape)}; sizes are whole numbers from 0 up.`,
+    );
   }
   if (data.length !== lengthOf(shape, dtype)) {
     throw new RangeError(
@@ -178,7 +196,9 @@ function converted(data, dtype, what) {
   const whole = (value) => typeof value !== "number" || Number.isInteger(value);
   if ((kind.startsWith("Float") && data.length) || !data.every(whole)) {
     const found = kind === "Array" ? "holds other numbers" : `is a ${kind}`;
-    throw new TypeError(`${what} must be ${dtype}, but ${found}, and casting would lose information.`);
+    throw new TypeError(
+      `${what} must be ${dtype}, but ${found}, and casting would lose information.`,
+    );
   }
   const result = Type.from(data, Type.BYTES_PER_ELEMENT === 8 ? (value) => BigInt(value) : Number);
   const at = result.findIndex((value, i) => value != data[i] || (dtype === "bool" && value > 1));
@@ -189,7 +209,8 @@ function converted(data, dtype, what) {
 const listed = (shape) => `[${shape.map(String).join(", ")}]`;
 
 function explained(uses, sizes) {
-  const one = (i) => `${MODEL.dimensions[i].name} = ${sizes[i]} (from '${MODEL.dimensions[i].source}')`;
+  const one = (i) =>
+    `${MODEL.dimensions[i].name} = ${sizes[i]} (from '${MODEL.dimensions[i].source}')`;
   return uses.map(one).join(" and ");
 }
 
@@ -198,7 +219,9 @@ function sizesOf(given) {
   const refuse = (position, where) => {
     const { name, shape } = MODEL.inputs[position];
     const [wanted, found] = [shape.map(({ text }) => text), given[position].shape].map(listed);
-    throw new RangeError(`the input '${name}' must have shape ${wanted}, but has ${found}${where}.`);
+    throw new RangeError(
+      `the input '${name}' must have shape ${wanted}, but has ${found}${where}.`,
+    );
   };
   MODEL.inputs.forEach(({ shape }, position) => {
     const actual = given[position].shape;
