@@ -17,7 +17,15 @@ _COMPLEX = ("lanes.h", "complexes.h", "complex_functions.h")
 _NOT_ON_GPUS = ("complex_functions.h",)
 
 # These take most of the time to parse, and most kernels need few of them.
-_TRANSCENDENTAL = ("exponential.h", "logarithm.h", "trigonometric.h", "normal.h", "gamma.h")
+_TRANSCENDENTAL = (
+    "exponential.h",
+    "logarithm.h",
+    "power.h",
+    "hyperbolic.h",
+    "trigonometric.h",
+    "normal.h",
+    "gamma.h",
+)
 
 # Each template may use the ones before it.
 _TEMPLATES: dict[str, tuple[str, ...]] = {

@@ -84,6 +84,16 @@ typedef SU U __attribute__((vector_size(BYTES)));
 #define INF_BITS ((SU)(2 * EXPONENT_BIAS + 1) << MANTISSA_BITS)
 #define INTEGRAL BY_WIDTH(0x1p23f, 0x1p52) /* every number from here up is an integer */
 
+/* For exp. Adding this rounds to an integer n, and leaves n + 2 * bias in the sum's low bits. */
+#define ROUNDER ((S)1.5 * INTEGRAL + 2 * EXPONENT_BIAS)
+
+/* The high part is short enough for its product with any n to be exact. */
+#define LN2_HIGH BY_WIDTH(0x1.62e4p-1, 0x1.62e42fefa38p-1)
+#define LN2_LOW BY_WIDTH(1.4286068203094173e-06, 5.497923018708371e-14)
+
+#define EXP_LOWEST BY_WIDTH(-104.0f, -745.25) /* below this exp is 0 */
+#define EXP_HIGHEST BY_WIDTH(89.0f, 710.0)    /* and from here up, infinite */
+
 /* A polynomial from coefficients.h. */
 #define POLYNOMIAL(name, x) POLYNOMIAL_OF(GG_JOIN(gg_##name##_, GG_TAG, , ), x)
 #define POLYNOMIAL_OF(table, x) HELPER(polynomial)(x, table, sizeof table / sizeof(S))

@@ -36,5 +36,10 @@
 #undef ONE_BITS
 #undef INF_BITS
 #undef INTEGRAL
+#undef ROUNDER
+#undef LN2_HIGH
+#undef LN2_LOW
+#undef EXP_LOWEST
+#undef EXP_HIGHEST
 #undef POLYNOMIAL
 #undef POLYNOMIAL_OF

@@ -2,16 +2,6 @@
 
    Each writes x = n log(2) + r with |r| <= log(2) / 2, so that exp(x) = 2^n (1 + expm1(r)). */
 
-/* Adding this rounds to an integer n, and leaves n + 2 * bias in the sum's low bits. */
-#define ROUNDER ((S)1.5 * INTEGRAL + 2 * EXPONENT_BIAS)
-
-/* The high part is short enough for its product with any n to be exact. */
-#define LN2_HIGH BY_WIDTH(0x1.62e4p-1, 0x1.62e42fefa38p-1)
-#define LN2_LOW BY_WIDTH(1.4286068203094173e-06, 5.497923018708371e-14)
-
-#define EXP_LOWEST BY_WIDTH(-104.0f, -745.25) /* below this exp is 0 */
-#define EXP_HIGHEST BY_WIDTH(89.0f, 710.0)    /* and from here up, infinite */
-
 GG_INLINE V HELPER(exp_round)(V x) { return FMA(x, K(GG_LOG2E), K(ROUNDER)); }
 
 GG_INLINE V HELPER(exp_reduce)(V x, V rounded) {
@@ -104,12 +94,3 @@ GG_INLINE V HELPER(gaussian)(V a, S rate, V *rounded) {
 #endif
     return HELPER(exp_kernel)(r);
 }
-
-GG_STATIC V FN(sinh)(V x) { RETURN_LANEWISE(LIBM(sinh)(LANE(x))); }
-GG_STATIC V FN(cosh)(V x) { RETURN_LANEWISE(LIBM(cosh)(LANE(x))); }
-
-#undef ROUNDER
-#undef LN2_HIGH
-#undef LN2_LOW
-#undef EXP_LOWEST
-#undef EXP_HIGHEST

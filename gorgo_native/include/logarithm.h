@@ -98,7 +98,3 @@ GG_INLINE V FN(logaddexp)(V a, V b) {
 }
 
 GG_INLINE V FN(xlogy)(V x, V y) { return SELECT((x == 0) & (y == y), K(0), x * FN(log)(y)); }
-
-GG_STATIC V FN(asinh)(V x) { RETURN_LANEWISE(LIBM(asinh)(LANE(x))); }
-GG_STATIC V FN(acosh)(V x) { RETURN_LANEWISE(LIBM(acosh)(LANE(x))); }
-GG_STATIC V FN(atanh)(V x) { RETURN_LANEWISE(LIBM(atanh)(LANE(x))); }

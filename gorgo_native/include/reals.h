@@ -89,9 +89,39 @@ GG_INLINE V FN(trunc)(V x) { RETURN_ROUNDED(trunc, 11); }
 
 GG_INLINE V FN(div_no_nan)(V a, V b) { return SELECT(b == 0, K(0), a / b); }
 
-GG_STATIC V FN(fmod)(V a, V b) { RETURN_LANEWISE(LIBM(fmod)(LANE(a), LANE(b))); }
-GG_STATIC V FN(pow)(V a, V b) { RETURN_LANEWISE(LIBM(pow)(LANE(a), LANE(b))); }
-GG_STATIC V FN(hypot)(V a, V b) { RETURN_LANEWISE(LIBM(hypot)(LANE(a), LANE(b))); }
+/* a b + c, where the two nearly cancel. Even with no FMA, a b is not rounded first. */
+GG_INLINE V HELPER(residue)(V a, V b, V c) {
+#if GG_HAS_FMA
+    return FMA(a, b, c);
+#else
+    const SU leading = ~(SU)0 << BY_WIDTH(12, 27);
+    V a1 = FROM_BITS(TO_BITS(a) & leading), a2 = a - a1;
+    V b1 = FROM_BITS(TO_BITS(b) & leading), b2 = b - b1;
+    return a1 * b1 + c + a1 * b2 + a2 * b1 + a2 * b2;
+#endif
+}
+
+GG_STATIC V HELPER(libm_fmod)(V a, V b) { RETURN_LANEWISE(LIBM(fmod)(LANE(a), LANE(b))); }
+
+/* The rest is exact if the quotient is short and was not rounded past a whole number. */
+GG_STATIC V FN(fmod)(V a, V b) {
+    const S longest = GG_HAS_FMA ? INTEGRAL : BY_WIDTH(0x1p11f, 0x1p25);
+    V top = FN(abs)(a), bottom = FN(abs)(b), count = FN(trunc)(top / bottom);
+    V rest = HELPER(residue)(-count, bottom, top);
+    if (GG_UNLIKELY(FN(any)(((count < longest) & (rest >= 0) & (rest < bottom)) == 0)))
+        return HELPER(libm_fmod)(a, b);
+    return FN(copysign)(rest, a);
+}
+
+/* Scaling by a power of two keeps the squares in range, and is exact. */
+GG_INLINE V FN(hypot)(V x, V y) {
+    const S edge = BY_WIDTH(0x1p45f, 0x1p300), up = edge * edge, down = 1 / up;
+    V a = FN(abs)(x), b = FN(abs)(y), most = HELPER(larger)(a, b), least = HELPER(smaller)(b, a);
+    V scale = SELECT(most > edge, K(down), SELECT(most < 1 / edge, K(up), K(1)));
+    most *= scale, least *= scale;
+    V length = FN(sqrt)(FMA(most, most, least * least)) * FROM_BITS(2 * ONE_BITS - TO_BITS(scale));
+    return SELECT(FN(isinf)(x) | FN(isinf)(y), K(GG_INF), length);
+}
 
 /* Whether fmod's result, which has the dividend's sign, is on the wrong side of 0 for b. */
 GG_INLINE M HELPER(opposed)(V rest, V b) { return ((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)); }

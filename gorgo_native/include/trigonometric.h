@@ -16,6 +16,9 @@
 #define ANGLE_LIMIT 1e6
 #endif
 
+/* What rounding pi/2 leaves out. */
+#define RIGHT_ANGLE_LOW BY_WIDTH(-4.371139e-8f, 6.123233995736766e-17)
+
 /* sin(a + shift pi/2) for 0 <= a < ANGLE_LIMIT. All but the last two lines are the same for any
    shift, so a kernel that needs both sin and cos of one angle pays for little more than one. */
 GG_INLINE V HELPER(sine)(V a, SU shift) {
@@ -34,6 +37,7 @@ GG_INLINE V HELPER(sine)(V a, SU shift) {
 
 GG_STATIC V HELPER(libm_sin)(V x) { RETURN_LANEWISE(LIBM(sin)(LANE(x))); }
 GG_STATIC V HELPER(libm_cos)(V x) { RETURN_LANEWISE(LIBM(cos)(LANE(x))); }
+GG_STATIC V HELPER(libm_tan)(V x) { RETURN_LANEWISE(LIBM(tan)(LANE(x))); }
 
 GG_INLINE V FN(sin)(V x) {
     V a = FN(abs)(x), y = FROM_BITS(TO_BITS(HELPER(sine)(a, 0)) ^ (TO_BITS(x) & SIGN_BIT));
@@ -49,18 +53,68 @@ GG_INLINE V FN(cos)(V x) {
     return y;
 }
 
-/* Above 1, atan(a) = pi/2 - atan(1 / a). `lost` is what rounding pi/2 leaves out. */
-GG_INLINE V FN(atan)(V x) {
-    const S lost = BY_WIDTH(-4.371139e-8, 6.123233995736766e-17);
-    V a = FN(abs)(x), r = SELECT(a > 1, -1 / a, a), z = r * r;
-    V y = FMA(r * z, POLYNOMIAL(atan_p, z), SELECT(a > 1, K(lost), K(0)));
-    return FN(copysign)(SELECT(a > 1, (S)(GG_PI / 2) + (r + y), r + y), x);
+/* As `sine`, but tan magnifies errors, so what the reduction loses to rounding is kept. In odd
+   quadrants the result is -1 / tan(r), where a step of Newton's method takes in what tan(r) lost. */
+GG_STATIC V FN(tan)(V x) {
+    const S parts[] = {QUARTER_TURN};
+    const S rounder = (S)1.5 * INTEGRAL;
+    V a = FN(abs)(x), rounded = FMA(a, K(2 / GG_PI), K(rounder)), turns = rounded - rounder;
+    V r = FMA(turns, K(parts[0]), a), lost = K(0);
+    GG_UNROLL
+    for (size_t i = 1; i < sizeof parts / sizeof(S); i++) {
+        V step = turns * parts[i], next = r + step;
+        lost += ((r - next) + step) + FMA(turns, K(parts[i]), -step);
+        r = next;
+    }
+    V z = r * r;
+    V tail = FMA(r * z, POLYNOMIAL(tan_p, z), FMA(lost, z, lost)), t = r + tail, q = -1 / t;
+    U even = TO_BITS(t);
+    U odd = TO_BITS(FMA(q, FMA(q, (r - t) + tail, HELPER(residue)(q, t, K(1))), q));
+    V y = FROM_BITS(even ^ ((even ^ odd) & -(TO_BITS(rounded) & 1)) ^ (TO_BITS(x) & SIGN_BIT));
+    if (GG_UNLIKELY(FN(any)(a >= ANGLE_LIMIT)))
+        y = SELECT(a >= ANGLE_LIMIT, HELPER(libm_tan)(x), y);
+    return y;
 }
 
-GG_STATIC V FN(tan)(V x) { RETURN_LANEWISE(LIBM(tan)(LANE(x))); }
-GG_STATIC V FN(asin)(V x) { RETURN_LANEWISE(LIBM(asin)(LANE(x))); }
-GG_STATIC V FN(acos)(V x) { RETURN_LANEWISE(LIBM(acos)(LANE(x))); }
-GG_STATIC V FN(atan2)(V y, V x) { RETURN_LANEWISE(LIBM(atan2)(LANE(y), LANE(x))); }
+/* turns pi/2 + atan(r), for |r| <= 1 and 0, 1 or 2 turns. */
+GG_INLINE V HELPER(arctangent)(V r, V turns) {
+    V z = r * r, tail = FMA(r * z, POLYNOMIAL(atan_p, z), turns * RIGHT_ANGLE_LOW);
+    return FMA(turns, K(GG_PI / 2), r + tail);
+}
 
+GG_INLINE V FN(atan)(V x) {
+    V a = FN(abs)(x);
+    return FN(copysign)(HELPER(arctangent)(SELECT(a > 1, -1 / a, a), SELECT(a > 1, K(1), K(0))), x);
+}
+
+GG_STATIC V FN(atan2)(V y, V x) {
+    V a = FN(abs)(y), b = FN(abs)(x), r = SELECT(a > b, -b, a) / SELECT(a > b, a, b);
+    r = SELECT(a == b, SELECT(a == 0, K(0), K(1)), r); /* two zeros, or two infinities */
+    V turns = SELECT(a > b, K(1), 1 - FN(copysign)(K(1), x));
+    r = FROM_BITS(TO_BITS(r) ^ (TO_BITS(x) & SIGN_BIT));
+    return FN(copysign)(HELPER(arctangent)(r, turns), y);
+}
+
+/* Returns s, and sets *tail to asin(s) - s. Up to 1/2, s is a; above, asin(a) = pi/2 - 2 asin(s). */
+GG_INLINE V HELPER(arcsine)(V a, V *tail) {
+    V z = SELECT(a > (S)0.5, FMA(a, K(-0.5), K(0.5)), a * a);
+    V s = SELECT(a > (S)0.5, FN(sqrt)(z), a);
+    *tail = s * z * POLYNOMIAL(asin_p, z);
+    return s;
+}
+
+GG_INLINE V FN(asin)(V x) {
+    V a = FN(abs)(x), tail, s = HELPER(arcsine)(a, &tail);
+    V far = FMA(s, K(-2), K(GG_PI / 2)) + FMA(tail, K(-2), K(RIGHT_ANGLE_LOW));
+    return FN(copysign)(SELECT(a > (S)0.5, far, s + tail), x);
+}
+
+GG_INLINE V FN(acos)(V x) {
+    V a = FN(abs)(x), tail, s = HELPER(arcsine)(a, &tail), sign = FN(copysign)(K(1), x);
+    V turns = SELECT(a > (S)0.5, 1 - sign, K(1)), factor = SELECT(a > (S)0.5, sign + sign, -sign);
+    return FMA(turns, K(GG_PI / 2), FMA(factor, s, FMA(factor, tail, turns * RIGHT_ANGLE_LOW)));
+}
+
+#undef RIGHT_ANGLE_LOW
 #undef QUARTER_TURN
 #undef ANGLE_LIMIT

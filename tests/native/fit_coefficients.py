@@ -76,6 +76,24 @@ FITS = {
         lambda z: z / 2,
         {"f64": (0, 0.04, 7, 0)},
     ),
+    "long_log": Fit(
+        "2 atanh(u / 2) = u + u z / 12 + u z^2 P(z), z = u^2",
+        lambda z: (2 * mp.atanh(mp.sqrt(z) / 2) / mp.sqrt(z) - 1 - z / 12) / z**2,
+        lambda z: z * z,
+        {"f32": (0, 0.16, 3, 0), "f64": (0, 0.16, 8, 0)},
+    ),
+    "sinh": Fit(
+        "sinh(r) = r + r z P(z), z = r^2",
+        lambda z: (mp.sinh(mp.sqrt(z)) / mp.sqrt(z) - 1) / z,
+        lambda z: z,
+        {"f32": (0, 0.1202, 3, 0), "f64": (0, 0.1202, 5, 0)},
+    ),
+    "cosh": Fit(
+        "cosh(r) = 1 + z P(z), z = r^2",
+        lambda z: (mp.cosh(mp.sqrt(z)) - 1) / z,
+        lambda z: z,
+        {"f32": (0, 0.1202, 3, 0), "f64": (0, 0.1202, 5, 0)},
+    ),
     "sin": Fit(
         "sin(r) = r + r z P(z), z = r^2",
         lambda z: (mp.sinc(mp.sqrt(z)) - 1) / z,
@@ -87,6 +105,18 @@ FITS = {
         lambda z: (mp.cos(mp.sqrt(z)) - 1) / z,
         lambda z: z / mp.cos(mp.sqrt(z)),
         {"f32": (0, 0.63, 4, 0), "f64": (0, 0.617, 7, 0)},
+    ),
+    "tan": Fit(
+        "tan(r) = r + r z P(z), z = r^2",
+        lambda z: (mp.tan(mp.sqrt(z)) / mp.sqrt(z) - 1) / z,
+        lambda z: z * mp.sqrt(z) / mp.tan(mp.sqrt(z)),
+        {"f32": (0, 0.63, 7, 0), "f64": (0, 0.617, 15, 0)},
+    ),
+    "asin": Fit(
+        "asin(s) = s + s z P(z), z = s^2",
+        lambda z: (mp.asin(mp.sqrt(z)) / mp.sqrt(z) - 1) / z,
+        lambda z: z * mp.sqrt(z) / mp.asin(mp.sqrt(z)),
+        {"f32": (0, 0.25, 5, 0), "f64": (0, 0.25, 12, 0)},
     ),
     "atan": Fit(
         "atan(r) = r + r z P(z), z = r^2",

@@ -119,7 +119,7 @@ def loops(tag, lanes):
 
 
 def run_compiler(level, source, *arguments):
-    command = [*shlex.split(COMPILER), "-std=c11", "-Wall", "-Werror", *FLAGS]
+    command = [*shlex.split(COMPILER), "-std=c11", "-Wall", "-Wextra", "-Werror", *FLAGS]
     command += [*LEVELS[level][0], *shlex.split(os.environ.get("CFLAGS", ""))]
     command += ["-I", str(library.INCLUDE), "-x", "c", "-", *arguments]
     done = subprocess.run(command, input=source, capture_output=True, text=True, check=False)

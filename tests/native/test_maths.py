@@ -17,6 +17,9 @@ from native.maths_harness import (
 )
 from scipy import special
 
+import gorgo as gg
+from gorgo_native import target
+
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 POINTS = 200_000 if SWEEP else 4000  # in each interval
@@ -44,6 +47,7 @@ EXP = [(-1, 1), (-10, 10), (-106, 90), (-750, 712)]
 LOG = [(0.5, 2), (0.99, 1.01), (0, 20)]
 ANGLES = [(-4, 4), (-400, 400), (-1e5, 1e5), (-1e6, 1e6), (-1e9, 1e9)]
 TAILS = [(-1, 1), (-6, 6), (-15, 15), (-40, 40)]
+UNIT = [(-1, 1), (0.1, 0.6), (0.999, 1)]
 GAMMA = [(0, 1), (0.9, 2.1), (0, 14), (12, 100)]
 
 UNARY = {
@@ -66,14 +70,16 @@ UNARY = {
     "log_ndtr": Case(4, special.log_ndtr, TAILS, exact_log_ndtr),
     "gammaln": Case(4, special.gammaln, GAMMA, mp.loggamma),
     "digamma": Case(4, special.digamma, GAMMA, mp.digamma),
-    # These come from the system's libm.
-    **{name: Case(4, getattr(np, name), [(-3, 3)]) for name in ("tan", "sinh", "cosh")},
-    **{
-        f"a{name}": Case(4, getattr(np, f"arc{name}"), [(-3, 3)])
-        for name in ("sin", "cos", "sinh", "cosh", "tanh")
-    },
+    "tan": Case(2, np.tan, ANGLES),
+    "asin": Case(2, np.arcsin, UNIT),
+    "acos": Case(2, np.arccos, UNIT),
+    "sinh": Case(2, np.sinh, EXP),
+    "cosh": Case(2, np.cosh, EXP),
+    "asinh": Case(2, np.arcsinh, [*TAILS, (0, 3e9)]),
+    "acosh": Case(2, np.arccosh, [(1, 1.001), (1, 2), (0, 40), (0, 3e9)]),
+    "atanh": Case(2, np.arctanh, UNIT),
 }
-BINARY = {"pow": np.power, "atan2": np.arctan2, "hypot": np.hypot}
+BINARY = {"pow": (1.5, np.power), "atan2": (2, np.arctan2), "hypot": (1.5, np.hypot)}
 
 
 def ulp_errors(actual, exact, floor=0):
@@ -172,12 +178,47 @@ def test_exact_results_are_exact(level, tag):
         assert_identical(apply_all(level, tag, name, x), np.array(expected, float), name, [x])
 
 
+@cache
+def binary_sample(tag, name):
+    """Pairs of every magnitude, of like magnitudes, and whose power is of every magnitude."""
+    dtype, rng = REALS[tag], np.random.default_rng(0)
+    anything = np.frombuffer(rng.bytes(2 * POINTS * dtype().itemsize), dtype).reshape(2, -1)
+    parts = [pairs(special_values(dtype)), anything, rng.normal(0, 3, (2, POINTS))]
+    parts.append([anything[0], anything[0] * rng.uniform(-2, 2, POINTS)])
+    parts.append([rng.normal(0, 3, POINTS), rng.integers(-40, 40, POINTS)])
+    reach = 1.02 * -np.log(np.finfo(dtype).smallest_subnormal)
+    for base in (abs(anything[0]), rng.uniform(0.7, 1.6, POINTS), rng.normal(1, 1e-5, POINTS)):
+        parts.append([base, rng.uniform(-reach, reach, POINTS) / np.log(base.astype(dtype))])
+    a, b = np.hstack(parts).astype(dtype)
+    return a, b, BINARY[name][1](*widen(tag, a, b))
+
+
 @pytest.mark.parametrize("name", BINARY)
 @pytest.mark.parametrize(("level", "tag"), variants(REALS))
 def test_binary_functions(level, tag, name):
-    a, b = pairs(special_values(REALS[tag]))
-    errors = ulp_errors(apply_all(level, tag, name, a, b), BINARY[name](*widen(tag, a, b)))
-    assert_within(2, errors, a, b)
+    a, b, exact = binary_sample(tag, name)
+    assert_within(BINARY[name][0], ulp_errors(apply_all(level, tag, name, a, b), exact), a, b)
+
+
+@pytest.mark.parametrize(("level", "tag"), variants(REALS))
+def test_powers_that_the_type_holds_are_exact(level, tag):
+    dtype = REALS[tag]
+    most = 2 ** (np.finfo(dtype).nmant + 1)
+    rows = [(x, y, x**y) for x in range(-300, 4000) for y in range(54) if abs(x**y) <= most]
+    rows += [(x * x, 0.5, x) for x in range(4000)] + [(2, y, 2.0**y) for y in range(-149, 128)]
+    anything = binary_sample(tag, "pow")[0]
+    a, b, expected = np.hstack([np.array(rows, dtype).T, [anything, anything**0, anything]])
+    assert_identical(apply_all(level, tag, "pow", a, b), expected, "pow", [a, b])
+
+
+@pytest.mark.parametrize(("level", "tag"), variants(REALS))
+def test_fmod_is_exact_for_quotients_of_every_length(level, tag):
+    rng, b = np.random.default_rng(0), binary_sample(tag, "hypot")[0]
+    b = b[rng.integers(0, len(b), POINTS)]
+    quotients = np.sort(2 ** rng.uniform(-2, 56, POINTS))  # sorted, so that whole vectors are short
+    a = np.append(b * quotients, b * quotients.round()).astype(b.dtype)
+    b = np.tile(b, 2)
+    assert_identical(apply_all(level, tag, "fmod", a, b), np.fmod(a, b), "fmod", [a, b])
 
 
 @pytest.mark.parametrize(("level", "tag"), variants(REALS))
@@ -236,6 +277,27 @@ def test_polygamma_at_poles_and_limits(level, tag):
     actual = apply_all(level, tag, "polygamma", n, x)
     np.testing.assert_allclose(actual, expected, rtol=100 * np.finfo(actual.dtype).eps)
     assert np.isnan(apply_all(level, tag, "polygamma", [-1, 0.5, np.nan], [1, 1, 1])).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", REALS.values())
+@pytest.mark.parametrize("isa", [known.name for known in target.supported()])
+def test_special_values_in_every_place_of_a_kernels_tail(isa, dtype, monkeypatch):
+    monkeypatch.setenv("GORGO_ISA", isa)
+    x, y = gg.Input("x", "n", dtype), gg.Input("y", "n", dtype)
+    outputs = {name: getattr(gg if hasattr(gg, name) else gg.nn, name)(x) for name in UNARY}
+    outputs |= {name: getattr(gg, name)(x, y) for name in [*BINARY, "logaddexp", "xlogy", "fmod"]}
+    f = gg.compile([x, y], outputs, backend="native")
+    a, b = pairs(special_values(dtype))
+    order = np.random.default_rng(0).permutation(len(a))
+    a, b = a[order], b[order]
+    whole = f(a, b)
+    for length in range(1, 34):
+        places = np.arange(len(a) - length)[:, None] + np.arange(length)
+        found = [f(a[row], b[row]) for row in places]
+        for name, expected in whole.items():
+            actual, at = np.concatenate([results[name] for results in found]), places.ravel()
+            assert_identical(actual, expected[at], name, [a[at], b[at]])
 
 
 def test_the_error_measure_sees_small_faults():
