@@ -115,7 +115,8 @@ def _no_value(self: Node, *_: Any, **__: Any) -> NoReturn:
     raise DTypeError(
         f"{self!r} has no value until the graph runs. Get values from gorgo.compile(...), "
         ".eval(...) or a Param's .value. To build on it use gorgo's functions: gorgo.stack for a "
-        "list of nodes, and gorgo.Constant(array)[node] to index an array with it."
+        "list of nodes, gorgo.Constant(array)[node] to index an array with it, and "
+        "gorgo.Constant(frame) @ node where pandas or another library is on the left."
     )
 
 
@@ -150,6 +151,13 @@ def _array_ufunc(_: Any, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any
             "For array += node, write array = array + node."
         )
     return _counterpart(_UFUNC_NAMES.get(ufunc.__name__, ufunc.__name__), "numpy")(*args)
+
+
+class _UfuncOfClass:
+    """NumPy asks the class. A masked array asks the node, and defers to it only if told None."""
+
+    def __get__(self, node: Node | None, owner: type) -> Callable[..., Any] | None:
+        return _array_ufunc if node is None else None
 
 
 def _size_ufunc(self: Dim, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
@@ -197,8 +205,9 @@ def bind() -> None:
         "__setitem__": _no_assignment,
         "__len__": _length,
         "__iter__": _items,
-        "__array_ufunc__": _array_ufunc,
+        "__array_ufunc__": _UfuncOfClass(),
         "__array_function__": _array_function,
+        "__pandas_priority__": 10_000,  # so that `series * node` is left to the node
         "at": property(At, doc="`x.at[key].set(values)` and `.add(values)` give changed copies."),
         "reshape": _packed("reshape"),
         "transpose": _packed("transpose"),

@@ -9,6 +9,8 @@ import numpy as np
 from gorgo.errors import DTypeError, RangeError, ShapeError
 
 if TYPE_CHECKING:
+    from collections.abc import Iterable
+
     from numpy.typing import DTypeLike
 
 Array: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
@@ -20,6 +22,7 @@ _NAMES = (
 DTYPES: dict[DType, DType] = {np.dtype(name): np.dtype(name) for name in _NAMES.split()}
 BOOL: DType = np.dtype("bool")
 INDEX: DType = np.dtype("int64")
+_NUMBERS = (int, float, complex, np.number, np.bool)
 
 
 def as_dtype(dtype: DTypeLike) -> DType:
@@ -47,14 +50,44 @@ def real_dtype(dtype: DType) -> DType:
     return as_dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
 
 
+def _are_numbers(items: Iterable[object]) -> bool:
+    return all(issubclass(kind, _NUMBERS) for kind in set(map(type, items)))
+
+
+def _from_torch(tensor: Any) -> Any:
+    short = tensor.is_floating_point() and tensor.element_size() < 4  # NumPy has no bfloat16
+    return (tensor.float() if short else tensor).detach().resolve_conj().resolve_neg()
+
+
+def _from_pandas(data: Any) -> Array:
+    """A missing value becomes NaN, as pandas itself makes it in a column of nullable numbers."""
+    array = np.asarray(data)
+    if array.dtype != object:
+        return array
+    if array.ndim == 2 and array.shape[1]:  # each column knows its own dtype
+        return np.column_stack([_from_pandas(column) for _, column in data.items()])
+    return np.where(data.isna(), np.nan, array)
+
+
+def _readable(value: Any) -> Any:
+    """The value in a form that `np.asarray` reads rightly. No other library is imported for it."""
+    if isinstance(value, np.ndarray):
+        if hasattr(value, "mask") and np.any(value.mask):
+            raise TypeError("it has masked elements. Choose their value with .filled(...).")
+        return value
+    if isinstance(value, list | tuple):
+        return value if _are_numbers(value) else [_readable(item) for item in value]
+    if hasattr(type(value), "resolve_conj"):
+        return _from_torch(value)
+    return _from_pandas(value) if hasattr(type(value), "isna") else value
+
+
 def as_array(value: object, what: str) -> Array:
     """`value` as an array of numbers, copied only if it is not one yet."""
-    if isinstance(value, np.ndarray) and hasattr(value, "mask") and np.any(value.mask):
-        raise DTypeError(f"{what} has masked elements. Choose their value with .filled(...).")
     try:
-        array = np.asarray(value)
-        if array.dtype == object and hasattr(value, "to_numpy"):  # a frame of mixed columns
-            array = np.array(array.tolist())
+        array = np.asarray(_readable(value))
+        if array.dtype == object and _are_numbers(items := array.ravel().tolist()):
+            array = np.array(items).reshape(array.shape)
     except ValueError as error:
         raise ShapeError(f"{what} is not a rectangular array: {error}") from None
     except (TypeError, RuntimeError) as error:
