@@ -26,7 +26,7 @@ class CheckedRunner:
     def __init__(self, tape: Tape, backend: str, prepare: Callable[[Tape], Runner]) -> None:
         self._portable, self._backend = tape, backend
         self._inspect = Inspection(tape)
-        self._claim = Claim(tape.params.values(), tape.updates)
+        self._claim = Claim(tape.params.values(), tape.updates, writes_last=True)
         aliased = _with_aliases(tape)
         self._runner, self._updated = prepare(aliased), list(aliased.updates)
 

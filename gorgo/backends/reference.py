@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -14,13 +15,14 @@ from gorgo.compiler.tape import Tape, instructions_for
 from gorgo.control.branching import Cond
 from gorgo.control.repeating import While
 from gorgo.control.scanning import Scan
-from gorgo.errors import GraphError, IndexingError
-from gorgo.graph.bodies import Body, arguments_like
-from gorgo.graph.claims import Claim
-from gorgo.graph.dims import substitute
-from gorgo.graph.dtypes import Array
+from gorgo.errors import GraphError, IndexingError, ShapeError
+from gorgo.graph.bodies import Body, all_nodes, arguments_like
+from gorgo.graph.claims import Claim, overwrite
+from gorgo.graph.dims import names_in, substitute
+from gorgo.graph.dtypes import BOOL, Array
+from gorgo.graph.leaves import SizeValue
 from gorgo.graph.nests import unflatten
-from gorgo.graph.node import Composite, Multiple, Node
+from gorgo.graph.node import Composite, Multiple, Node, Type
 from gorgo.graph.origins import Inheriting
 
 Sizes = Mapping[str, int]
@@ -140,17 +142,33 @@ class NumpyRunner:
     def __init__(self, tape: Tape, threads: int | None = None) -> None:
         self.tape = tape
         self._program = Program(tape.inputs, tape.results)
-        self._claim = Claim(tape.params.values(), tape.updates)
+        self._claim = Claim(tape.params.values(), tape.updates, writes_last=True)
+        self._accepted: Sizes = {}
+
+    @cached_property
+    def _named_types(self) -> set[Type]:
+        """The types that depend on named sizes. A size used as a number counts as a length."""
+        nodes = all_nodes(self.tape.results)
+        types = {Type((x.of,), BOOL) if isinstance(x, SizeValue) else x.type for x in nodes}
+        return {type_ for type_ in types if names_in(type_.shape)}
+
+    def _refuse_overflow(self, sizes: Sizes) -> None:
+        for shape, dtype in self._named_types if sizes != self._accepted else ():
+            if abs(math.prod(filter(None, _concrete(shape, sizes)))) * dtype.itemsize >= 2**63:
+                raise ShapeError(
+                    f"this function's arrays are too large for any memory where {sizes}."
+                )
+        self._accepted = sizes
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         tape = self.tape
         arrays = tape.signature.arrays(args, kwargs)
         sizes = tape.signature.sizes(arrays)
+        self._refuse_overflow(sizes)
         with self._claim.held(), np.errstate(all="ignore"):
             # Copied, since a result may be a view of an argument, a Param or a constant.
             results = [np.array(y, order="C") for y in self._program(arrays, sizes)]
-            for param, value in zip(tape.updates, results[len(tape.outputs) :], strict=True):
-                param.storage[...] = value
+            overwrite([param.storage for param in tape.updates], results[len(tape.outputs) :])
         return unflatten(tape.structure, (y if y.ndim else y[()] for y in results))
 
     def timings(self, /, *args: Any, **kwargs: Any) -> list[Timing]:

@@ -1,8 +1,11 @@
 """Turn-taking between threads that read and write the same Params.
 
-Whoever uses Params appends a claim to one list, waits until no earlier claim conflicts with it, and
-removes it when done. Appending is atomic, so the order is total and nobody deadlocks. The native
-runtime shares the list: it skips all of this when the list is empty and it will keep the GIL.
+Whoever uses Params appends a ticket to one list, waits until no earlier ticket conflicts with it,
+and removes it when done. Appending is atomic, so the order is total. The native runtime shares the
+list: it skips all of this when the list is empty and it will keep the GIL.
+
+A Python op or a signal handler may ask for a turn while its thread has one. That request passes
+the tickets that are still waiting, since they may be waiting for this very thread.
 
 A GPU backend keeps copies of Params on its device. While it does, it leaves a claim in the list,
 and that claim's `before` brings `Param.storage` up to date for whoever has a turn.
@@ -11,44 +14,83 @@ and that claim's `before` brings `Param.storage` up to date for whoever has a tu
 from __future__ import annotations
 
 import os
+import threading
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import repeat
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from gorgo.errors import GraphError
+
+if TYPE_CHECKING:
+    from gorgo.graph.dtypes import Array
 
 ACTIVE: list[Claim] = []
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=ACTIVE.clear)  # their threads do not exist in the child
+_writing = threading.RLock()
 
 
 class Claim:
-    """The Params that a call uses, and those of them that it writes."""
+    """The Params that a call uses, and those of them that it writes.
 
-    def __init__(self, used: Iterable[object], written: Iterable[object] = ()) -> None:
+    `writes_last` promises that no Python runs between the first write and the last, so that the
+    call's own ops and signal handlers may read those Params.
+    """
+
+    thread: int | None = None  # set while this is a ticket
+    started = True
+
+    def __init__(
+        self, used: Iterable[object], written: Iterable[object] = (), *, writes_last: bool = False
+    ) -> None:
         self.used, self.written = frozenset(used), frozenset(written)
+        self.writes_last = writes_last
 
     def acquire(self) -> Claim:
         """Wait for a turn. The caller removes the returned ticket from ACTIVE afterwards."""
-        ticket = Claim(self.used, self.written)
-        ACTIVE.append(ticket)
+        ticket = Claim(self.used, self.written, writes_last=self.writes_last)
+        ticket.thread, ticket.started, pause = threading.get_ident(), False, 2e-5
         try:
-            while ticket._blocked():
-                time.sleep(2e-5)
+            ACTIVE.append(ticket)
+            while not ticket._try_to_start():
+                time.sleep(pause)
+                pause = min(1.01 * pause, 0.01)
             for other in ACTIVE.copy():
                 other.before(self)
         except BaseException:
-            ACTIVE.remove(ticket)
+            if ticket in ACTIVE:
+                ACTIVE.remove(ticket)
             raise
         return ticket
 
     def before(self, other: Claim) -> None:
         """Called while this claim is in the list, when another's turn begins."""
 
+    def _try_to_start(self) -> bool:
+        if not self._blocked():
+            self.started = True  # and look again: of two that race, at least one sees the other
+            self.started = not self._blocked()
+        return self.started
+
     def _blocked(self) -> bool:
-        for other in ACTIVE.copy():
+        tickets = ACTIVE.copy()
+        in_order = not any(other.thread == self.thread for other in tickets if other is not self)
+        for other in tickets:
             if other is self:
-                break
-            if self.written & other.used or self.used & other.written:
-                return True
+                in_order = False
+            elif not (self.written & other.used or self.used & other.written):
+                continue
+            elif other.thread != self.thread:
+                if in_order or other.started:
+                    return True
+            elif other.started and (self.written & other.used or not other.writes_last):
+                raise GraphError(
+                    "a Param cannot be changed by an op or a signal handler while a call that uses "
+                    "it is under way in the same thread, nor read while a GPU updates it. Do this "
+                    "after that call has returned."
+                )
         return False
 
     @contextmanager
@@ -57,5 +99,28 @@ class Claim:
         try:
             yield
         finally:
-            with suppress(ValueError):  # a fork has emptied the list
+            try:  # noqa: SIM105, since Ctrl-C could land in `suppress` and leave the ticket there
                 ACTIVE.remove(ticket)
+            except ValueError:  # a fork has emptied the list
+                pass
+
+
+def overwrite(storages: Sequence[Array], values: Sequence[Array]) -> None:
+    """Give Params' memory new values, so that neither Ctrl-C nor a fork can come between them."""
+    with _writing:
+        list(map(np.ndarray.__setitem__, storages, repeat(...), values))  # runs no bytecode
+
+
+def _in_child() -> None:
+    """The other threads do not exist here."""
+    global _writing
+    _writing = threading.RLock()
+    ACTIVE.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=lambda: _writing.acquire(),
+        after_in_parent=lambda: _writing.release(),
+        after_in_child=_in_child,
+    )

@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from gorgo.errors import ArgumentError, ShapeError
-from gorgo.graph.claims import Claim
+from gorgo.graph.claims import Claim, overwrite
 from gorgo.graph.dims import ShapeLike, Size, as_shape
 from gorgo.graph.dtypes import DTYPES, INDEX, Array, as_array, as_dtype, cast_safely, widened
 from gorgo.graph.node import Node, Type
@@ -102,8 +102,8 @@ class Param(Node):
                 f"{self.name} has shape {self.shape}, so it cannot take a value of shape "
                 f"{array.shape}."
             )
-        with Claim([self], [self]).held():
-            self.storage[...] = array
+        with Claim([self], [self], writes_last=True).held():
+            overwrite([self.storage], [array])
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"storage": self.value}  # a GPU may hold a newer value

@@ -5,7 +5,10 @@
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
 #include <Python.h>
 #include <numpy/arrayobject.h>
+#include <pthread.h>
+#include <stdatomic.h>
 #include <stdlib.h>
+#include <time.h>
 
 #include "pool.h"
 #include "tape.h"
@@ -30,6 +33,7 @@ typedef union {
     _Alignas(16) char bytes[16];
     f32 single;
     f64 real;
+    i64 whole;
 } Scalar;
 
 /* What one call needs for itself. Frames are kept, so a steady call allocates only its results. */
@@ -51,21 +55,46 @@ typedef struct Function {
     Py_buffer layout, code, operands, registers, ports;
     Py_ssize_t inputs, outputs;
     Frame *idle;
-    int idle_count;
+    int idle_count, updates;
 } Function;
 
 static PyArray_Descr *descriptors[NPY_NTYPES_LEGACY];
+static PyObject *thread_attribute;
 
 static const Layout *layout_of(const Function *self) { return self->layout.buf; }
+
+/* A fork must not copy Params that are half updated, so it waits for the calls that update some and
+   run without the GIL. They count as stopped while they poll or call the host, which they never do
+   after their first write; and none can go on, since the thread that forks has the GIL. */
+
+static atomic_int updating;
+
+static void await_updates(void) {
+    while (atomic_load(&updating))
+        nanosleep(&(struct timespec){.tv_nsec = 50000}, NULL);
+}
+
+static void release_gil(Frame *frame) {
+    if (frame->function->updates)
+        atomic_fetch_add(&updating, 1);
+    frame->thread = PyEval_SaveThread();
+}
+
+static void regain_gil(Frame *frame) {
+    if (frame->function->updates)
+        atomic_fetch_sub(&updating, 1);
+    PyEval_RestoreThread(frame->thread);
+    frame->thread = NULL;
+}
 
 /* Calls of the host, from a thread that may have released the GIL. */
 
 static int with_gil(Frame *frame, int (*action)(Frame *, int), int number) {
     if (!frame->thread)
         return action(frame, number);
-    PyEval_RestoreThread(frame->thread);
+    regain_gil(frame);
     int status = action(frame, number);
-    frame->thread = PyEval_SaveThread();
+    release_gil(frame);
     return status;
 }
 
@@ -75,6 +104,8 @@ static int check_signals(Frame *frame, int number) {
 
 static int poll_signals(void *argument) {
     Frame *frame = argument;
+    if (!frame->thread) /* a short call has no claim, so it must let no Python run */
+        return GG_DONE;
     i64 now = now_ns();
     if (now - frame->polled_at < POLL_NS)
         return GG_DONE;
@@ -182,17 +213,33 @@ static int is_ready(PyObject *value, int type) {
             PyArray_EquivTypes(PyArray_DESCR(array), descriptors[type]));
 }
 
+/* Whether a value is a number that needs no check to take this type; if so, it is converted. */
+static int read_scalar(PyObject *value, int type, Scalar *scalar) {
+    const int is_real = type == NPY_DOUBLE || type == NPY_FLOAT;
+    if (is_real && PyFloat_Check(value)) {
+        const f64 real = PyFloat_AS_DOUBLE(value);
+        *scalar = type == NPY_DOUBLE ? (Scalar){.real = real} : (Scalar){.single = (f32)real};
+        return 1;
+    }
+    if (Py_IS_TYPE(value, descriptors[type]->typeobj))
+        return PyArray_ScalarAsCtype(value, scalar), 1;
+    if (!PyLong_CheckExact(value) || !(is_real || type == NPY_INT64))
+        return 0;
+    int overflow;
+    const i64 whole = PyLong_AsLongLongAndOverflow(value, &overflow);
+    *scalar = type == NPY_DOUBLE  ? (Scalar){.real = (f64)whole}
+              : type == NPY_FLOAT ? (Scalar){.single = (f32)whole}
+                                  : (Scalar){.whole = whole};
+    return !overflow;
+}
+
 static int bind_arguments(Function *self, Frame *frame, const i32 **ports) {
     i64 *r = frame->machine.registers;
     for (Py_ssize_t i = 0; i < self->inputs; i++) {
         const i32 *port = *ports, type = port[PORT_TYPE], ndim = port[PORT_NDIM];
         PyObject *value = frame->held[i];
         *ports += PORT_SIZES + ndim;
-        if (ndim == 0 && (type == NPY_DOUBLE || type == NPY_FLOAT) && PyFloat_Check(value)) {
-            if (type == NPY_DOUBLE)
-                frame->scalars[i].real = PyFloat_AS_DOUBLE(value);
-            else
-                frame->scalars[i].single = (f32)PyFloat_AS_DOUBLE(value);
+        if (ndim == 0 && read_scalar(value, type, &frame->scalars[i])) {
             r[port[PORT_ADDRESS]] = (intptr_t)&frame->scalars[i];
             continue;
         }
@@ -249,8 +296,12 @@ static int allocate_results(Function *self, Frame *frame, const i32 *port) {
     for (Py_ssize_t i = self->inputs; i < self->inputs + self->outputs; i++) {
         npy_intp shape[NPY_MAXDIMS];
         void *data = &frame->scalars[i];
-        for (int axis = 0; axis < port[PORT_NDIM]; axis++)
+        npy_intp bytes = PyDataType_ELSIZE(descriptors[port[PORT_TYPE]]);
+        for (int axis = 0; axis < port[PORT_NDIM]; axis++) {
             shape[axis] = r[port[PORT_SIZES + axis]];
+            if (shape[axis] && __builtin_mul_overflow(bytes, shape[axis], &bytes))
+                return reject_shapes(self, frame);
+        }
         if (port[PORT_NDIM]) {
             PyArray_Descr *type = (PyArray_Descr *)Py_NewRef(descriptors[port[PORT_TYPE]]);
             frame->held[i] =
@@ -273,7 +324,10 @@ static int claim_params(Function *self, int keeps_gil, PyObject **ticket) {
         return (*ticket = PyObject_CallMethod(self->claim, "acquire", NULL)) ? 0 : -1;
     if (keeps_gil)
         return 0;
-    if (PyList_Append(self->claims, self->claim))
+    PyObject *thread = PyLong_FromUnsignedLong(PyThread_get_thread_ident());
+    int failed = !thread || PyObject_SetAttr(self->claim, thread_attribute, thread);
+    Py_XDECREF(thread);
+    if (failed || PyList_Append(self->claims, self->claim))
         return -1;
     *ticket = Py_NewRef(self->claim);
     return 0;
@@ -297,11 +351,11 @@ static int run(Function *self, Frame *frame, i64 *nanoseconds) {
         return -1;
     machine->nanoseconds = nanoseconds;
     if (is_long)
-        frame->thread = PyEval_SaveThread();
+        release_gil(frame);
     int status = tape_run(machine, layout->running);
     if (is_long)
-        PyEval_RestoreThread(frame->thread);
-    frame->thread = NULL, machine->nanoseconds = NULL;
+        regain_gil(frame);
+    machine->nanoseconds = NULL;
     if (ticket)
         release_params(self, ticket);
     if (status == GG_BAD_INDEX) {
@@ -375,11 +429,28 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) 
     self->call = call, self->inputs = PyDict_GET_SIZE(names);
     self->host = Py_NewRef(host), self->names = Py_NewRef(names), self->claims = Py_NewRef(claims);
     self->claim = Py_NewRef(claim), self->container = Py_NewRef(container);
+    if (claim != Py_None) {
+        PyObject *written = PyObject_GetAttrString(claim, "written");
+        self->updates = written ? PyObject_IsTrue(written) : -1;
+        Py_XDECREF(written);
+        if (self->updates < 0)
+            return Py_DECREF(self), NULL;
+    }
     return (PyObject *)self;
+}
+
+/* A user's op may refer back to its function. Such a cycle holds a dict, which can break it. */
+static int traverse(PyObject *object, visitproc visit, void *arg) {
+    Function *self = (Function *)object;
+    Py_VISIT(self->host);
+    Py_VISIT(self->claim);
+    Py_VISIT(self->container);
+    return 0;
 }
 
 static void destroy(PyObject *object) {
     Function *self = (Function *)object;
+    PyObject_GC_UnTrack(object);
     for (Frame *frame; (frame = self->idle); free_frame(frame))
         self->idle = frame->next;
     Py_buffer *views[] = {&self->layout, &self->code, &self->operands, &self->registers, &self->ports};
@@ -401,10 +472,11 @@ static PyTypeObject FunctionType = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "gorgo_native._runtime.Function",
     .tp_doc = "A tape that can be called. gorgo_native.machine builds it.",
     .tp_basicsize = sizeof(Function),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL,
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
     .tp_vectorcall_offset = offsetof(Function, call),
     .tp_call = PyVectorcall_Call,
     .tp_new = create,
+    .tp_traverse = traverse,
     .tp_dealloc = destroy,
     .tp_methods = methods,
 };
@@ -415,6 +487,9 @@ PyMODINIT_FUNC PyInit__runtime(void) {
     import_array();
     for (int type = NPY_BOOL; type <= NPY_CDOUBLE; type++)
         descriptors[type] = PyArray_DescrFromType(type);
+    if (!(thread_attribute = PyUnicode_InternFromString("thread")))
+        return NULL;
+    pthread_atfork(await_updates, NULL, NULL);
     PyObject *module = PyModule_Create(&definition);
     if (module && PyModule_AddType(module, &FunctionType))
         Py_CLEAR(module);

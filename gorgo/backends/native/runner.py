@@ -43,7 +43,7 @@ class NativeRunner:
 
     def __init__(self, tape: Tape, threads: int | None = None) -> None:
         self._portable = tape
-        self._claim = claims.Claim(tape.params.values(), tape.updates)
+        self._claim = claims.Claim(tape.params.values(), tape.updates, writes_last=True)
         try:
             toolchain.find_compiler()
             self._compile(tape, target.current(), threads or target.usable_cores())
