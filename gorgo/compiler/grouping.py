@@ -20,7 +20,8 @@ from gorgo.graph.dims import Size, guess, never_negative, product
 GROUP_POINTS = 1024  # in the largest nest of a group's block
 GROUPS = 256  # so many keep a large GPU busy
 ADJACENT = 32  # threads whose reads are merged, if their elements are adjacent too
-MANY_COLUMNS = 4096  # results of a reduction, which then need no partial sums
+MANY_RESULTS = 4096  # of a reduction, which then needs no partial sums
+FEW_RESULTS, LONG_SUM = 64, 1 << 15  # a group for each result would leave most of a GPU idle
 LEAST_TILED_POINTS = 1 << 13
 LEAST_SPLIT_DEPTH = 128  # of each part, where a product's sums are split between groups
 SCATTER_THREADS = 8192
@@ -111,14 +112,19 @@ class Grouping:
     has_library: bool
 
     def arranged(self, nest: Nest) -> Nest:
-        """A small product as a plain sum, and a reduction with many results as one for each."""
+        """A small product as a plain sum, and a reduction with its longer side to be cut."""
+        order = "pr"
         if nest.is_product:
             if nest.points >= LEAST_TILED_POINTS:
                 return nest.collapsed()
             nest = replace(nest, roles="".join(r if r == "r" else "p" for r in nest.roles))
-        elif extent(nest, "p") < MANY_COLUMNS:
+        elif extent(nest, "p") < FEW_RESULTS and extent(nest, "r") >= LONG_SUM:
+            order = "rp"
+        elif extent(nest, "p") < MANY_RESULTS:
             return nest
-        return nest.with_axes([*axes_of(nest, "p"), *axes_of(nest, "r")]).without_unit_axes()
+        return nest.with_axes(
+            [i for role in order for i in axes_of(nest, role)]
+        ).without_unit_axes()
 
     def launches(self, kernel: Kernel, private: Set[Buffer]) -> list[Launch]:
         """A kernel's launch, and after it any that add up its tasks' partial sums."""
