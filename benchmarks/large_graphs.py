@@ -36,7 +36,7 @@ def wide_sum(xp, x, nodes):
 
 def recurrence(xp, x, nodes):
     """A small recurrent network, unrolled in Python. It reads a row of data at each step."""
-    steps = nodes // 6
+    steps = nodes // 5
     data = x * np.random.default_rng(0).normal(size=(steps, WIDTH))
     weights, state, states = x[:, None] * x / 4, x, []
     for t in range(steps):

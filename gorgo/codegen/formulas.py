@@ -25,10 +25,11 @@ _REAL = re.compile(r"[-+]?[VZ]([-+*/][-+]?[VZ])*")
 _WHOLE = re.compile(r"[-+~]?[VZW]([-+*&|^][-+~]?[VZW])*")
 
 
-def unknown_calls(expression: str, dtype: DType) -> list[str]:
+@cache
+def unknown_calls(expression: str, dtype: DType) -> tuple[str, ...]:
     """The functions in an op's expression that gorgo's C library lacks for a dtype."""
     known = library.functions(tag(dtype), 1)
-    return [name for name in CALL.findall(expression) if name not in known]
+    return tuple(name for name in CALL.findall(expression) if name not in known)
 
 
 def with_numbers_cast(expression: str, cast: str, wide: bool) -> str:
@@ -41,6 +42,18 @@ def with_numbers_cast(expression: str, cast: str, wide: bool) -> str:
         return match[0] if stays else f"{cast}({match[0]})"
 
     return _NUMBER.sub(change, expression)
+
+
+@cache
+def specialised(expression: str, dtype: DType, variant: str, wide: bool) -> str:
+    """The expression with the numbers and the library's functions of one variant of a dtype."""
+    known = library.functions(tag(dtype), 1)
+    if wide or dtype.kind == "f":
+        cast = f"gg_splat_{variant}" if wide else f"({variant})"
+        expression = with_numbers_cast(expression, cast, wide)
+    return CALL.sub(
+        lambda match: f"gg_{match[1]}_{variant}(" if match[1] in known else match[0], expression
+    )
 
 
 @cache

@@ -14,11 +14,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gorgo.codegen.formulas import CALL, OPERAND, unknown_calls, with_numbers_cast, works_in_lanes
+from gorgo.codegen.formulas import OPERAND, specialised, unknown_calls, works_in_lanes
 from gorgo.codegen.writer import Writer, tag
 from gorgo.compiler.nests import Value
 from gorgo.graph.dtypes import BOOL, INDEX, DType
-from gorgo_native import library
 
 _CHOOSE = "#define GG_CHOOSE(T, truth, a, b) gg_select_##T((truth) != 0, a, b)"
 
@@ -164,14 +163,7 @@ class Lanes:
         return f"{name}({', '.join(arg.text for arg in args)})"
 
     def _filled(self, expression: str, texts: Sequence[str], dtype: DType, wide: bool) -> str:
-        variant = self.type(dtype, wide)
-        known = library.functions(tag(dtype), 1)
-        if wide or dtype.kind == "f":
-            cast = f"gg_splat_{variant}" if wide else f"({variant})"
-            expression = with_numbers_cast(expression, cast, wide)
-        expression = CALL.sub(
-            lambda match: f"gg_{match[1]}_{variant}(" if match[1] in known else match[0], expression
-        )
+        expression = specialised(expression, dtype, self.type(dtype, wide), wide)
         return OPERAND.sub(lambda match: texts[int(match[1])], expression)
 
     def cast(self, term: Term, dtype: DType) -> str:

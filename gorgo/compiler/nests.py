@@ -253,6 +253,8 @@ class Nest:
         for i in reversed(range(len(self.values))):
             if i in needed or self.values[i].kind == "check":
                 needed.update((i, *self.values[i].args))
+        if len(needed) == len(self.values):
+            return replace(self, values=list(self.values), stores=stores)
         new = {old: i for i, old in enumerate(sorted(needed))}
         values = [renumbered(self.values[old], new) for old in new]
         stores = [renumbered(s, new)._replace(value=new[s.value]) for s in stores]
@@ -266,7 +268,12 @@ class Nest:
 
 def renumbered(item: Any, positions: Any) -> Any:
     """A value or a store whose `args` have moved to new positions."""
-    return item._replace(args=tuple(positions[i] for i in item.args)) if item.args else item
+    if not item.args:
+        return item
+    args = tuple([positions[i] for i in item.args])
+    if isinstance(item, Value):  # the commonest call of all, and `_replace` is slow
+        return Value(item.kind, item.dtype, item.what, args, item.at, item.scales, item.cost)
+    return item._replace(args=args)
 
 
 def pointed_at(access: Any, buffer: Buffer) -> Any:
