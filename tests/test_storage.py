@@ -1,40 +1,25 @@
 import collections
 import copy
-import hashlib
 import json
 import os
 import pickle
-import random
 import struct
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
+from mutations import opened, sealed, try_saved
 from numpy.testing import assert_allclose, assert_array_equal
+from saved_model import ARGUMENTS, Pair, graph
 
 import gorgo as gg
 from gorgo.graph.nests import flatten
 from gorgo.ops.gathering import Gather
 from gorgo.ops.views import Slice
 from gorgo.storage import checks, dumps, files, loads, naming, reading
-
-Pair = collections.namedtuple("Pair", "left right")
-
-
-def opened(data):
-    """A file's header and data, read as docs/saving.md describes them."""
-    magic, version, text, rest = struct.unpack("<8sQQQ", data[:32])
-    assert (magic, version, len(data)) == (b"\x89GORGO\r\n", 1, 64 + text + rest)
-    assert hashlib.sha256(data[:-32]).digest() == data[-32:]
-    return json.loads(data[32 : 32 + text]), data[32 + text : -32]
-
-
-def sealed(header, data, version=1):
-    text = json.dumps(header).encode()
-    body = struct.pack("<8sQQQ", b"\x89GORGO\r\n", version, len(text), len(data)) + text + data
-    return body + hashlib.sha256(body).digest()
 
 
 def edited(vm, op, /, **changes):
@@ -59,33 +44,6 @@ def trainer(backend):
     return gg.compile([x, y], loss, gg.optim.adam(loss, [w], lr=0.1), backend=backend)
 
 
-def models(x, i):
-    """Outputs that between them hold each family of ops."""
-    w = gg.Param(np.linspace(-1, 1, 9).reshape(3, 3), name="w")
-    la, square = gg.linalg, w @ w.T + np.eye(3)
-    _, states = gg.scan(lambda h, row: (gg.tanh(h @ w + row),) * 2, np.zeros(3), x)
-    image = gg.nn.conv(x[None, None], w[None, None], padding=1)
-    losses = {
-        "views": gg.concatenate([x[1:], x[::-2], x[2:3] * x.shape[0]]).at[0, 1:].set(2.0),
-        "indices": x[i, 1] * x.at[i].set(w[[2, 0]]).sum() + gg.sort(x, 0)[0, 0],
-        "running": gg.softmax(gg.cumprod(x, 0) @ w) * gg.argmax(x),
-        "loop": states,
-        "branch": gg.cond(x[0, 0] > 0, lambda: x @ w, lambda: -x),
-        "algebra": la.solve(la.cholesky(square), x.T) * la.det(square) + la.eigvalsh(square)[0],
-        "network": gg.nn.layer_norm(gg.nn.max_pool(image, 2)[..., 0], 1.0, 0.0),
-        "custom": gg.custom_gradient(gg.sin(x), x, lambda g: g * x),
-    }
-    found = {name: [y, gg.grad(gg.sum(y * y), x)] for name, y in losses.items()}
-    return {**found, "while": gg.while_loop(lambda v: v < 9, lambda v: v + 1, x[0, 0])}
-
-
-def model_inputs():
-    return gg.Input("x", ("n", 3)), gg.Input("i", 2, "int32")
-
-
-ARGUMENTS = np.cos(np.arange(15.0)).reshape(5, 3), [-1, 2]
-
-
 def test_training_resumes_bit_for_bit(backend, tmp_path, rng):
     step, batch = trainer(backend), (rng.normal(size=(5, 3)), rng.normal(size=5))
     step(*batch)
@@ -101,8 +59,8 @@ def test_training_resumes_bit_for_bit(backend, tmp_path, rng):
 
 @pytest.mark.parametrize("optimize", [True, False])
 def test_every_family_of_ops_comes_back(optimize, backend):
-    inputs = model_inputs()
-    vm = gg.compile(inputs, models(*inputs), backend=backend, optimize=optimize)
+    inputs, outputs, _ = graph()
+    vm = gg.compile(inputs, outputs, backend=backend, optimize=optimize)
     loaded = loads(dumps(vm), backend)
     assert_same_bits(loaded(*ARGUMENTS), vm(*ARGUMENTS))
     again = dumps(loaded)
@@ -325,53 +283,60 @@ def test_a_source_line_is_never_read_from_a_path_in_the_file():
     assert loads(sealed(header, data), "numpy").params["param0"].origin.code == ""
 
 
-def places(data):
-    """Each (container, key) in a JSON value."""
-    found = [(data, key) for key in data]
-    for container, key in found:  # grows as it goes
-        if isinstance(value := container[key], dict | list):
-            found += [(value, k) for k in (value if isinstance(value, dict) else range(len(value)))]
-    return found
+def test_a_mutated_file_is_refused_or_runs():
+    outcomes = collections.Counter(try_saved(seed, native=seed % 10 == 0) for seed in range(400))
+    assert min(outcomes["refused"], outcomes["ran"]) > 30
 
 
-def mutate(header, generator):
-    parts = places({key: header[key] for key in header if key != "origins"})
-    container, key = generator.choice([part for part in parts if part[1] != "origin"])
-    value = container[key]
-    if generator.random() < 0.1:
-        del container[key]
-    elif type(value) is int and generator.random() < 0.8:
-        container[key] += generator.choice([-2, -1, 1, 2, 5])
-    elif key == "op":
-        container[key] = generator.choice(sorted(op for op in gg.Node.ops if "." not in op))
-    else:
-        other, at = generator.choice(parts)
-        choices = [copy.deepcopy(other[at]), None, True, -1, 2**63, 0.5, "0); f(", [], {}]
-        container[key] = generator.choice(choices)
+def test_a_file_of_the_wrong_length_is_refused_unread(tmp_path):
+    with open(path := tmp_path / "f", "wb") as file:
+        file.write(struct.pack("<8sQQQ", b"\x89GORGO\r\n", 1, 100, 2**62))
+        file.truncate(2**40)  # a hole, which takes no space, and could not be read into memory
+    with pytest.raises(gg.FormatError, match="claims"):
+        gg.load(path)
 
 
-# The endless loop that a changed `while` may become is a right result.
-@pytest.mark.parametrize("name", [name for name in models(*model_inputs()) if name != "while"])
-def test_a_mutated_file_is_refused_or_runs(name, backend):
-    inputs, generator = model_inputs(), random.Random(name)
-    original = dumps(gg.compile(inputs, models(*inputs)[name], backend="numpy"))
-    refused = compiled = 0
-    for _ in range(int(os.environ.get("GORGO_TEST_MUTATIONS", "60"))):
-        header, data = opened(original)
-        mutate(header, generator)
-        try:
-            vm = loads(sealed(header, data), "numpy")
-        except gg.FormatError:
-            refused += 1
-            continue
-        compiled += 1
-        try:
-            expected = vm(*ARGUMENTS)
-        except gg.GorgoError:
-            continue
-        if backend != "numpy" and compiled % 8 == 0:
-            found = gg.VM(vm.portable_tape, backend)(*ARGUMENTS)
-            for a, b in zip(flatten(found), flatten(expected), strict=True):
-                assert_allclose(a, b, rtol=1e-6, atol=1e-9, strict=True)
-    assert refused
-    assert compiled
+@pytest.mark.parametrize("moment", ["half of the bytes are written", "all are"])
+def test_a_process_killed_while_saving_leaves_the_old_file(moment, tmp_path):
+    script = """
+import os, resource, signal, sys
+import numpy as np
+import gorgo as gg
+
+vm = gg.compile([], gg.Param(np.ones(100_000)), backend="numpy")
+gg.save(vm, sys.argv[1] + ".other")
+if sys.argv[2] == "all are":
+    os.fsync = lambda _: signal.raise_signal(signal.SIGKILL)
+else:  # the system kills it as the file passes this size
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (400_000, 400_000))
+gg.save(vm, sys.argv[1])
+"""
+    gg.save(gg.compile([], gg.Param(7.0), backend="numpy"), path := tmp_path / "f")
+    done = subprocess.run([sys.executable, "-c", script, path, moment], cwd=gg.__path__[0] + "/..")
+    (unfinished,) = tmp_path.glob(".gorgo-*.tmp")
+    assert done.returncode < 0
+    assert unfinished.stat().st_size >= 400_000
+    assert gg.load(path, "numpy")() == 7
+
+
+@pytest.mark.parametrize("backend", ["numpy", pytest.param("native", marks=pytest.mark.slow)])
+def test_format_1_still_opens(backend):
+    """These two files never change. If this fails, add a migration: see docs/saving.md."""
+    folder = Path(__file__).with_name("fixtures")
+    vm = gg.load(folder / "format1.gorgo", backend)
+    expected = json.loads((folder / "format1.json").read_text("utf-8"))
+    assert list(vm.params) == expected["params"]
+    for call in expected["calls"]:
+        results = vm(**call["arguments"])
+        assert list(results) == list(call["results"])
+        for name, values in call["results"].items():
+            for found, (dtype, shape, parts) in zip(flatten(results[name]), values, strict=True):
+                assert (found.dtype.name, list(found.shape)) == (dtype, shape), name
+                flat = np.ravel(found)
+                flat = flat.view(flat.real.dtype).astype(float)
+                assert_allclose(flat, parts, rtol=1e-9, atol=1e-12, err_msg=name)
+    assert results["dtypes"].right[2] is None
+    with pytest.raises(IndexError):
+        vm(call["arguments"]["x"], [0, 9])

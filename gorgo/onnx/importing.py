@@ -22,7 +22,7 @@ from gorgo.graph.origins import Inheriting, Origin
 from gorgo.onnx.reading import read_sparse, read_tensor
 from gorgo.onnx.refusals import Refusal, Refused
 from gorgo.onnx.registry import CONTEXT, Converter, find_converter
-from gorgo.onnx.schemas import Definition, check_inputs, definition, function_body
+from gorgo.onnx.schemas import Definition, check_inputs, check_values, definition, function_body
 from gorgo.onnx.symbols import NotFixed
 from gorgo.onnx.values import checked, collecting_needs, dtype_of
 
@@ -47,7 +47,8 @@ class Source:
 
 def opsets_of(proto: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
     """The version of each domain that a model or a function imports."""
-    return {_domain(entry.domain): entry.version for entry in proto.opset_import}
+    entries = sorted((_domain(entry.domain), entry.version) for entry in proto.opset_import)
+    return dict(entries)  # of two versions, ONNX says that the higher holds
 
 
 def _domain(name: str) -> str:
@@ -145,11 +146,14 @@ class Scope:
                 ArithmeticError,
                 AttributeError,
                 LookupError,
+                MemoryError,
                 TypeError,
                 ValueError,
             ) as error:
                 self._failed(error, op, name, inputs)
         for index, output in enumerate(node.output):
+            if output and output in self.values.maps[0]:
+                raise FormatError(f"{op} {name!r} defines {output!r}, which is defined already.")
             if results is None:
                 self.values[output] = REFUSED if self.depth else self.source.stand_in(output)
             elif output:
@@ -172,6 +176,8 @@ class Scope:
         """A node's results; None if it is supported itself, but reads a refused value."""
         attributes: dict[str, tuple[onnx.AttributeProto, Scope]] = {}
         for attribute in node.attribute:
+            if attribute.name in attributes:
+                raise FormatError(f"it has the attribute {attribute.name} twice.")
             if not attribute.ref_attr_name:
                 attributes[attribute.name] = (attribute, self)
             elif attribute.ref_attr_name in self.arguments:
@@ -184,8 +190,10 @@ class Scope:
             _refuse_others(attributes, {*body.attribute, *defaults})
         elif domain:
             raise UnsupportedError(f"the domain {domain} is not supported")
+        elif "" not in self.opsets:
+            raise FormatError("the model does not say which opset of ONNX it uses.")
         else:
-            opset = self.opsets.get("", 1)
+            opset = self.opsets[""]
             op, entry = definition(node.op_type, opset), find_converter(node.op_type, opset)
             _check_attributes(op, entry, {key: a for key, (a, _) in attributes.items()})
             defaults = op.defaults
@@ -250,6 +258,7 @@ def _check_attributes(
         if k in op.defaults and value(op.defaults[k]) == value(given[k])
     )
     _refuse_others(given, {*taken, *usual})
+    check_values(op, given)
     for key in DTYPE_ATTRIBUTES:
         if key in given and given[key].i:
             dtype_of(given[key].i)

@@ -80,7 +80,8 @@ def load(
         _by_name("constants", constants, declared),
         _by_name("shapes", shapes, declared),
     )
-    scope = Scope(_source(model, path), opsets_of(model))
+    opsets = {"": 1} if model.ir_version < 3 else {}  # files as old as that name none
+    scope = Scope(_source(model, path), opsets | opsets_of(model))
     names = _Names()
     inputs: list[Input] = []
     for name, value in declared.items():
@@ -213,7 +214,9 @@ def _trainable(graph: onnx.GraphProto, trainable: Any, stored: set[str]) -> set[
         return set()
     floats = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
     chosen = {t.name for t in graph.initializer if t.data_type in floats and t.dims}
-    copies = {n.output[0]: n.input[0] for n in graph.node if n.op_type == "Identity" and n.input}
+    copies = {
+        y: x for n in graph.node if n.op_type == "Identity" for y in n.output for x in n.input
+    }
     for node in graph.node:
         settings = (x for i, x in enumerate(node.input) if i in NOT_WEIGHTS.get(node.op_type, ()))
         chosen.difference_update(copies.get(x, x) for x in settings)

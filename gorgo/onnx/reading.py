@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import MutableSequence
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,12 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from gorgo.errors import ArgumentError, FormatError
+from gorgo.errors import ArgumentError, FormatError, UnsupportedError
 from gorgo.graph.dtypes import Array
 from gorgo.onnx.values import dtype_of
 
+PROSE = ("doc_string", "metadata_props")  # never read
+MOST_DENSE_BYTES = 2**31  # as much as a dense tensor can have within a file
 LFS_POINTER = b"version https://git-lfs"
 OTHER_KINDS = {
     LFS_POINTER: "a Git LFS pointer, not the file itself. Fetch that with `git lfs pull`",
@@ -29,7 +32,7 @@ def read_model(source: Any) -> tuple[onnx.ModelProto, Path | None]:
     if isinstance(source, onnx.ModelProto):
         if not source.HasField("graph"):
             raise FormatError("the ONNX model has no graph.")
-        return source, None
+        return _with_valid_text(source), None
     path = Path(source) if isinstance(source, str | os.PathLike) else None
     data = path.read_bytes() if path else source.read() if hasattr(source, "read") else source
     if not isinstance(data, bytes | bytearray | memoryview):
@@ -48,12 +51,35 @@ def _parsed(data: bytes, what: str) -> onnx.ModelProto:
     try:
         model: onnx.ModelProto = onnx.ModelProto.FromString(data)
         if model.HasField("graph") and (model.opset_import or model.ir_version < 3):
-            return model
+            return _with_valid_text(model)
     except DecodeError:
         pass
     if data[0] == 8:  # the tag of `ir_version`, which comes first
         raise FormatError(f"{what} starts as an ONNX model does, but is truncated or damaged.")
     raise FormatError(f"{what} is not an ONNX model.")
+
+
+def _with_valid_text(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model, unless a name in it is not UTF-8, which protobuf would give as bytes."""
+    messages: list[Any] = [model.graph, *model.opset_import, *model.functions]
+    while messages:
+        message = messages.pop()
+        if isinstance(message, onnx.TensorProto):  # listing its fields would copy its data
+            messages += message.external_data
+            texts = [message.name]
+        else:
+            texts = []
+            for field, value in message.ListFields():
+                if (
+                    field.type in (field.TYPE_MESSAGE, field.TYPE_STRING)
+                    and field.name not in PROSE
+                ):
+                    kind: list[Any] = messages if field.type == field.TYPE_MESSAGE else texts
+                    kind.extend(value if isinstance(value, MutableSequence) else [value])
+        for text in texts:
+            if not isinstance(text, str):
+                raise FormatError(f"the ONNX model is damaged: the name {text!r:.60} is not UTF-8.")
+    return model
 
 
 def read_tensor(tensor: onnx.TensorProto, model: Path | None) -> Array:
@@ -108,8 +134,10 @@ def _external(tensor: onnx.TensorProto, model: Path | None, size: int) -> Array:
 def read_sparse(tensor: onnx.SparseTensorProto, model: Path | None) -> Array:
     """A sparse tensor's value, with its zeros."""
     values, indices = read_tensor(tensor.values, model), read_tensor(tensor.indices, model)
-    dense = np.zeros(tuple(tensor.dims), values.dtype)
+    if math.prod(tensor.dims) * values.itemsize > MOST_DENSE_BYTES:
+        raise UnsupportedError(f"a sparse tensor of shape {tuple(tensor.dims)} is too large")
     try:
+        dense = np.zeros(tuple(tensor.dims), values.dtype)
         if indices.ndim == 1:
             dense.reshape(-1)[indices] = values
         else:

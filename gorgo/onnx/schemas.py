@@ -16,6 +16,15 @@ from gorgo.onnx.registry import OLDEST_OPSET
 from gorgo.onnx.symbols import NotFixed
 
 NEWEST_OPSET: int = defs.onnx_opset_version()
+# Attributes that are 0 or 1. Runtimes disagree on what any other value means.
+FLAGS = frozenset(
+    """
+    align_corners allowzero antialias ceil_mode count_include_pad detect_negative detect_positive
+    exclude_outside exclusive fmod interleaved inverse is_causal keepdims largest new_axis
+    noop_with_empty_axes onesided periodic reverse select_last_index sorted storage_order
+    training_mode upper
+    """.split()  # noqa: SIM905
+)
 _Option = defs.OpSchema.FormalParameterOption
 
 
@@ -24,6 +33,7 @@ class Definition(NamedTuple):
 
     schema: Any
     attributes: frozenset[str]
+    kinds: dict[str, int]  # each attribute's AttributeType
     defaults: dict[str, onnx.AttributeProto]
     required: frozenset[str]
     inputs: list[tuple[str, Any, str | None]]  # name, option, and the type it shares with others
@@ -46,10 +56,11 @@ def definition(op: str, opset: int) -> Definition:
         raise UnsupportedError(f"opset {opset} has no such op") from None
     if opset < OLDEST_OPSET and defs.get_schema(op, OLDEST_OPSET, "").since_version > opset:
         raise UnsupportedError(f"opset {opset} is too old: convert to {OLDEST_OPSET} or later")
-    attributes = schema.attributes
+    attributes: Mapping[str, Any] = schema.attributes
     return Definition(
         schema,
         frozenset(attributes),
+        {name: int(a.type) for name, a in attributes.items()},
         {name: a.default_value for name, a in attributes.items() if a.default_value.type},
         frozenset(name for name, a in attributes.items() if a.required),
         [(x.name, x.option, x.type_str if x.is_homogeneous else None) for x in schema.inputs],
@@ -70,6 +81,16 @@ def check_inputs(op: Definition, inputs: Sequence[Any]) -> None:
             raise FormatError(
                 f"its inputs must have one dtype, not {dtypes[shared]} and {x.dtype}."
             )
+
+
+def check_values(op: Definition, given: Mapping[str, onnx.AttributeProto]) -> None:
+    """Raise unless a node's attributes are of the kinds that its schema gives."""
+    for name, attribute in given.items():
+        if attribute.type != (kind := op.kinds.get(name, attribute.type)):
+            expected = onnx.AttributeProto.AttributeType.Name(kind).lower()
+            raise FormatError(f"its attribute {name} must be of the kind {expected}.")
+        if name in FLAGS and attribute.i not in (0, 1):
+            raise FormatError(f"its attribute {name} must be 0 or 1, not {attribute.i}.")
 
 
 def _type_proto(value: Any) -> onnx.TypeProto:

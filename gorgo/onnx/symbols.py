@@ -20,7 +20,7 @@ from gorgo.errors import UnsupportedError
 from gorgo.graph.bodies import Control
 from gorgo.graph.dims import Dim, Size, exact_quotient, names_in, never_negative, size_max, size_min
 from gorgo.graph.dtypes import Array
-from gorgo.graph.leaves import Argument, Input, Param, SizeValue
+from gorgo.graph.leaves import Argument, Constant, Input, Param, SizeValue
 from gorgo.graph.node import Node
 from gorgo.graph.traversal import toposort
 from gorgo.ops.gathering import Gather, ScatterSet
@@ -28,6 +28,7 @@ from gorgo.ops.placing import Concatenate, Overwrite
 from gorgo.ops.reductions import Reduce
 from gorgo.ops.views import View
 
+LARGEST = 2**26  # elements that a value may grow to while the model is loaded
 FINEST = 256  # a float that is no multiple of 1/256 would soon be rounded when multiplied
 
 
@@ -44,6 +45,10 @@ class NotFixed(UnsupportedError):
         else:
             text = "a named dimension, which `shapes` can fix"
         super().__init__(f"a shape or a setting depends on {text}")
+
+
+class TooLarge(UnsupportedError):
+    """A value that is needed now, and is far larger than what the file holds."""
 
 
 @dataclass(frozen=True)
@@ -188,6 +193,7 @@ def evaluated(node: Node, *, weights: bool) -> Array:
     ]
     if sources:
         raise NotFixed(sources)
+    stored = sum(int(x.size) for x in order if isinstance(x, Constant | Param))
     values: dict[Node, Any] = {}
     for x in order:
         arrays = [values[operand] for operand in x.inputs]
@@ -195,6 +201,8 @@ def evaluated(node: Node, *, weights: bool) -> Array:
             values[x] = _settled(x.of, x)
         elif names_in((x.shape, *x.attrs.values())):
             raise NotFixed
+        elif not isinstance(x, Constant | Param) and int(x.size) > max(LARGEST, 2 * stored):
+            raise TooLarge(f"loading it would need an array of shape {x.shape}")
         elif any(getattr(array, "dtype", None) == np.dtype(object) for array in arrays):
             values[x] = _settled(_on_symbols(x, arrays), x)
         elif isinstance(x, Control):

@@ -14,7 +14,7 @@ from gorgo.errors import FormatError, ShapeError, UnsupportedError
 from gorgo.graph.dims import Dim, Shape, Size, never_negative
 from gorgo.graph.dtypes import DTYPES, INDEX, Array, DType
 from gorgo.graph.node import Node
-from gorgo.onnx.symbols import NotFixed, evaluated, whole
+from gorgo.onnx.symbols import NotFixed, TooLarge, evaluated, whole
 from gorgo.ops.operands import stretches
 from gorgo.ops.views import Region, Slice, reshaped
 
@@ -45,7 +45,7 @@ def known(node: Node) -> Array | None:
     """The value of a node that depends on constants alone, else None."""
     try:
         value = evaluated(node, weights=False)
-    except NotFixed:
+    except (NotFixed, TooLarge):
         return None
     return None if value.dtype == object else value
 

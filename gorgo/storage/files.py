@@ -60,14 +60,17 @@ def _prefix(data: bytes) -> tuple[int, int, int]:
     return version, PREFIX.size + header_bytes, PREFIX.size + header_bytes + data_bytes
 
 
+def _check_length(length: int, end: int) -> None:
+    if length != end + CHECKSUM_BYTES:
+        raise FormatError(
+            f"it is truncated or damaged: it has {length} bytes, but claims {end + CHECKSUM_BYTES}."
+        )
+
+
 def unpacked(data: bytes) -> tuple[Header, list[Array]]:
     """A file's header, brought up to this version, and its arrays as views of `data`."""
     version, start, end = _prefix(data)
-    if len(data) != end + CHECKSUM_BYTES:
-        raise FormatError(
-            f"it is truncated or damaged: it has {len(data)} bytes, but claims "
-            f"{end + CHECKSUM_BYTES}."
-        )
+    _check_length(len(data), end)
     if hashlib.sha256(memoryview(data)[:end]).digest() != data[end:]:
         raise FormatError("it is damaged: its checksum does not match its contents.")
     arrays = []
@@ -88,9 +91,11 @@ def unpacked(data: bytes) -> tuple[Header, list[Array]]:
 
 
 def read(path: str) -> bytes:
-    """A file's bytes. One of another kind is refused before much of it is read."""
+    """A file's bytes. One of another kind or length is refused before much of it is read."""
     with open(path, "rb") as file:
-        _prefix(prefix := file.read(PREFIX.size))
+        _, _, end = _prefix(prefix := file.read(PREFIX.size))
+        if stat.S_ISREG((status := os.fstat(file.fileno())).st_mode):
+            _check_length(status.st_size, end)
         return prefix + file.read()
 
 

@@ -131,7 +131,7 @@ def split_(
     lengths, total = split if given is None else sizes(given), x.shape[axis]
     if not lengths and num_outputs:
         each = (total + num_outputs - 1) // num_outputs
-        ends = [size_min(each * i, total) for i in range(num_outputs)]
+        ends = [size_min(each * i, total) for i in range(min(num_outputs, outputs + 1))]
         lengths = [b - a for a, b in itertools.pairwise([*ends, total])]
     return pieces_of(x, axis, lengths or [total // outputs] * outputs)
 
