@@ -33,11 +33,12 @@ cuda: $(VENV)/installed-gpu-benchmarks
 	GORGO_TEST_BACKENDS=cuda $(PYTEST) $(GPU_TESTS)
 	$(BIN)/python benchmarks/race.py --systems gorgo.cuda,torch.cuda,jax.cuda
 
-benchmarks: $(VENV)/installed-benchmarks
+benchmarks: $(VENV)/installed-benchmarks $(VENV)/installed-examples $(VENV)/installed-tools
 	$(BIN)/python benchmarks/race.py --chart docs/images/speed.svg
 	$(BIN)/python benchmarks/race.py --module families --systems gorgo,jax,torch --rounds 1
 	$(BIN)/python benchmarks/race.py --module onnx_workloads --systems gorgo,onnxruntime
 	$(BIN)/python benchmarks/properties.py
+	$(BIN)/python benchmarks/wasm.py
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .

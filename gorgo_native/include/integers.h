@@ -14,14 +14,14 @@ GG_INLINE V FN(fmod)(V a, V b) { return a % HELPER(safe_divisor)(b); }
 
 GG_INLINE V FN(remainder)(V a, V b) {
     V rest = FN(fmod)(a, b);
-    return SELECT((rest != 0) & ((rest ^ b) < 0), rest + b, rest);
+    return SELECT((rest != 0) & ((rest ^ b) < 0), (V)((U)rest + (U)b), rest);
 }
 
 GG_INLINE V FN(floor_divide)(V a, V b) {
     V divisor = HELPER(safe_divisor)(b);
     V quotient = a / divisor, rest = a - quotient * divisor;
-    quotient = SELECT((rest != 0) & ((rest ^ b) < 0), quotient - 1, quotient);
-    return SELECT(divisor == b, quotient, (V)((U)a * (U)b)); /* right for both 0 and -1 */
+    quotient = SELECT((rest != 0) & ((rest ^ b) < 0), (V)((U)quotient - 1), quotient);
+    return SELECT(divisor == b, quotient, SELECT(b == 0, b, (V)-(U)a)); /* b is 0 or -1 */
 }
 
 #else

@@ -105,10 +105,14 @@ def test_integers_wrap_without_undefined_behaviour(monkeypatch):
         a, b = x[0], x[1]
         values = [a + a, b - a, a * a, -b, gg.SquaredDifference(a, b), a + 1 > a, x @ x]
         values += [x.sum(), x.prod(), gg.cumsum(x), gg.cumprod(x), x.at[np.array([0, 0])].add(a)]
+        values += [b // x[2], b // (a // a), (a - 1) % a]
         outputs |= {f"{x.name} {i}": value for i, value in enumerate(values)}
     limits = [np.iinfo(x.dtype) for x in inputs]
     assert_like_numpy(
-        backend, inputs, outputs, [np.array([i.max, i.min, -1 % i.max], i.dtype) for i in limits]
+        backend,
+        inputs,
+        outputs,
+        [np.array([i.max, i.min, max(i.min, -1)], i.dtype) for i in limits],
     )
 
 
