@@ -343,6 +343,25 @@ def test_read_only_cache_serves_what_it_has(monkeypatch, folder, compiles):
     assert len(compiles) == 1
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="gives up Linux capabilities")
+def test_folder_that_the_system_keeps_read_only(folder):
+    answers(1)
+    folder.chmod(0o500)
+    script = """
+        import warnings
+        # Root may write anywhere, until it gives up its capabilities.
+        header, nothing = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
+        assert ctypes.CDLL(None).capset(header, nothing) == 0
+        with warnings.catch_warnings(record=True) as caught:
+            print(answer(1), len(caught), answer(2), answer(3), len(caught))
+    """
+    try:
+        assert finish(start(script)) == "1 0 2 3 1"
+    finally:
+        folder.chmod(0o700)
+    assert len(list(folder.iterdir())) == 1
+
+
 def test_warm_load_imports_little():
     answers(1)
     script = """
