@@ -8,7 +8,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses=$(WORKERS) --maxprocesses=8
 # What runs on a GPU: its own tests, the op table, the edge cases, loops and random graphs.
 GPU_TESTS := tests/gpu $(patsubst %,tests/test_%.py,ops edge_cases control indexing random_graphs)
 
-.PHONY: demo test test-slow test-opencl test-simulated-cuda cuda benchmarks lint clean
+.PHONY: demo test test-slow test-opencl test-simulated-cuda fuzz cuda benchmarks lint clean
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
 
@@ -27,6 +27,9 @@ test-opencl: $(VENV)/installed-test $(VENV)/installed-tools
 # The number is the most threads that a block of the simulated GPU can have.
 test-simulated-cuda: $(VENV)/installed-test
 	GORGO_TEST_BACKENDS=cuda GORGO_TEST_SIMULATED_CUDA=64 $(PYTEST) tests/gpu
+
+fuzz: $(VENV)/installed-test
+	$(BIN)/python tests/fuzz.py
 
 # Needs an NVIDIA GPU.
 cuda: $(VENV)/installed-gpu-benchmarks
