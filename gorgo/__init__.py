@@ -72,7 +72,13 @@ from gorgo.ops.watching import *
 from gorgo.vm import VM as VM, compile as compile
 
 if _typing.TYPE_CHECKING:
-    from gorgo import linalg as linalg, nn as nn, optim as optim, random as random
+    from gorgo import (
+        distributed as distributed,
+        linalg as linalg,
+        nn as nn,
+        optim as optim,
+        random as random,
+    )
     from gorgo.checking import check_grad as check_grad
     from gorgo.drawing import draw as draw
     from gorgo.exporting import export as export
@@ -81,7 +87,7 @@ if _typing.TYPE_CHECKING:
 __version__ = "0.1.0"
 
 # Loaded on first use, to keep `import gorgo` quick.
-_MODULES = ("linalg", "nn", "onnx", "optim", "random")
+_MODULES = ("distributed", "linalg", "nn", "onnx", "optim", "random")
 _FUNCTIONS = {
     "check_grad": "checking",
     "draw": "drawing",

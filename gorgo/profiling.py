@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from gorgo.backends.registry import Timing
+from gorgo.graph.collectives import collectives_in
 from gorgo.graph.node import Node
 from gorgo.graph.origins import Origin
 from gorgo.ops.watching import quietly
@@ -78,7 +79,9 @@ def measured(vm: VM, run: Callable[[], list[Timing]]) -> Profile:
     """The profile from repeats of `run`. The median ignores a cold first run and interruptions."""
     first: dict[Hashable, Timing] = {}
     runs: list[dict[Hashable, float]] = []
-    deadline = time.perf_counter() + BUDGET
+    # Ranks must all make the same number of runs, so their clocks have no say.
+    together = any(collectives_in(op) for op, _ in vm.portable_tape)
+    deadline = time.perf_counter() + BUDGET * (not together)
     while len(runs) < FEWEST_RUNS or (len(runs) < MOST_RUNS and time.perf_counter() < deadline):
         runs.append(defaultdict(float))
         with quietly():

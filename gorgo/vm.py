@@ -84,6 +84,7 @@ class VM:
         if backend != "auto" and backend not in tuple(BACKENDS):
             raise GraphError(f"there is no backend {backend!r}. Use auto, {', '.join(BACKENDS)}.")
         self.backend = _automatic() if backend == "auto" else backend
+        self.requested_backend = backend  # a pickle keeps this, so that "auto" chooses again
         self.threads, self.check_finite = threads, check_finite
         self.portable_tape = tape
         self._runner: Runner

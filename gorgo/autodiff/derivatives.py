@@ -8,6 +8,7 @@ from typing import Any
 from gorgo.autodiff.batching import vectorise, with_batch
 from gorgo.autodiff.forward import push_forward
 from gorgo.autodiff.reverse import backpropagate
+from gorgo.autodiff.sharing import crossings, shared
 from gorgo.errors import ArgumentError, DTypeError, GraphError, ShapeError, UnsupportedError
 from gorgo.graph.dims import guess
 from gorgo.graph.leaves import Argument, Iota, Param
@@ -73,7 +74,7 @@ def grad(loss: Node, params: Any = None, *, allow_unused: bool = False) -> Any:
     variables = _variables("grad", params)
     with Inheriting(loss.origin._replace(gradient=True)):
         seed = filled(loss.type, 1)
-    found = backpropagate([(loss, seed)], variables)
+    found = shared([loss], variables, backpropagate([(loss, seed)], variables))
     if not allow_unused and any(g is None for g in found):
         used = set(toposort([loss]))
         if unused := [f"{x.name} (made at {x.origin})" for x in variables if x not in used]:
@@ -89,6 +90,7 @@ def vjp(y: Any, x: Any, cotangent: Any) -> Any:
     """The gradient of `sum(y * cotangent)` with respect to `x`, the cotangent being held fixed."""
     variables = _variables("vjp", x)
     found = backpropagate(_paired("vjp", "cotangent", y, cotangent), variables)
+    found = shared(flatten(y), variables, found)
     return unflatten(x, _or_zeros(found, variables))
 
 
@@ -113,7 +115,9 @@ def _over_basis(seed: Node, results: Sequence[Node]) -> list[Node]:
 def _jacobians(y: Node, variables: Sequence[Node]) -> list[Node]:
     if any(x.dtype.kind == "c" for x in variables):
         raise DTypeError("jacobian: x must be real. Build the complex value from two real parts.")
-    if y.dtype.kind == "f" and guess(y.size) < sum(guess(x.size) for x in variables):
+    fewer_rows = guess(y.size) < sum(guess(x.size) for x in variables)
+    # Across ranks the two modes answer different questions, so sizes must not choose.
+    if y.dtype.kind == "f" and fewer_rows and not crossings([y], variables):
         seed = Argument(y.type)
         try:
             rows = _over_basis(seed, vjp(y, list(variables), seed))

@@ -8,8 +8,10 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from gorgo.compiler.signature import Signature
+from gorgo.control.ordering import chained
 from gorgo.errors import ArgumentError, GraphError, ShapeError
 from gorgo.graph.bodies import Control, all_nodes
+from gorgo.graph.collectives import Collective
 from gorgo.graph.dims import names_in, never_negative
 from gorgo.graph.leaves import Argument, Constant, Input, Param
 from gorgo.graph.nests import flatten, map_nest
@@ -118,6 +120,8 @@ def lower(
     everything = all_nodes(results)
     signature = Signature(declared, _requirements(everything))
     _check_names([*declared, *everything], signature)
+    if any(isinstance(node, Collective) for node in everything):
+        results = chained(results)
     results = optimised(results) if optimize else results
     return Tape(
         signature,

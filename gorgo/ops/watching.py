@@ -32,6 +32,11 @@ def quietly() -> Iterator[None]:
         _QUIET.reset(token)
 
 
+def is_quiet() -> bool:
+    """Whether a tool, and not the user's call, is running the tape."""
+    return _QUIET.get()
+
+
 class Watch(Elementwise):
     """`x`, printed. It is elementwise so that a `where` further on still masks its gradient."""
 
@@ -43,7 +48,7 @@ class Watch(Elementwise):
 
     @staticmethod
     def numpy(x: Array, label: str) -> Array:
-        if not _QUIET.get():
+        if not is_quiet():
             gap = "\n" if x.ndim > 1 else " "
             print(f"{label}:{gap}{x!s}\n", end="", flush=True)  # one write, for threads' sake
         return x

@@ -19,6 +19,7 @@ from gorgo.control.repeating import While
 from gorgo.control.scanning import Scan
 from gorgo.errors import FormatError, IndexingError, ShapeError
 from gorgo.graph.bodies import Body, arguments_like
+from gorgo.graph.collectives import Collective
 from gorgo.graph.dims import Dim, Shape, Size, never_negative, size_max
 from gorgo.graph.dtypes import BOOL, INDEX
 from gorgo.graph.leaves import Constant, Iota, SizeValue
@@ -80,8 +81,8 @@ _moves = _many(lambda move: move is None or _row(_count, _integer)(move))
 
 # The attrs of gorgo's own ops. The only strings are for messages, and never reach a kernel.
 ATTRS: dict[str, Kind] = {
-    **dict.fromkeys(["keepdims", "reverse", "lower", "transposed", "unit"], _of(bool)),
-    **dict.fromkeys(["index", "carries", "sequences"], _count),
+    **dict.fromkeys(["keepdims", "reverse", "lower", "transposed", "unit", "average"], _of(bool)),
+    **dict.fromkeys(["index", "carries", "sequences", "number", "level", "total"], _count),
     **dict.fromkeys(["length", "of", "groups"], _size),
     **dict.fromkeys(["shape", "starts"], _many(_size)),
     **dict.fromkeys(["fill", "eps"], _number),
@@ -287,7 +288,7 @@ def _composite(node: Composite) -> Requirements:
 # None marks the ops whose constructors check everything.
 RULES: dict[type[Node], Callable[[Any], Requirements | None] | None] = {
     **dict.fromkeys([Iota, SizeValue, Result, Reshape, Broadcast, Transpose, Concatenate]),
-    **dict.fromkeys([OverAxes, PerMatrix]),
+    **dict.fromkeys([OverAxes, PerMatrix, Collective]),
     Slice: _slice,
     Overwrite: _overwrite,
     Place: _place,

@@ -13,7 +13,8 @@ from gorgo.graph.node import Node
 from gorgo.graph.traversal import toposort
 from gorgo.storage.values import exactly
 
-LAZY_MODULES = ("gorgo.linalg", "gorgo.random", "gorgo.optim", "gorgo.nn")  # they define ops too
+# They define ops too.
+LAZY_MODULES = ("gorgo.linalg", "gorgo.random", "gorgo.optim", "gorgo.nn", "gorgo.distributed")
 SPAWNED_MAIN = "__mp_main__"  # what multiprocessing's workers call the script
 
 

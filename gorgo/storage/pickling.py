@@ -28,7 +28,7 @@ def pickled(vm: VM) -> Reduced:
     """What `VM.__reduce__` returns. Users' classes go along, for the pickler to import or copy."""
     data = b"".join(chunks_of("pickle", vm))
     classes = users_classes(vm.portable_tape)
-    return unpickled, (data, classes, vm.backend, vm.threads, vm.check_finite)
+    return unpickled, (data, classes, vm.requested_backend, vm.threads, vm.check_finite)
 
 
 def unpickled(

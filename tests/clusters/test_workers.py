@@ -76,6 +76,7 @@ if __name__ == "__main__":
     run(tmp_path, MODEL + script)
 
 
+@pytest.mark.slow
 def test_joblib(tmp_path):
     pytest.importorskip("joblib")
     script = """
@@ -140,6 +141,26 @@ ours.check(map(f, ours.CHUNKS))
 assert f.backend == "native" and flags and set(flags) >= set(target.supported()[-1].flags)
 """
     run(tmp_path, script, GORGO_ISA="baseline", GORGO_CACHE_DIR=str(tmp_path / "cache"))
+
+
+def test_auto_chooses_again_on_a_worker_with_no_compiler(tmp_path):
+    (tmp_path / "auto").write_bytes(pickle.dumps(predictor("auto")))
+    (tmp_path / "native").write_bytes(pickle.dumps(predictor("native")))
+    script = """
+import pickle, sys
+import gorgo as gg
+
+sys.modules["ziglang"] = None
+f = pickle.load(open("auto", "rb"))
+print(f.backend, f([[1, 1]]))
+try:
+    pickle.load(open("native", "rb"))
+except gg.BackendError:
+    print("refused")
+"""
+    done = run(tmp_path, script, PATH=str(tmp_path), CC="")
+    assert done.stdout.split() == ["numpy", "[3.]", "refused"]
+    assert "slower NumPy backend" in done.stderr
 
 
 def predictor(backend="numpy"):
