@@ -42,6 +42,7 @@ benchmarks: $(VENV)/installed-benchmarks $(VENV)/installed-examples $(VENV)/inst
 	$(BIN)/python benchmarks/race.py --module onnx_workloads --systems gorgo,onnxruntime
 	$(BIN)/python benchmarks/properties.py
 	$(BIN)/python benchmarks/wasm.py
+	$(BIN)/python benchmarks/scaling.py
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .

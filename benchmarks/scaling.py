@@ -1,6 +1,6 @@
 """Data-parallel training of a perceptron on two ranks, against one rank on the whole batch.
 
-    scaling.py [--ranks 2] [--rounds 5] [--seconds 0.5] [--launcher mpiexec]
+    scaling.py [--ranks 2] [--rounds 5] [--seconds 0.5] [--launcher mpiexec.gforker]
 
 Each rank has one thread. The jobs take turns, and the figures are medians over the rounds.
 """
@@ -11,6 +11,7 @@ import json
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -77,7 +78,8 @@ if __name__ == "__main__":
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=0.5)
-    parser.add_argument("--launcher", default="mpiexec")
+    # MPICH's plain mpiexec listens on every interface, and this one does not.
+    parser.add_argument("--launcher", default=Path(sys.executable).with_name("mpiexec.gforker"))
     parser.add_argument("--measure", action="store_true", help="be one rank of a job")
     options = parser.parse_args()
     measure(options.seconds) if options.measure else compare(options)
