@@ -48,6 +48,9 @@ CORRECTLY_ROUNDED = (
 SUMMING = (gg.Sum, Contract, ScatterAdd, Place, Running)
 NORMWISE = (PerMatrix, Fourier)  # each element's error grows with the largest
 NOISE = 4  # roundings, in each loose op
+BIAS = (
+    0.125  # of a rounding. A function may err one way, as NumPy's tanh does, and sums gather that
+)
 MARGIN = 8  # times the largest deviation that the noise causes
 LARGEST = 1e6  # keeps overflow far away, in whatever order a backend works
 
@@ -79,6 +82,13 @@ def leaf_value(leaf, sizes):
     return sample(leaf.name, concrete(leaf.shape, sizes), leaf.dtype)
 
 
+def selects(node):
+    """Whether an op only moves or chooses values. Padding does; pieces that meet are summed."""
+    if isinstance(node, Place):
+        return len(node.inputs) == 1 and not node.regions[0].overlaps(node.inputs[0].shape)
+    return isinstance(node, SELECTING)
+
+
 def mark_loose(outputs, loose):
     """Extend `loose`, which says of each node whether its last bits may vary."""
     for node in toposort(outputs, loose.__contains__):
@@ -90,7 +100,7 @@ def mark_loose(outputs, loose):
             loose[node] = False
         else:
             real = all(x.dtype.kind != "c" for x in node.inputs)
-            fixed = isinstance(node, SELECTING) or (real and isinstance(node, CORRECTLY_ROUNDED))
+            fixed = selects(node) or (real and isinstance(node, CORRECTLY_ROUNDED))
             loose[node] = not fixed or any(loose[x] for x in node.inputs)
     return loose
 
@@ -145,11 +155,11 @@ def _noise(rng, shape):
     return pool[start : start + count].reshape(shape)
 
 
-def _disturbed(rng, sign, value, scale):
+def _disturbed(rng, sign, value, scale, bias=0):
     limits, noise = np.finfo(value.dtype), _noise(rng, value.shape)
     if value.dtype.kind == "c":
         noise = noise + 1j * _noise(rng, value.shape)
-    moved = value + sign * NOISE * noise * (limits.eps * scale + limits.tiny)
+    moved = value + sign * (NOISE * noise + bias) * (limits.eps * scale + limits.tiny)
     return np.where(np.isinf(value), value, moved).astype(value.dtype, copy=False)
 
 
@@ -159,7 +169,7 @@ def _peak(value):
 
 def noisy(rng, sign, node, loose, arrays, value, sizes):
     """An observer that disturbs each rounded value."""
-    if not loose or isinstance(node, SELECTING):
+    if not loose or selects(node):
         return value
     if isinstance(node, Multiple):  # a factorisation
         return [_disturbed(rng, sign, y, _peak(y)) if y.dtype.kind == "f" else y for y in value]
@@ -171,7 +181,8 @@ def noisy(rng, sign, node, loose, arrays, value, sizes):
         scale = _peak(value)
     elif isinstance(node, gg.Log):  # log(1 + x) may become log1p(x)
         scale = scale + 1
-    return _disturbed(rng, sign, value, scale)
+    leans = isinstance(node, gg.Elementwise) and not isinstance(node, CORRECTLY_ROUNDED)
+    return _disturbed(rng, sign, value, scale, BIAS * leans)
 
 
 def growing_tolerances(inputs, results, arrays, sizes, expected):

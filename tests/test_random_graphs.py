@@ -8,7 +8,7 @@ import pytest
 from fuzz import configuration, failures, report
 from random_graphs import APART, generate, shrunk
 from random_steps import DTYPES
-from rounding import tolerances
+from rounding import Reference, tolerances
 
 import gorgo as gg
 from gorgo.backends.registry import expansion
@@ -79,6 +79,21 @@ def test_tolerances_are_tight():
                 tight.append(np.median(tolerance) <= 1e-3 * abs(value).max())
     assert len(tight) > 60
     assert np.mean(tight) > 0.95
+
+
+def test_padding_is_not_disturbed():
+    """Noise in the padded copy would hide the largest element, and so allow any gradient."""
+    x = gg.Input("x", (2, 2, 9), "float32")
+    slope = gg.grad(gg.sum(gg.sin(gg.nn.max_pool(x, 3, 2, "same"))), x)
+    (allowed,) = tolerances(*Reference([x], [slope], {}, [{}]).case(0))
+    assert 0 < allowed.max() < 1e-4
+
+
+def test_a_function_may_err_one_way():
+    """Near 1, NumPy's tanh can be a third of a rounding low on average, and a sum gathers that."""
+    x = gg.Input("x", (1_000_000,))
+    (allowed,) = tolerances(*Reference([x], [gg.sum(1 - gg.tanh(x / 8 + 11))], {}, [{}]).case(0))
+    assert 0.33 < allowed / (x.size * 2.0**-53) < 4
 
 
 def test_a_slightly_wrong_rewrite_is_caught_and_shrunk():
