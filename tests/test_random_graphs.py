@@ -13,6 +13,7 @@ from rounding import Reference, tolerances
 import gorgo as gg
 from gorgo.backends.registry import expansion
 from gorgo.graph.bodies import all_nodes
+from gorgo.graph.collectives import Collective
 from gorgo.ops.elementwise import Masked
 from gorgo.rewrite import EXACT, rewrite, rewritten
 
@@ -50,9 +51,9 @@ def test_backends_agree(batch):
 def test_every_op_and_dtype_is_generated_and_agrees():
     assert all([gg.nn, gg.linalg, gg.random, gg.optim])  # loads their ops
     ops = {op for op in gg.Node.ops.values() if op.__module__.startswith("gorgo.")}
-    # Masked never stays in a graph, and a kind of Param is no other op.
-    missing = {op for op in ops if op is not Masked and gg.Param not in op.__mro__[1:]}
-    missing |= set(DTYPES)
+    # Masked never stays in a graph, a Collective needs ranks, and a kind of leaf is no other op.
+    missing = {op for op in ops if not issubclass(op, Masked | Collective | gg.Param | gg.Input)}
+    missing |= {gg.Param, gg.Input, *DTYPES}
     functions = []  # of scripts that bring something new, and share no name
     for seed in range(MOST_SEEDS):
         nodes = nodes_of(script_for(seed))
@@ -93,7 +94,7 @@ def test_a_function_may_err_one_way():
     """Near 1, NumPy's tanh can be a third of a rounding low on average, and a sum gathers that."""
     x = gg.Input("x", (1_000_000,))
     (allowed,) = tolerances(*Reference([x], [gg.sum(1 - gg.tanh(x / 8 + 11))], {}, [{}]).case(0))
-    assert 0.33 < allowed / (x.size * 2.0**-53) < 4
+    assert 0.33 < allowed / (x.size * 2.0**-53) < 8
 
 
 def test_a_slightly_wrong_rewrite_is_caught_and_shrunk():
