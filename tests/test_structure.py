@@ -13,7 +13,7 @@ import gorgo as gg
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [  # a part imports only from its own layer and those before it
-    "errors",
+    "errors replacing",
     "graph",
     "ops",
     "rewrite",

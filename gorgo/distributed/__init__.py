@@ -5,3 +5,7 @@ from gorgo.distributed.job import rank, size
 from gorgo.distributed.reducing import all_reduce
 
 __all__ = ["all_reduce", "broadcast", "rank", "size"]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -10,6 +10,7 @@ from pathlib import Path
 from gorgo.errors import ArgumentError, GraphError
 from gorgo.exporting.c import c_files
 from gorgo.exporting.wasm import wasm_files
+from gorgo.replacing import replace_files
 from gorgo.vm import VM
 
 __all__ = ["export"]
@@ -45,28 +46,6 @@ def export(
     if place.exists() and not place.is_dir():
         raise ArgumentError(f"export: {place} is a file. Give a folder to write into.")
     files = TARGETS[target](vm.portable_tape, name, isa)
-    return _written({place / file: chunks for file, chunks in files.items()})
-
-
-def _written(files: Mapping[Path, Iterable[bytes]]) -> list[Path]:
-    """Replace the files only once all the new ones are complete, since they must match."""
-    for path in files:
-        if path.exists() and not path.is_file():
-            raise ArgumentError(f"export: {path} is a folder or a device, so it cannot be written.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-    drafts = {path: path.with_name(f".gorgo-{os.urandom(8).hex()}.tmp") for path in files}
-    try:
-        for path, draft in drafts.items():
-            with draft.open("xb") as file:
-                file.writelines(files[path])
-                file.flush()
-                os.fsync(file.fileno())
-        for path, draft in drafts.items():
-            draft.replace(path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    finally:
-        for draft in drafts.values():
-            with suppress(OSError):
-                draft.unlink()
-    return list(files)
+    place.mkdir(parents=True, exist_ok=True)
+    replace_files("export", {str(place / file): chunks for file, chunks in files.items()})
+    return [place / file for file in files]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from gorgo.errors import ArgumentError
+from gorgo.replacing import replace_files
 from gorgo.storage import files
 from gorgo.storage.converting import chunks_of, tape_in
 from gorgo.storage.pickling import pickled as pickled
@@ -22,7 +23,7 @@ def _path(op: str, path: str | os.PathLike[str]) -> str:
 def save(vm: VM, path: str | os.PathLike[str]) -> None:
     """Write a function and the present values of its Params to a file, whole or not at all."""
     chunks = chunks_of("save", vm)
-    files.write(_path("save", path), chunks)
+    replace_files("save", {_path("save", path): chunks})
 
 
 def load(

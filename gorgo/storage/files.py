@@ -8,13 +8,12 @@ import math
 import os
 import stat
 import struct
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from gorgo.errors import ArgumentError, FormatError
+from gorgo.errors import FormatError
 from gorgo.graph.dtypes import Array
 from gorgo.storage.values import count, dtype_named, expecting, listed
 
@@ -97,33 +96,3 @@ def read(path: str) -> bytes:
         if stat.S_ISREG((status := os.fstat(file.fileno())).st_mode):
             _check_length(status.st_size, end)
         return prefix + file.read()
-
-
-def write(path: str, chunks: Iterable[Any]) -> None:
-    """Replace a file so that, whatever happens, it holds either its old bytes or all the new."""
-    target = os.path.realpath(path)  # a link keeps pointing at the file
-    old = os.stat(target) if os.path.exists(target) else None
-    if old and not stat.S_ISREG(old.st_mode):
-        raise ArgumentError(f"save: {path} is a folder or a device. Give the name of a file.")
-    folder = os.path.dirname(target)
-    temporary = os.path.join(folder, f".gorgo-{os.urandom(8).hex()}.tmp")
-    try:
-        with open(temporary, "xb") as file:
-            if old:
-                with suppress(OSError):  # some file systems have no modes
-                    os.chmod(temporary, stat.S_IMODE(old.st_mode))
-            file.writelines(chunks)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, path) from None
-    finally:
-        with suppress(OSError):
-            os.unlink(temporary)
-    with suppress(OSError):  # not every system can flush a folder
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -11,10 +11,11 @@ from onnx import ModelProto, helper
 from gorgo import __version__
 from gorgo.compiler.tape import Tape
 from gorgo.errors import ArgumentError, UnsupportedError
+from gorgo.graph.nests import leaf_names
 from gorgo.onnx.exporting import control, elementwise, layout, products, reductions  # noqa: F401
 from gorgo.onnx.exporting.building import Inexpressible
 from gorgo.onnx.exporting.converting import Exporter
-from gorgo.storage import files
+from gorgo.replacing import replace_files
 from gorgo.vm import VM
 
 __all__ = ["save"]
@@ -24,23 +25,10 @@ MAX_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the arrays' names a
 MAX_LINES = 5  # listed for each thing that is refused
 
 
-def _paths(nest: Any, path: str) -> Iterator[str]:
-    if hasattr(nest, "_asdict"):
-        nest = nest._asdict()
-    if isinstance(nest, dict):
-        for key, item in nest.items():
-            yield from _paths(item, f"{path}.{key}" if path else str(key))
-    elif isinstance(nest, list | tuple):
-        for i, item in enumerate(nest):
-            yield from _paths(item, f"{path or 'output'}.{i}")
-    elif nest is not None:
-        yield path or "output"
-
-
 def _output_names(tape: Tape) -> list[str]:
     """The keys and positions that lead to each output, made distinct from all other names."""
     taken, names = {*(x.name for x in tape.inputs), *tape.params}, []
-    for name in _paths(tape.structure, ""):
+    for name in leaf_names(tape.structure):
         while name in taken:
             name += "_"
         taken.add(name)
@@ -97,4 +85,5 @@ def save(vm: VM, path: str | os.PathLike[str]) -> None:
         )
     if not isinstance(path, str | bytes | os.PathLike):
         raise ArgumentError(f"onnx.save: the path must be a str or a Path, not {path!r:.60}.")
-    files.write(os.fsdecode(path), [model_of(vm.portable_tape).SerializeToString()])
+    contents = model_of(vm.portable_tape).SerializeToString()
+    replace_files("onnx.save", {os.fsdecode(path): [contents]})
