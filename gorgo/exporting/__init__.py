@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from pathlib import Path
 
 from gorgo.errors import ArgumentError, GraphError
