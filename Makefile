@@ -29,7 +29,7 @@ test-simulated-cuda: $(VENV)/installed-test
 	GORGO_TEST_BACKENDS=cuda GORGO_TEST_SIMULATED_CUDA=64 $(PYTEST) tests/gpu
 
 fuzz: $(VENV)/installed-test
-	$(BIN)/python tests/fuzz.py
+	$(BIN)/python tests/fuzz.py --count 20000
 
 # Needs an NVIDIA GPU.
 cuda: $(VENV)/installed-gpu-benchmarks
@@ -43,6 +43,7 @@ benchmarks: $(VENV)/installed-benchmarks $(VENV)/installed-examples $(VENV)/inst
 	$(BIN)/python benchmarks/properties.py
 	$(BIN)/python benchmarks/wasm.py
 	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/large_graphs.py
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .
