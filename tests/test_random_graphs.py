@@ -6,6 +6,7 @@ import os
 import numpy as np
 import pytest
 from fuzz import configuration, failures, report
+from hypothesis import Phase, given, settings, strategies as st
 from random_graphs import APART, generate, shrunk
 from random_steps import DTYPES
 from rounding import Reference, tolerances
@@ -39,13 +40,25 @@ def nodes_of(script):
     return all_nodes([*results, *rewritten(results, [expansion("none")])])
 
 
-@pytest.mark.parametrize("batch", range(BATCHES))
-def test_backends_agree(batch):
+def assert_batch_agrees(batch):
     scripts = {seed: script_for(seed) for seed in range(batch * BATCH, (batch + 1) * BATCH)}
     configurations = [configuration(backend, batch) for backend in BACKENDS]
     if batch % 3 == 0:
         configurations += [(backend, False) for backend in BACKENDS if backend != "numpy"]
     assert_agree(scripts, configurations)
+
+
+@pytest.mark.parametrize("batch", range(BATCHES))
+def test_backends_agree(batch):
+    assert_batch_agrees(batch)
+
+
+# A batch is made of bits, as hypothesis draws integers from the source's literals too, which edits
+# change. Nothing is shrunk here, since a failing script shrinks itself.
+@settings(max_examples=3, derandomize=True, deadline=None, phases=[Phase.generate])
+@given(bits=st.tuples(*[st.booleans()] * 20))
+def test_backends_agree_on_drawn_seeds(bits):
+    assert_batch_agrees(MOST_SEEDS + sum(bit << i for i, bit in enumerate(bits)))
 
 
 def test_every_op_and_dtype_is_generated_and_agrees():
