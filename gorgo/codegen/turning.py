@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from gorgo.codegen.writer import Writer, tag
 from gorgo.compiler.nests import Nest
 from gorgo.graph.dims import guess
+from gorgo.graph.dtypes import DType
 
 
 def write_turning(w: Writer, nest: Nest, source_axis: int, target_axis: int) -> None:
@@ -17,7 +18,7 @@ def write_turning(w: Writer, nest: Nest, source_axis: int, target_axis: int) -> 
     lanes = w.vector_bytes // load.dtype.itemsize
     while lanes > 2 and lanes // 2 >= min(map(guess, sizes)):
         lanes //= 2
-    turn = _turn(w, tag(load.dtype), lanes)
+    turn = _turn(w, load.dtype, lanes)
     indices: list[str | None] = [None] * len(nest.shape)
     with ExitStack() as loops:
         for axis, size in enumerate(nest.shape):
@@ -31,12 +32,16 @@ def write_turning(w: Writer, nest: Nest, source_axis: int, target_axis: int) -> 
         w.line(f"{turn}({source}, {pitches[0]}, {target}, {pitches[1]}, {extents});")
 
 
-def _turn(w: Writer, type_: str, lanes: int) -> str:
-    """A function that transposes a matrix. Interleaving rows log2(lanes) times turns a square."""
-    vector, half = w.variant(type_, lanes), lanes // 2
-    low, high = (
-        ", ".join(f"{start + i}, {lanes + start + i}" for i in range(half)) for start in (0, half)
-    )
+def _turn(w: Writer, dtype: DType, lanes: int) -> str:
+    """A function that transposes a matrix.
+
+    Shuffles are cheapest within 16 bytes, so it turns the squares that wide, and then swaps them.
+    """
+    type_, side = tag(dtype), min(lanes, 16 // dtype.itemsize)
+    vector = w.variant(type_, lanes)
+    rounds = _interleaving(vector, lanes, side, 1)
+    if side < lanes:
+        rounds += "\n" + _interleaving(vector, lanes, lanes // side, side)
     w.helper(f"""\
 static GG_OUTLINED void turn_{vector}(
     const {type_} *from, i64 from_pitch, {type_} *to, i64 to_pitch, i64 rows, i64 columns) {{
@@ -54,13 +59,7 @@ static GG_OUTLINED void turn_{vector}(
                 p = (const {type_} *)edge, pitch = {lanes};
             }}
             GG_UNROLL for (int k = 0; k < {lanes}; k++) v[k] = gg_load_{vector}(p + k * pitch);
-            GG_UNROLL for (int round = 1; round < {lanes}; round *= 2) {{
-                GG_UNROLL for (int k = 0; k < {half}; k++) {{
-                    u[2 * k] = GG_SHUFFLE({vector}, v[k], v[k + {half}], {low});
-                    u[2 * k + 1] = GG_SHUFFLE({vector}, v[k], v[k + {half}], {high});
-                }}
-                GG_UNROLL for (int k = 0; k < {lanes}; k++) v[k] = u[k];
-            }}
+{rounds}
             {type_} *out = full ? q : ({type_} *)edge;
             pitch = full ? to_pitch : {lanes};
             GG_UNROLL for (int k = 0; k < {lanes}; k++) gg_store_{vector}(out + k * pitch, v[k]);
@@ -69,3 +68,24 @@ static GG_OUTLINED void turn_{vector}(
         }}
 }}""")
     return f"turn_{vector}"
+
+
+def _interleaving(vector: str, lanes: int, count: int, step: int) -> str:
+    """C that turns each square of `count` rows by `count` lanes, which are `step` apart.
+
+    Interleaving its first half of the rows with its second, log2(count) times, does that.
+    """
+    half = count // 2 * step
+    places = [(lane, lane // step % count) for lane in range(lanes)]
+    picks = [lane - (i + 1) // 2 * step + i % 2 * lanes for lane, i in places]
+    low, high = (", ".join(str(start + pick) for pick in picks) for start in (0, half))
+    return f"""\
+            GG_UNROLL for (int round = 1; round < {count}; round *= 2) {{
+                GG_UNROLL for (int k = 0; k < {lanes}; k++) {{
+                    const int place = k / {step} % {count}, first = k - (place + 1) / 2 * {step};
+                    const {vector} a = v[first], b = v[first + {half}];
+                    u[k] = place % 2 ? GG_SHUFFLE({vector}, a, b, {high})
+                                     : GG_SHUFFLE({vector}, a, b, {low});
+                }}
+                GG_UNROLL for (int k = 0; k < {lanes}; k++) v[k] = u[k];
+            }}"""
