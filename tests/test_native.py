@@ -67,6 +67,22 @@ def test_products(m, k, n, dtype, rng):
     assert_as_numpy(inputs, outputs, arrays, 200 * np.finfo(dtype).eps)
 
 
+@pytest.mark.parametrize("isa", [known.name for known in target.supported()])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("m", "k"), [(150, 1100), (150, "k"), ("m", 300)])
+def test_a_long_transposed_left_operand_is_turned(m, k, dtype, isa, rng, monkeypatch):
+    monkeypatch.setenv("GORGO_ISA", isa)
+    a, b = gg.Input("a", (k, m), dtype), gg.Input("b", (k, 333), dtype)
+    f = native([a, b], [a.T @ b, a[::-1, 1:].T @ b])
+    assert "turn_" in f.tape.c
+    for rows in [m] if m != "m" else [1, 17, 301]:
+        for depth in [k] if k != "k" else [0, 5, 512, 1030]:
+            x, y = (rng.normal(size=(depth, n)).astype(dtype) for n in (rows, 333))
+            for ours, theirs in zip(f(x, y), [x.T @ y, x[::-1, 1:].T @ y], strict=True):
+                most = 200 * np.finfo(dtype).eps * np.abs(theirs).max(initial=0)
+                assert_allclose(ours, theirs, rtol=0, atol=most, strict=True)
+
+
 def test_products_of_named_sizes(rng):
     a, b = gg.Input("a", ("m", "k"), "float32"), gg.Input("b", ("k", "n"), "float32")
     f = native([a, b], [a @ b, b.T @ a.T, a.T @ a])

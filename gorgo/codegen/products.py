@@ -9,13 +9,18 @@ from contextlib import ExitStack, contextmanager
 from gorgo.codegen.loops import write_nest
 from gorgo.codegen.tiles import Depth, Tile, most_rows, tile_call, tile_cost
 from gorgo.codegen.writer import Writer, tag
+from gorgo.compiler.granularity import MOST_PRODUCT_ROWS
 from gorgo.compiler.layouts import magnitude
 from gorgo.compiler.nests import Affine, Buffer, Nest, c_strides, copying
 from gorgo.compiler.vectorising import vectorised
 from gorgo.graph.dims import Dim, Size, guess, product, substitute
+from gorgo.graph.leaves import CACHE_LINE
 
 PANEL_DEPTH = 512  # so a panel stays in cache, and no running sum is longer
+MORE_CODE = 1.02  # the cost of a tile or a panel of a second shape, which must be compiled too
 FEW_ROWS = 24  # packing a panel that so few rows use would cost more than it saves
+FEW_PANELS = 3  # and so would turning a left operand that so few panels use
+FEW_LINES = 160  # of the left operand, which the first-level cache keeps from one tile to the next
 
 
 def write_product(w: Writer, nest: Nest, known: dict[str, int]) -> None:
@@ -33,7 +38,7 @@ class _ProductWriter:
                     nest.roles + role,
                     lambda at: Affine(at.offset, (*at.strides, 0)),
                 )
-        self.w, self.nest = w, nest
+        self.w, self.nest, self._known = w, nest, known
         self._sizes = [guess(substitute(size, known)) for size in nest.shape]
         self._row, self._column = nest.roles.rindex("m"), nest.roles.rindex("n")
         (self._store,) = nest.stores
@@ -42,36 +47,33 @@ class _ProductWriter:
         self._left, self._right = (left.what, left.at), (right.what, right.at)
         self._dtype = left.dtype
         self._lanes = w.vector_bytes // left.dtype.itemsize
-        self._height, self._vectors = self._best_tile()
+        self._vectors = self._best_width()
         self._indices: list[str | None] = [None] * len(nest.shape)
 
-    def _best_tile(self) -> tuple[int, int]:
-        rows, columns = (self.nest.shape[axis] for axis in (self._row, self._column))
-        count, needed = self._sizes[self._row], -(-self._sizes[self._column] // self._lanes)
+    def _best_height(self, vectors: int) -> tuple[float, int]:
+        """The cost of one step down a panel of this width, and the tile's height that gives it."""
+        rows, count = self.nest.shape[self._row], self._sizes[self._row]
 
-        def cost(shape: tuple[int, int]) -> float:
-            height, vectors = shape
-            widths = [vectors] * (needed // vectors) + [needed % vectors] * bool(needed % vectors)
+        def cost(height: int) -> float:
             rest = count % height if isinstance(rows, int) else height
-            total = sum(
-                count // height * tile_cost(height, v) + bool(rest) * tile_cost(rest, v)
-                for v in widths
-            )
-            return total * (
-                1 + 0.02 * (bool(rest) + bool(needed % vectors))
-            )  # more code to compile
+            last = bool(rest) * tile_cost(rest, vectors)
+            return (count // height * tile_cost(height, vectors) + last) * MORE_CODE ** bool(rest)
 
-        widest = min(needed, 4 if isinstance(columns, int) else 2)
         # Rows whose distance is not known each take an integer register.
-        tallest = (
-            14 if isinstance(self._left[1].strides[self._row], int) and isinstance(rows, int) else 8
-        )
-        shapes = [
-            (height, vectors)
-            for vectors in range(1, widest + 1)
-            for height in range(1, min(count, tallest, most_rows(vectors, self.w.registers)) + 1)
-        ]
-        return min(shapes, key=cost)
+        fixed = isinstance(self._left[1].strides[self._row], int) and isinstance(rows, int)
+        tallest = min(count, 14 if fixed else 8, most_rows(vectors, self.w.registers))
+        return min((cost(height), height) for height in range(1, tallest + 1))
+
+    def _best_width(self) -> int:
+        needed = -(-self._sizes[self._column] // self._lanes)
+
+        def cost(vectors: int) -> float:
+            whole, rest = divmod(needed, vectors)
+            last = self._best_height(rest)[0] if rest else 0
+            return (whole * self._best_height(vectors)[0] + last) * MORE_CODE ** bool(rest)
+
+        widest = min(needed, 4 if isinstance(self.nest.shape[self._column], int) else 2)
+        return min(range(1, widest + 1), key=cost)
 
     @contextmanager
     def _loops(self, axes: Sequence[int]) -> Iterator[None]:
@@ -107,7 +109,47 @@ class _ProductWriter:
                     w.line(f"const i64 {k}_count = gg_least({step}, {w.size(size)} - {k});")
                     depth = Dim(f"@{k}_count")
                 begun = " || ".join(str(self._indices[i]) for i in summed[: cut + 1])
+                if len(summed) == 1 and self._left_needs_turning(axis, step):
+                    self._turn_left(axis, depth, step)
                 self._write_panels([axis, *inner], depth, step, "1" if self._store.onto else begun)
+
+    def _left_needs_turning(self, summed: int, most: int) -> bool:
+        """Whether the left operand is transposed, and tiles would miss the cache at each step."""
+        strides, rows = self._left[1].strides, substitute(self.nest.shape[self._row], self._known)
+        return (
+            strides[self._row] == 1
+            and magnitude(strides[summed]) * self._dtype.itemsize >= 4 * CACHE_LINE
+            and most > FEW_LINES
+            and self._sizes[self._column] > FEW_PANELS * self._vectors * self._lanes
+            and isinstance(rows, int)
+            and self._lanes <= rows <= MOST_PRODUCT_ROWS
+            and not self._axes("m")
+        )
+
+    def _turn_left(self, summed: int, depth: Size, most: int) -> None:
+        """Copy this part of the left operand into rows, and read it there from now on."""
+        at, row = self._left[1], self._row
+        pitch = most + CACHE_LINE // self._dtype.itemsize  # so rows do not share cache sets
+        source = self._bound(self._pointer(*self._left))
+        turned = self._scratch(self._sizes[row] * pitch)
+        read, write = Affine(0, (1, at.strides[summed])), Affine(0, (pitch, 1))
+        copy = copying((self.nest.shape[row], depth), source, read, turned, write)
+        self._write_copy(copy, self._known | {str(depth): most})
+        strides = ({row: pitch, summed: 1}.get(axis, 0) for axis in range(len(at.strides)))
+        self._left = turned, Affine(-Dim(f"@{self._indices[summed]}"), tuple(strides))
+
+    def _bound(self, address: str) -> Buffer:
+        buffer = Buffer(self._dtype, 0)
+        self.w.bind(buffer, address)
+        return buffer
+
+    def _scratch(self, size: Size) -> Buffer:
+        buffer = Buffer(self._dtype, size)
+        self.w.bind(buffer, self.w.scratch(buffer.nbytes))
+        return buffer
+
+    def _write_copy(self, copy: Nest, known: dict[str, int]) -> None:
+        write_nest(self.w, vectorised(copy.collapsed(), self.w.vector_bytes, known)[0], known)
 
     def _span(self, axes: Sequence[int]) -> int:
         return math.prod(self._sizes[axis] for axis in axes)
@@ -149,10 +191,7 @@ class _ProductWriter:
         packs = at.strides[self._column] != 1 or not isinstance(columns, int) or not compact
         if packs:
             width = vectors * self._lanes
-            source = Buffer(self._dtype, 0)
-            panel = Buffer(self._dtype, product([most, *lengths[1:], width]))
-            w.bind(source, right)
-            w.bind(panel, w.scratch(panel.nbytes))
+            source, panel = self._bound(right), self._scratch(product([most, *lengths[1:], width]))
             right = w.operand(panel)
             if columns != width:  # what is never read back should still be no slow denormal
                 w.line(f"if ({w.size(columns)} < {width})")
@@ -160,8 +199,7 @@ class _ProductWriter:
             read = Affine(0, (*strides, at.strides[self._column]))
             *strides, _ = c_strides([*lengths, width])
             copy = copying((*lengths, columns), source, read, panel, Affine(0, (*strides, 1)))
-            known = {str(depth): most, str(columns): width}
-            write_nest(w, vectorised(copy.collapsed(), w.vector_bytes, known)[0], known)
+            self._write_copy(copy, {str(depth): most, str(columns): width})
         left = self._left[1].strides
         depths = [
             Depth(w.size(length), w.size(left[axis]), w.size(stride))
@@ -177,7 +215,7 @@ class _ProductWriter:
             self._indices[axis] = None
 
     def _write_tiles(self, tile: Tile, right: str, onto: str) -> None:
-        w, size, height = self.w, self.nest.shape[self._row], self._height
+        w, size, height = self.w, self.nest.shape[self._row], self._best_height(tile.vectors)[1]
         self._indices[self._row] = i = w.fresh("x")
         left, result = self._pointer(*self._left), self._pointer(self._store.buffer, self._store.at)
 

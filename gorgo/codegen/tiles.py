@@ -8,6 +8,7 @@ from typing import NamedTuple
 from gorgo.codegen.writer import Writer
 
 FMA_LATENCY = 8  # independent sums that keep two FMA units busy
+PANEL_LOAD = 3  # FMAs in the time that a vector takes to come from the second-level cache
 
 
 class Depth(NamedTuple):
@@ -35,12 +36,8 @@ class Tile(NamedTuple):
 
 def tile_cost(rows: int, vectors: int) -> float:
     """The time of one step of a tile, in FMAs: it is bound by them, by loads or by latency."""
-    return (
-        max(rows * vectors, 1.15 * (rows + vectors), FMA_LATENCY)
-        + 0.37 * rows
-        + 0.24 * vectors
-        + 0.5
-    )
+    loads = max(1.15 * (rows + vectors), PANEL_LOAD * vectors)
+    return max(rows * vectors, loads, FMA_LATENCY) + 0.37 * rows + 0.24 * vectors + 0.5
 
 
 def most_rows(vectors: int, registers: int) -> int:

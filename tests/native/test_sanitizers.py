@@ -76,6 +76,7 @@ def test_the_runtime_under_stress():
 def test_kernels_with_tails_of_single_elements():
     """The sanitizer cannot see into the masked loads and stores of wider instruction sets."""
     chosen = "named or (likelihood and 1001) or recurrent or across_their_rows or threaded_step"
+    chosen += " or (turned and float32 and baseline)"
     assert_clean(MEMORY, "tests/test_native.py", "-k", chosen, GORGO_ISA="baseline")
 
 
