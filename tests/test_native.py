@@ -73,12 +73,18 @@ def test_products(m, k, n, dtype, rng):
 def test_a_long_transposed_left_operand_is_turned(m, k, dtype, isa, rng, monkeypatch):
     monkeypatch.setenv("GORGO_ISA", isa)
     a, b = gg.Input("a", (k, m), dtype), gg.Input("b", (k, 333), dtype)
-    f = native([a, b], [a.T @ b, a[::-1, 1:].T @ b])
-    assert "turn_" in f.tape.c
+    c = gg.Input("c", (192, k), dtype)  # packed once, in panels that share the turned copy
+
+    def products(a, b, c):
+        return [a.T @ b, a[::-1, 1:].T @ b, a.T @ c.T]
+
+    f = native([a, b, c], products(a, b, c))
+    assert "turn_" in native([a, b], a.T @ b).tape.c
     for rows in [m] if m != "m" else [1, 17, 301]:
         for depth in [k] if k != "k" else [0, 5, 512, 1030]:
-            x, y = (rng.normal(size=(depth, n)).astype(dtype) for n in (rows, 333))
-            for ours, theirs in zip(f(x, y), [x.T @ y, x[::-1, 1:].T @ y], strict=True):
+            shapes = (depth, rows), (depth, 333), (192, depth)
+            arrays = [rng.normal(size=shape).astype(dtype) for shape in shapes]
+            for ours, theirs in zip(f(*arrays), products(*arrays), strict=True):
                 most = 200 * np.finfo(dtype).eps * np.abs(theirs).max(initial=0)
                 assert_allclose(ours, theirs, rtol=0, atol=most, strict=True)
 

@@ -101,7 +101,8 @@ class _ProductWriter:
         if not isinstance(product(shape[i] for i in summed), int) and not self._store.onto:
             with w.block(f"if (!{w.size(product(shape[i] for i in summed))})"):
                 self._write_zeros()
-        with self._loops([*self._axes("pn"), *summed[:cut]]):
+        turns = len(summed) == 1 and self._left_needs_turning(axis, step)
+        with self._loops([*self._axes("p" if turns else "pn"), *summed[:cut]]):
             self._indices[axis] = k = w.fresh("k")
             with w.block(f"for (i64 {k} = 0; {k} < {w.size(size)}; {k} += {step})"):
                 depth: Size = step
@@ -109,18 +110,21 @@ class _ProductWriter:
                     w.line(f"const i64 {k}_count = gg_least({step}, {w.size(size)} - {k});")
                     depth = Dim(f"@{k}_count")
                 begun = " || ".join(str(self._indices[i]) for i in summed[: cut + 1])
-                if len(summed) == 1 and self._left_needs_turning(axis, step):
+                onto = "1" if self._store.onto else begun
+                if turns:
                     self._turn_left(axis, depth, step)
-                self._write_panels([axis, *inner], depth, step, "1" if self._store.onto else begun)
+                with self._loops(self._axes("n") if turns else []):  # so all share the turned copy
+                    self._write_panels([axis, *inner], depth, step, onto)
 
     def _left_needs_turning(self, summed: int, most: int) -> bool:
         """Whether the left operand is transposed, and tiles would miss the cache at each step."""
         strides, rows = self._left[1].strides, substitute(self.nest.shape[self._row], self._known)
+        columns = self._span([self._column, *self._axes("n")])
         return (
             strides[self._row] == 1
             and magnitude(strides[summed]) * self._dtype.itemsize >= 4 * CACHE_LINE
             and most > FEW_LINES
-            and self._sizes[self._column] > FEW_PANELS * self._vectors * self._lanes
+            and columns > FEW_PANELS * self._vectors * self._lanes
             and isinstance(rows, int)
             and self._lanes <= rows <= MOST_PRODUCT_ROWS
             and not self._axes("m")
