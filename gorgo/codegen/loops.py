@@ -22,6 +22,7 @@ STRIP = 16  # steps
 FUNCTION_COST = 16
 MOST_INLINED_FUNCTIONS = 12
 UNROLLED_COST = 64
+LIGHT_COST = 8
 UNKNOWN_STRIPS = 3  # levels, for an axis of named length
 
 Totals = dict[int, Term]  # by the store's position
@@ -41,6 +42,7 @@ class _NestWriter:
         self.w, self.nest = writer, nest
         self._bounds = [substitute(size, known) for size in nest.shape]
         self._varying = dependence(nest)
+        self._cost = sum(value.cost for value in nest.values)
         self._axis, self._lanes = nest.vector or (-1, 1)
         self._width = lane_bytes(nest, self._axis, self._varying) if nest.vector else 4
         axes = range(len(nest.shape))
@@ -88,6 +90,8 @@ class _NestWriter:
         def steps(start: str, end: str, into: Totals) -> None:
             if self._unrolls(level):
                 self.w.line("GG_UNROLL")
+            elif self._is_light_reduction(level):
+                self.w.line("GG_UNROLL_BY_4")
             with self.w.block(f"for (i64 {index} = {start}; {index} < {end}; {index} += {step})"):
                 self._nested(level, lanes, into)
 
@@ -115,7 +119,12 @@ class _NestWriter:
         if not all(isinstance(self.nest.shape[axis], int) for axis in axes):
             return False
         steps = math.prod(max(1, int(self._trips(axis))) for axis in axes)
-        return steps <= 8 and steps * sum(value.cost for value in self.nest.values) <= UNROLLED_COST
+        return steps <= 8 and steps * self._cost <= UNROLLED_COST
+
+    def _is_light_reduction(self, level: int) -> bool:
+        """Whether a loop is like a dot product's, where control is a large part of each step."""
+        innermost = self._kept <= level == len(self._order) - 1
+        return innermost and self._lanes > 1 and self._cost <= LIGHT_COST
 
     def _trips(self, axis: int) -> Size:
         return self._bounds[axis] // (self._lanes if axis == self._axis else 1)

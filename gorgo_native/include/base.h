@@ -39,9 +39,11 @@ typedef double _Complex c128;
 #ifdef __clang__
 #define GG_CLANG_HAS(builtin) __has_builtin(builtin)
 #define GG_UNROLL
+#define GG_UNROLL_BY_4
 #else
 #define GG_CLANG_HAS(builtin) 0
 #define GG_UNROLL _Pragma("GCC unroll 64")
+#define GG_UNROLL_BY_4 _Pragma("GCC unroll 4")
 #endif
 
 #if defined(__AVX512F__) && defined(__AVX512VL__) && defined(__AVX512BW__) && defined(__AVX512DQ__)
