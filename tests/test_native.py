@@ -89,6 +89,15 @@ def test_a_long_transposed_left_operand_is_turned(m, k, dtype, isa, rng, monkeyp
                 assert_allclose(ours, theirs, rtol=0, atol=most, strict=True)
 
 
+def test_layers_over_named_batches_of_named_lengths(rng):
+    x = gg.Input("x", ("batch", "length", 96), "float32")
+    up, down = (gg.Param(rng.normal(size=s).astype("float32") / 20) for s in [(96, 700), (700, 96)])
+    h = gg.tanh((x + x[:, :1]) @ up) @ down  # the slice keeps the two named axes apart
+    outputs = [h, *gg.grad(gg.sum(h * h), [up, down])]
+    for shape in [(1, 150), (2, 48), (3, 70), (4, 301), (0, 5)]:
+        assert_as_numpy([x], outputs, [rng.normal(size=(*shape, 96)).astype("float32")], 2e-5)
+
+
 def test_products_of_named_sizes(rng):
     a, b = gg.Input("a", ("m", "k"), "float32"), gg.Input("b", ("k", "n"), "float32")
     f = native([a, b], [a @ b, b.T @ a.T, a.T @ a])

@@ -46,11 +46,18 @@ def _product_blocks(nest: Nest) -> float:
     return min(batch * length / rows, nest.points / LEAST_PRODUCT_POINTS)
 
 
+def _room(kernel: Kernel) -> int:
+    """The bytes for a block of products. Each block reads all the weights, so many earn it more."""
+    rights = (nest.values[1] for nest in kernel.nests if nest.is_product)
+    weights = sum(guess(v.what.nbytes) for v in rights if v.at and v.at.strides[0] == 0)
+    return min(max(weights // 4, LARGEST_BLOCK_BYTES), 2 * LARGEST_BLOCK_BYTES)
+
+
 def grain_of(kernel: Kernel, own: Sequence[Buffer], lanes: int) -> Grain:
     """The blocks for a kernel, whose own buffers are `own`."""
     heaviest = max(kernel.nests, key=lambda nest: (nest.is_product, nest.points))
     if heaviest.is_product:
-        blocks = max(_product_blocks(heaviest), live_bytes(kernel, own) / LARGEST_BLOCK_BYTES)
+        blocks = max(_product_blocks(heaviest), live_bytes(kernel, own) / _room(kernel))
     else:
         blocks = max(heaviest.points / BLOCK_POINTS, live_bytes(kernel, own) / BLOCK_BYTES)
     counts = [guess(product(kernel.rows[: i + 1])) for i in range(len(kernel.rows))]
@@ -66,7 +73,9 @@ def grain_of(kernel: Kernel, own: Sequence[Buffer], lanes: int) -> Grain:
     if not heaviest.is_product or most < 4:
         return Grain(depth, most, most)
     # Blocks are few, so they must be even in size and in number, whatever the length turns out.
-    parts = 2 * ((length + 2 * most - 1) // (2 * most))
+    outer = product(kernel.rows[: depth - 1])
+    multiple = 1 + outer - 2 * (outer // 2)
+    parts = multiple * ((length + multiple * most - 1) // (multiple * most))
     return Grain(depth, most, size_max((length + parts - 1) // parts, max(1, most // 8)))
 
 
