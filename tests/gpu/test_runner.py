@@ -151,9 +151,14 @@ def test_ctrl_c_stops_a_loop_and_leaves_params_alone(gpu):
     w = gg.Param(np.float64(0))
     forever = gg.while_loop(lambda x: x >= 0, lambda x: x + 1, w)
     f = gg.compile([], forever, {w: forever}, backend=gpu)
-    threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
-    with pytest.raises(KeyboardInterrupt):
-        f()
+    # A shell starts its background jobs with SIGINT ignored, and then the loop would never end.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            f()
+    finally:
+        signal.signal(signal.SIGINT, previous)
     assert w.value == 0
 
 
