@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import gorgo as gg
+from gorgo_native import target
 
 # An expression, what it means, and the dtypes of its operands and of its result.
 EXPRESSIONS = [
@@ -70,6 +71,17 @@ def test_a_loop_of_no_steps_checks_no_index():
     assert_allclose(f(np.arange(5.0), 2, [1.0, 0.5])[0], np.exp(3))
     with pytest.raises(IndexError):
         f(np.arange(5.0), 9, [1.0])
+
+
+@pytest.mark.parametrize("flags", ["", "-O3"])
+@pytest.mark.parametrize("isa", [known.name for known in target.supported()])
+def test_vectors_that_overlap_are_added_in_turn(isa, flags, rng, monkeypatch):
+    monkeypatch.setenv("GORGO_ISA", isa)
+    monkeypatch.setenv("GORGO_CFLAGS", flags)
+    x, a = gg.Input("x", (5, 1, 5, 16)), rng.normal(size=(5, 1, 5, 16))
+    slope = gg.grad(gg.sum(gg.nn.avg_pool(x, (3, 5), 1, "same") ** 2), x)
+    found, expected = (gg.compile([x], slope, backend=name)(a) for name in ("native", "numpy"))
+    assert_allclose(found, expected, rtol=0, atol=1e-14)
 
 
 def test_countless_empty_rows_take_no_time():

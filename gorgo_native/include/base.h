@@ -2,6 +2,13 @@
    gorgo_native.library.preamble includes once for each (tag, lanes), between begin.h and end.h. */
 #pragma once
 
+/* gcc's predictive commoning keeps a stored vector in a register although a later store overlaps
+   it, which gives wrong sums. Clang refuses the flag, so it is a pragma. Before gcc 12 the pass is
+   off at -O2, and such a pragma can undo other flags. */
+#if !defined(__clang__) && __GNUC__ >= 12
+#pragma GCC optimize("no-predictive-commoning")
+#endif
+
 #include <stddef.h>
 #include <stdint.h>
 

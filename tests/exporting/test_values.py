@@ -150,6 +150,14 @@ def test_no_option_fuses_a_product_with_a_sum(compiler, build, monkeypatch, rng)
     assert_allclose(found[3], np.exp(values), 1e-15)
 
 
+@pytest.mark.parametrize("level", ["-O2", "-O3"])
+def test_vectors_that_overlap_are_added_in_turn(level, monkeypatch, rng):
+    x = gg.Input("x", (5, 1, 5, 16))
+    outputs = {"slope": gg.grad(gg.sum(nn.avg_pool(x, (3, 5), 1, "same") ** 2), x)}
+    backend = c_backend(monkeypatch, "gcc", level)
+    assert_like_numpy(backend, [x], outputs, [rng.normal(size=x.shape)])
+
+
 def check_a_network_and_its_gradient(backend, rng):
     x, labels = gg.Input("x", ("batch", 2, 6, 6), "float32"), gg.Input("labels", "batch", "int64")
     kernel, w = (gg.Param(rng.normal(size=s).astype("f") / 4) for s in [(5, 2, 3, 3), (20, 10)])

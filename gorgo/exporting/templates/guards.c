@@ -20,6 +20,7 @@
 #define GG_ANY_TYPE __attribute__((may_alias))
 #else
 #pragma GCC optimize("fp-contract=off", "wrapv", "no-strict-aliasing")
+#pragma GCC optimize("no-predictive-commoning") /* which mistakes vectors that overlap */
 #define GG_ANY_TYPE
 #if defined(__x86_64__) || defined(__i386__)
 #pragma GCC optimize("no-tree-vectorize") /* which fuses complex products in spite of the above */
