@@ -249,6 +249,7 @@ class Generator:
     def _try_out(self, output, nodes):
         for sizes, values in zip(self.bindings, self.values, strict=True):
             margins = [margin for node in nodes for margin, *_ in node.requirements()]
+            margins += [size for node in nodes if isinstance(node, gg.Input) for size in node.shape]
             if any(margin < 0 for margin in concrete(margins, sizes)):
                 raise OutOfRange
             for node in toposort([output], values.__contains__):
