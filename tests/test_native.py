@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -11,6 +10,7 @@ import tracemalloc
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from signals import interrupt, on_alarm
 
 import gorgo as gg
 from gorgo.compiler.memory import stacked
@@ -193,19 +193,13 @@ def test_threads_that_share_a_function_lose_no_update():
 
 @pytest.mark.parametrize("size", [1, 50_000])
 def test_a_signal_stops_a_long_loop_and_leaves_params_alone(size):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
     w = gg.Param(np.ones(size))
     endless = gg.while_loop(lambda x: x[0] < 9, gg.sin, w)
     f = native([], [], {w: endless})
-    previous = signal.signal(signal.SIGALRM, interrupt)
-    try:
-        signal.setitimer(signal.ITIMER_REAL, 0.1)
+    with on_alarm(interrupt) as set_alarm:
+        set_alarm(0.1)
         with pytest.raises(KeyboardInterrupt):
             f()
-    finally:
-        signal.signal(signal.SIGALRM, previous)
     assert_array_equal(w.value, 1)
 
 

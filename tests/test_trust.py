@@ -14,6 +14,7 @@ from functools import partial
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from signals import interrupt, on_alarm
 
 import gorgo as gg
 from gorgo.graph.claims import ACTIVE
@@ -55,20 +56,6 @@ def in_the_background(work, threads=1):
             stop.set()
         for future in running:
             future.result()
-
-
-@contextmanager
-def on_alarm(handler):
-    previous = signal.signal(signal.SIGALRM, lambda *_: handler())
-    try:
-        yield partial(signal.setitimer, signal.ITIMER_REAL)
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, previous)
-
-
-def interrupt():
-    raise KeyboardInterrupt
 
 
 def counters(build, count, size, **options):

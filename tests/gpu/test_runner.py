@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from signals import interrupt, on_signal
 
 import gorgo as gg
 from gorgo.backends.gpu import mirrors
@@ -152,13 +153,10 @@ def test_ctrl_c_stops_a_loop_and_leaves_params_alone(gpu):
     forever = gg.while_loop(lambda x: x >= 0, lambda x: x + 1, w)
     f = gg.compile([], forever, {w: forever}, backend=gpu)
     # A shell starts its background jobs with SIGINT ignored, and then the loop would never end.
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
+    with on_signal(signal.SIGINT, interrupt):
         threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
         with pytest.raises(KeyboardInterrupt):
             f()
-    finally:
-        signal.signal(signal.SIGINT, previous)
     assert w.value == 0
 
 
