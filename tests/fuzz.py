@@ -3,7 +3,8 @@
     PYTHONPATH=. python tests/fuzz.py --count 20000
 
 It prints a line for each failure, and the first few as short scripts. GORGO_TEST_BACKENDS names
-the backends.
+the backends. With --masked, it puts zeros, infinities and NaNs into masked-out data, and compares
+the derivatives with those of the same model without that data.
 """
 
 import argparse
@@ -17,6 +18,7 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
 
+from masked_graphs import generate_masked, masked_failure
 from random_graphs import APART, MOST_STEPS, generate, shrunk
 from rounding import OutOfRange, compare_together
 
@@ -79,6 +81,20 @@ def _search(seeds, backends, steps, reports):
     return counts
 
 
+def _search_masked(seeds, backends, steps, reports):
+    counts = collections.Counter()
+    with tempfile.TemporaryDirectory() as os.environ["GORGO_CACHE_DIR"]:
+        for seed in seeds:
+            error = masked_failure(seed, backends)
+            if error is None or isinstance(error, OutOfRange):
+                counts["graphs" if error is None else "out of range"] += 1
+                continue
+            model = f"\n{generate_masked(seed)}" if counts["failed"] < reports else ""
+            print(f"seed {seed}: {type(error).__name__}: {error!s:.300}{model}", flush=True)
+            counts["failed"] += 1
+    return counts
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--first", type=int, default=0, help="the first seed")
@@ -86,7 +102,9 @@ def main():
     parser.add_argument("--reports", type=int, default=3, help="how many failures to shrink")
     parser.add_argument("--steps", type=int, default=MOST_STEPS, help="the most in a graph")
     parser.add_argument("--quick", action="store_true", help="leave the C unoptimised")
+    parser.add_argument("--masked", action="store_true", help="spoil masked-out data")
     options = parser.parse_args()
+    search = _search_masked if options.masked else _search
     if options.quick:
         os.environ["GORGO_CFLAGS"] = QUICK_FLAGS
     backends = os.environ.get("GORGO_TEST_BACKENDS", "native").split(",")
@@ -97,7 +115,7 @@ def main():
         worker = worker or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         try:
             reports = options.reports - counts["failed"]
-            counts += worker.submit(_search, own, backends, options.steps, reports).result()
+            counts += worker.submit(search, own, backends, options.steps, reports).result()
         except BrokenProcessPool:
             print(f"a seed from {own[0]} to {own[-1]} crashed the process")
             counts["crashed"], worker = counts["crashed"] + 1, None

@@ -161,6 +161,15 @@ def normalise(g, x):
     return _one_of(g, options).format(x, _axes(g, x)) if x.real else None
 
 
+@step(1)
+def distance(g, x):
+    """A root whose slope is infinite wherever the data is 0."""
+    if x.dtype.kind != "f" or not x.ndim:
+        return None
+    data = f"abs({g.leaf(x.shape[-1:], 'int8')} // 3).astype('{x.dtype}')"
+    return f"gg.sqrt((1.5 + gg.sin({x})) {_one_of(g, '*|@')} {data})"
+
+
 @step(2)
 def running(g, x):
     if x.real and g.rng.random() < 0.4:

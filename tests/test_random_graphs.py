@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 from fuzz import configuration, failures, report
 from hypothesis import Phase, given, settings, strategies as st
+from masked_graphs import generate_masked, masked_failure
 from random_graphs import APART, generate, shrunk
 from random_steps import DTYPES
-from rounding import Reference, tolerances
+from rounding import OutOfRange, Reference, tolerances
 
 import gorgo as gg
 from gorgo.backends.registry import expansion
 from gorgo.graph.bodies import all_nodes
 from gorgo.graph.collectives import Collective
-from gorgo.ops.elementwise import Masked
 from gorgo.rewrite import EXACT, rewrite, rewritten
 
 BACKENDS = os.environ.get("GORGO_TEST_BACKENDS", "numpy,native").split(",")
@@ -61,11 +61,21 @@ def test_backends_agree_on_drawn_seeds(bits):
     assert_batch_agrees(MOST_SEEDS + sum(bit << i for i, bit in enumerate(bits)))
 
 
+@pytest.mark.parametrize("first", range(0, 40, BATCH))
+def test_masked_out_data_leaves_no_trace(first):
+    """Compiling costs most, so the first model alone runs on every backend."""
+    seeds = range(first, first + BATCH)
+    errors = {s: masked_failure(s, BACKENDS if s == first else BACKENDS[:1]) for s in seeds}
+    for seed, error in errors.items():
+        assert error is None or isinstance(error, OutOfRange), f"{error}\n{generate_masked(seed)}"
+    assert sum(error is None for error in errors.values()) > BATCH / 2
+
+
 def test_every_op_and_dtype_is_generated_and_agrees():
     assert all([gg.nn, gg.linalg, gg.random, gg.optim])  # loads their ops
     ops = {op for op in gg.Node.ops.values() if op.__module__.startswith("gorgo.")}
-    # Masked never stays in a graph, a Collective needs ranks, and a kind of leaf is no other op.
-    missing = {op for op in ops if not issubclass(op, Masked | Collective | gg.Param | gg.Input)}
+    # A Collective needs ranks, and a kind of leaf is no other op.
+    missing = {op for op in ops if not issubclass(op, Collective | gg.Param | gg.Input)}
     missing |= {gg.Param, gg.Input, *DTYPES}
     functions = []  # of scripts that bring something new, and share no name
     for seed in range(MOST_SEEDS):

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
+from gorgo.autodiff.activity import SINGULAR, WHOLE, Activity, seed_support
 from gorgo.autodiff.batching import vectorise, with_batch
 from gorgo.autodiff.forward import push_forward
+from gorgo.autodiff.masks import Masked, total
 from gorgo.autodiff.reverse import backpropagate
 from gorgo.autodiff.sharing import crossings, shared
 from gorgo.errors import ArgumentError, DTypeError, GraphError, ShapeError, UnsupportedError
 from gorgo.graph.dims import guess
-from gorgo.graph.leaves import Argument, Iota, Param
+from gorgo.graph.dtypes import BOOL
+from gorgo.graph.leaves import Argument, Input, Iota, Param
 from gorgo.graph.nests import flatten, flatten_like, map_nest, unflatten
-from gorgo.graph.node import Node
+from gorgo.graph.node import Node, Type
 from gorgo.graph.origins import Inheriting, current_origin
 from gorgo.graph.traversal import substituted, toposort
 from gorgo.ops.operands import as_node, fitted
@@ -38,9 +42,60 @@ def _variables(op: str, nest: Any) -> list[Node]:
     return variables
 
 
+def _differentiating() -> Inheriting:
+    return Inheriting(current_origin()._replace(gradient=True))
+
+
+def _cleaned(found: Sequence[Masked | None]) -> list[Node | None]:
+    with _differentiating():
+        return [None if derivative is None else derivative.clean for derivative in found]
+
+
 def _or_zeros(found: Sequence[Node | None], like: Sequence[Node]) -> list[Node]:
-    with Inheriting(current_origin()._replace(gradient=True)):
+    with _differentiating():
         return [filled(x.type, 0) if g is None else g for g, x in zip(found, like, strict=True)]
+
+
+def _check_used(op: str, outputs: Sequence[Node], nodes: Collection[Node], advice: str) -> None:
+    """Refuse a node that the outputs lack, where they may have been meant to have it.
+
+    That is so if it was computed from what they use, or is a second Input of one name. Any other
+    node is unrelated to them.
+    """
+    oldest = min((x.serial for x in nodes), default=0)
+    if set(toposort(outputs, lambda node: node.serial <= oldest)).issuperset(nodes):
+        return
+    used = set(toposort(outputs))
+    names = {x.name for x in used if isinstance(x, Input)}
+    for x in nodes:
+        sources = [] if x in used else toposort([x], used.__contains__)
+        if any(y in used or (isinstance(y, Input) and y.name in names) for y in sources):
+            raise GraphError(
+                f"{op}: the graph does not use {x.name} (made at {x.origin}). Writing an "
+                f"expression again makes a new node: pass the one in the graph. {advice}"
+            )
+
+
+def _check_variables(op: str, y: Any, x: Any, allow_unused: bool) -> tuple[list[Node], list[Node]]:
+    """The outputs and the variables of a derivative."""
+    variables, outputs = _variables(op, x), nodes_of(y, f"{op}: y")
+    if not allow_unused:
+        _check_used(op, outputs, variables, "Pass allow_unused=True to get zeros.")
+    return outputs, variables
+
+
+def _seeds(pairs: Sequence[tuple[Node, Node]], y: Any, x: Any) -> list[tuple[Node, Masked]]:
+    """A user's tangents or cotangents, whose zeros are strong."""
+    activity = Activity(flatten(y), flatten(x), WHOLE)
+    singular = SINGULAR in activity.before.values()
+    with _differentiating():
+        return [(node, Masked(seed, support=seed_support(seed, singular))) for node, seed in pairs]
+
+
+def _pulled_back(
+    seeds: Sequence[tuple[Node, Masked]], variables: Sequence[Node]
+) -> list[Node | None]:
+    return shared([y for y, _ in seeds], variables, _cleaned(backpropagate(seeds, variables)))
 
 
 def _paired(op: str, what: str, nest: Any, given: Any) -> list[tuple[Node, Node]]:
@@ -74,7 +129,7 @@ def grad(loss: Node, params: Any = None, *, allow_unused: bool = False) -> Any:
     variables = _variables("grad", params)
     with Inheriting(loss.origin._replace(gradient=True)):
         seed = filled(loss.type, 1)
-    found = shared([loss], variables, backpropagate([(loss, seed)], variables))
+    found = _pulled_back([(loss, Masked(seed))], variables)
     if not allow_unused and any(g is None for g in found):
         used = set(toposort([loss]))
         if unused := [f"{x.name} (made at {x.origin})" for x in variables if x not in used]:
@@ -86,49 +141,54 @@ def grad(loss: Node, params: Any = None, *, allow_unused: bool = False) -> Any:
     return unflatten(params, _or_zeros(found, variables))
 
 
-def vjp(y: Any, x: Any, cotangent: Any) -> Any:
+def vjp(y: Any, x: Any, cotangent: Any, *, allow_unused: bool = False) -> Any:
     """The gradient of `sum(y * cotangent)` with respect to `x`, the cotangent being held fixed."""
-    variables = _variables("vjp", x)
-    found = backpropagate(_paired("vjp", "cotangent", y, cotangent), variables)
-    found = shared(flatten(y), variables, found)
+    _, variables = _check_variables("vjp", y, x, allow_unused)
+    found = _pulled_back(_seeds(_paired("vjp", "cotangent", y, cotangent), y, x), variables)
     return unflatten(x, _or_zeros(found, variables))
 
 
-def jvp(y: Any, x: Any, tangent: Any) -> Any:
+def jvp(y: Any, x: Any, tangent: Any, *, allow_unused: bool = False) -> Any:
     """How fast `y` changes as `x` moves along `tangent`."""
-    _variables("jvp", x)
-    seeds: dict[Node, Node] = {}
-    for node, seed in _paired("jvp", "tangent", x, tangent):
-        seeds[node] = seeds[node] + seed if node in seeds else seed
-    outputs = nodes_of(y, "jvp: y")
-    return unflatten(y, _or_zeros(push_forward(outputs, seeds), outputs))
+    outputs, _ = _check_variables("jvp", y, x, allow_unused)
+    seeds: dict[Node, Masked] = {}
+    for node, seed in _seeds(_paired("jvp", "tangent", x, tangent), y, x):
+        seeds[node] = total([seeds[node], seed]) if node in seeds else seed
+    return unflatten(y, _or_zeros(_cleaned(push_forward(outputs, seeds)), outputs))
 
 
-def _over_basis(seed: Node, results: Sequence[Node]) -> list[Node]:
-    """Each result for every unit seed in turn, along a new leading axis."""
-    count = Iota(seed.size)
-    basis = reshaped((count[:, None] == count).astype(seed.dtype), (seed.size, *seed.shape))
-    stacked, flags = vectorise(results, {seed: basis})
-    return [with_batch(x, flag, seed.size) for x, flag in zip(stacked, flags, strict=True)]
+def _over_basis(like: Node, derive: Callable[[Masked], list[Node]]) -> list[Node]:
+    """The results of `derive(seed)` for every unit seed in turn, along a new leading axis."""
+    with _differentiating():
+        mask, count = Argument(Type(like.shape, BOOL)), Iota(like.size)
+        basis = reshaped(count[:, None] == count, (like.size, *like.shape))
+        seed = Masked(mask.astype(like.dtype), mask)
+    stacked, flags = vectorise(derive(seed), {mask: basis})
+    return [with_batch(x, flag, like.size) for x, flag in zip(stacked, flags, strict=True)]
 
 
 def _jacobians(y: Node, variables: Sequence[Node]) -> list[Node]:
     if any(x.dtype.kind == "c" for x in variables):
         raise DTypeError("jacobian: x must be real. Build the complex value from two real parts.")
+
+    def row(seed: Masked) -> list[Node]:
+        return _or_zeros(_pulled_back([(y, seed)], variables), variables)
+
+    def column(x: Node, seed: Masked) -> list[Node]:
+        return _or_zeros(_cleaned(push_forward([y], {x: seed})), [y])
+
     fewer_rows = guess(y.size) < sum(guess(x.size) for x in variables)
     # Across ranks the two modes answer different questions, so sizes must not choose.
     if y.dtype.kind == "f" and fewer_rows and not crossings([y], variables):
-        seed = Argument(y.type)
         try:
-            rows = _over_basis(seed, vjp(y, list(variables), seed))
+            rows = _over_basis(y, row)
         except NoReverseMode:
             pass  # forward mode gives the same numbers
         else:
             return [reshaped(r, y.shape + x.shape) for r, x in zip(rows, variables, strict=True)]
     found = []
     for x in variables:
-        seed = Argument(x.type)
-        (columns,) = _over_basis(seed, [jvp(y, x, seed)])
+        (columns,) = _over_basis(x, partial(column, x))
         found.append(reshaped(moveaxis(columns, 0, -1), y.shape + x.shape))
     return found
 
@@ -137,27 +197,26 @@ class NoReverseMode(UnsupportedError):
     """An op that has a forward derivative only."""
 
 
-def jacobian(y: Any, x: Any) -> Any:
+def jacobian(y: Any, x: Any, *, allow_unused: bool = False) -> Any:
     """Every derivative of `y` by `x`, of shape `y.shape + x.shape`, by the cheaper mode.
 
     With nests, the result is `y`'s nest of `x`'s nests.
     """
-    variables = _variables("jacobian", x)
-    outputs = nodes_of(y, "jacobian: y")
+    outputs, variables = _check_variables("jacobian", y, x, allow_unused)
     return unflatten(y, [unflatten(x, _jacobians(output, variables)) for output in outputs])
 
 
 def hessian(loss: Node, x: Any) -> Any:
     """The second derivatives of a real scalar, of shape `x.shape + x.shape`."""
     try:
-        return jacobian(grad(loss, x), x)
+        return jacobian(grad(loss, x), x, allow_unused=True)
     except NoReverseMode:
-        return jacobian(jacobian(loss, x), x)
+        return jacobian(jacobian(loss, x), x, allow_unused=True)
 
 
 def hvp(loss: Node, x: Any, v: Any) -> Any:
     """The Hessian times `v`, without forming the Hessian."""
-    return jvp(grad(loss, x), x, v)
+    return jvp(grad(loss, x), x, v, allow_unused=True)
 
 
 def params(outputs: Any) -> list[Param]:
@@ -166,7 +225,7 @@ def params(outputs: Any) -> list[Param]:
     return sorted((x for x in found if x.trainable), key=lambda x: x.serial)
 
 
-def replace(outputs: Any, replacements: Mapping[Node, Any]) -> Any:
+def replace(outputs: Any, replacements: Mapping[Node, Any], *, allow_unused: bool = False) -> Any:
     """The outputs, rebuilt with some nodes replaced by values of the same shapes and dtypes."""
     if not isinstance(replacements, Mapping):
         raise ArgumentError("replace: the replacements must be a dict {old: new}.")
@@ -174,4 +233,7 @@ def replace(outputs: Any, replacements: Mapping[Node, Any]) -> Any:
         old: fitted(replacements[old], old.type, f"replace: the replacement of {old.name}")
         for old in nodes_of(list(replacements), "replace: the keys")
     }
-    return unflatten(outputs, substituted(flatten(map_nest(as_node, outputs)), new))
+    nodes = flatten(map_nest(as_node, outputs))
+    if not allow_unused:
+        _check_used("replace", nodes, new, "Pass allow_unused=True to skip it.")
+    return unflatten(outputs, substituted(nodes, new))

@@ -4,61 +4,94 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from gorgo.autodiff.reverse import backpropagate, differentiable
+from gorgo.autodiff.activity import LINEAR, WHOLE, Activity, Context
+from gorgo.autodiff.linear_maps import LinearMap, input_gradients, times_slope
+from gorgo.autodiff.masks import Masked, total
+from gorgo.autodiff.reverse import elementwise_vjp, stabilised, transpose
 from gorgo.graph.bodies import Control
 from gorgo.graph.leaves import Argument
 from gorgo.graph.node import Multiple, Node, Result
 from gorgo.graph.origins import Inheriting
-from gorgo.graph.traversal import dependents, substituted, toposort
+from gorgo.graph.traversal import substituted
+from gorgo.ops.elementwise import Elementwise
 from gorgo.ops.views import filled
-from gorgo.rewrite.stable import stable_form
 
 
-def push_forward(outputs: Sequence[Node], seeds: Mapping[Node, Node]) -> list[Node | None]:
+def push_forward(
+    outputs: Sequence[Node], seeds: Mapping[Node, Masked], context: Context = WHOLE
+) -> list[Masked | None]:
     """The tangent of each output, given those of some nodes. None stands for zero."""
-    oldest = min((node.serial for node in seeds), default=0)
-    order = toposort(outputs, lambda node: node.serial <= oldest)
-    active = dependents(filter(differentiable, order), seeds)
-    tangents: dict[Node, Node | None] = {}
-    of_results: dict[Node, Sequence[Node | None]] = {}
-    for node in filter(active.__contains__, order):
-        with Inheriting(node.origin):
-            steps = stable_form(node, seeds) or [node]
+    activity = Activity(outputs, seeds, context)
+    tangents: dict[Node, Masked | None] = {}
+    of_results: dict[Node, Sequence[Masked | None]] = {}
+    for node in filter(activity.__contains__, activity.order):
+        steps = stabilised(node, activity) or [node]
         with Inheriting(node.origin._replace(gradient=True)):
-            for step in steps:
+            for step in filter(activity.__contains__, steps):
                 given = [tangents.get(x) for x in step.inputs]
                 if isinstance(step, Result):
                     known = of_results.get(step.inputs[0])
                     tangents[step] = known[step.index] if known else None
-                elif all(tangent is None for tangent in given):
+                elif not any(given):
                     tangents[step] = None
                 elif isinstance(step, Control):
-                    of_results[step] = step.pushforward(given)
+                    of_results[step] = step.tangents(given, activity.around(step))
                 elif isinstance(step, Multiple):
-                    of_results[step] = _transposed(step, given)
+                    of_results[step] = _transposed(step, given, activity)
                 else:
-                    (tangents[step],) = _transposed(step, given)
-            own, seed = tangents.get(steps[-1]), seeds.get(node)
-            tangents[node] = own if seed is None else seed if own is None else own + seed
+                    tangents[step] = _tangent(step, given, activity)
+            parts = [part for part in (tangents.get(steps[-1]), seeds.get(node)) if part]
+            tangents[node] = total(parts) if parts else None
     return [tangents.get(node) for node in outputs]
 
 
-def _transposed(node: Node, tangents: Sequence[Node | None]) -> list[Node | None]:
+def _tangent(node: Node, given: Sequence[Masked | None], activity: Activity) -> Masked | None:
+    if not isinstance(node, Elementwise):
+        (found,) = _transposed(node, given, activity)
+    else:
+        parts = []
+        for i, (tangent, mask) in enumerate(zip(given, node.operand_masks(), strict=True)):
+            if tangent and (value := _times_slope(node, i, tangent.value)) is not None:
+                parts.append(times_slope(tangent, value).where(mask))
+        found = total(parts) if parts else None
+    return found and found.within(activity.unabsorbed(node))
+
+
+def _times_slope(node: Elementwise, position: int, tangent: Node) -> Node | None:
+    """One operand's part of an elementwise op's tangent. A real factor is its own transpose."""
+    if tangent.dtype == node.dtype and (node.holomorphic or node.dtype.kind == "f"):
+        return input_gradients(node, node.vjp(tangent))[position]
+    seed = Argument(node.type)
+    grad = elementwise_vjp(node, seed)[position]
+    return None if grad is None else _without([seed], transpose([(grad, tangent)], [seed]))[0]
+
+
+def _transposed(
+    node: Node, tangents: Sequence[Masked | None], activity: Activity
+) -> list[Masked | None]:
     """The tangents of an op's results: the gradient of its gradient, by the latter's seed."""
-    stand_ins = [Argument(x.type) for x in node.inputs]
-    pairs = [(x, t) for x, t in zip(stand_ins, tangents, strict=True) if t is not None]
-    alone = node.with_inputs(
-        x if t is None else stand_in
-        for x, t, stand_in in zip(node.inputs, tangents, stand_ins, strict=True)
+    if isinstance(node, Multiple):
+        seeds = [Argument(type_) for type_ in node.types]
+        given = [seed if seed.dtype.kind in "fc" else None for seed in seeds]
+        grads = node.pullback(given, [tangent is not None for tangent in tangents])
+    else:
+        seeds = [Argument(node.type)]
+        grads = node.vjp(seeds[0])
+    pairs = zip(input_gradients(node, grads), tangents, strict=True)
+    known = [(grad, tangent) for grad, tangent in pairs if grad is not None and tangent]
+    ahead = max(activity.slope_after(node), node.regularity_in(0))
+    if not known or ahead == LINEAR or not activity.context.masks:
+        found = transpose(((grad, tangent.clean) for grad, tangent in known), seeds)
+        return [None if y is None else Masked(y) for y in _without(seeds, found)]
+    arguments: dict[Node, Masked] = {Argument(grad.type): tangent for grad, tangent in known}
+    found = transpose(zip((grad for grad, _ in known), arguments, strict=True), seeds)
+    return LinearMap(activity, activity.slope_before(node), ahead)(
+        _without(seeds, found), arguments
     )
-    results = alone.results if isinstance(alone, Multiple) else (alone,)
-    seeds = [Argument(result.type) for result in results]
-    grads = backpropagate(zip(results, seeds, strict=True), [x for x, _ in pairs])
-    found = backpropagate(
-        [(grad, t) for grad, (_, t) in zip(grads, pairs, strict=True) if grad is not None], seeds
-    )
-    back: dict[Node, Node] = dict(zip(stand_ins, node.inputs, strict=True))
-    back |= {alone: node} | {seed: filled(seed.type, 0) for seed in seeds}
-    present = [tangent for tangent in found if tangent is not None]
-    rebuilt = iter(substituted(present, back))
-    return [None if tangent is None else next(rebuilt) for tangent in found]
+
+
+def _without(seeds: Sequence[Node], found: Sequence[Node | None]) -> list[Node | None]:
+    """A transpose at seeds of zero. It still reads them only if a custom `vjp` is not linear."""
+    present = [y for y in found if y is not None]
+    rebuilt = iter(substituted(present, {seed: filled(seed.type, 0) for seed in seeds}))
+    return [None if y is None else next(rebuilt) for y in found]

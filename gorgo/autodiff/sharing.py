@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gorgo.autodiff.reverse import differentiable
+from gorgo.autodiff.activity import differentiable
 from gorgo.graph.collectives import Collective, collectives_in
 from gorgo.graph.leaves import Param
 from gorgo.graph.node import Node

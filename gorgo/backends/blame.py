@@ -28,7 +28,9 @@ from gorgo.graph.dims import substitute
 from gorgo.graph.dtypes import Array
 from gorgo.graph.leaves import Constant
 from gorgo.graph.node import Multiple, Node, Result
+from gorgo.ops.contraction import StrongContract
 from gorgo.ops.elementwise import Elementwise, Where
+from gorgo.ops.gathering import Gather
 from gorgo.ops.logic import IsFinite, IsInf, IsNan
 from gorgo.ops.views import View
 from gorgo.ops.watching import quietly
@@ -170,7 +172,7 @@ def _elementwise(node: Node, run: Run, xs: Sequence[Traced], sizes: Sizes) -> Tr
 
 
 def _whole(node: Node, run: Run, xs: Sequence[Traced], sizes: Sizes) -> Traced | list[Traced]:
-    """Any other op. Which of its elements read which operand's is known only for views."""
+    """Any other op. Which of its elements read which operand's is known only if it picks them."""
 
     def results(arrays: Sequence[Array]) -> list[Array]:
         return run(arrays, sizes) if isinstance(node, Multiple) else [run(arrays, sizes)]
@@ -181,10 +183,14 @@ def _whole(node: Node, run: Run, xs: Sequence[Traced], sizes: Sizes) -> Traced |
     for i, value in enumerate(results(operands)):
         y, bad = Traced(value), ~np.isfinite(value)
         if first != CLEAN:
-            if isinstance(node, View):
-                y = y.blamed(node.evaluate([np.asarray(xs[0].numbers)], sizes))
-            if y.blame is None:
-                y = y.blamed(np.where(bad, first, CLEAN) if bad.any() else first)
+            if isinstance(node, View | Gather):
+                numbers = np.broadcast_to(xs[0].numbers, operands[0].shape)
+                y = y.blamed(node.evaluate([numbers, *operands[1:]], sizes))
+                y = y.blamed(min((x.first for x in xs[1:]), default=CLEAN))
+            elif bad.any() or isinstance(node, StrongContract):  # whose zeros discard
+                y = y.blamed(np.where(bad, first, CLEAN))
+            else:
+                y = y.blamed(first)
         elif bad.any():
             if isinstance(node, Constant):
                 bad = np.isnan(value)

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from gorgo.codegen.loops import write_nest
 from gorgo.codegen.tiles import Depth, Tile, most_rows, tile_call, tile_cost
 from gorgo.codegen.writer import Writer, tag
+from gorgo.compiler.expressions import strong_sides
 from gorgo.compiler.granularity import MOST_PRODUCT_ROWS
 from gorgo.compiler.layouts import magnitude
 from gorgo.compiler.nests import Affine, Buffer, Nest, c_strides, copying
@@ -210,9 +211,8 @@ class _ProductWriter:
             for axis, length, stride in zip(summed, lengths, strides, strict=True)
         ]
         pitches = w.size(left[self._row]), w.size(self._store.at.strides[self._row])
-        tile = Tile(
-            tag(self._dtype), self._lanes, 0, vectors, "", w.size(columns), packs, *pitches, depths
-        )
+        shape = self._lanes, 0, vectors, "", w.size(columns)
+        tile = Tile(tag(self._dtype), *shape, packs, *pitches, depths, strong_sides(self.nest))
         with self._loops(self._axes("m")):
             self._write_tiles(tile, right, onto)
         for axis in (self._row, *self._axes("m")):

@@ -32,6 +32,7 @@ class Tile(NamedTuple):
     left_pitch: str
     result_pitch: str
     depths: Sequence[Depth]
+    strong: tuple[bool, bool]  # whether a 0 on the left, or on the right, beats inf and NaN
 
 
 def tile_cost(rows: int, vectors: int) -> float:
@@ -85,10 +86,10 @@ def _body(tile: Tile, vector: str) -> list[str]:
         row = i if fixed_rows else f"gg_least({i}, {tile.used_rows} - 1)"
         lines.append(f"const {tile.type_} *a{i} = a + {row} * {tile.left_pitch};")
     depths = list(enumerate(tile.depths))
-    lines += [f"for (i64 k{d} = 0; k{d} < {depth.length}; k{d}++)" for d, depth in depths]
+    loops = [f"for (i64 k{d} = 0; k{d} < {depth.length}; k{d}++)" for d, depth in depths]
     left = " + ".join(f"k{d} * {depth.left}" for d, depth in depths) or "0"
     right = " + ".join(f"k{d} * {depth.right}" for d, depth in depths) or "0"
-    lines.append("{")
+    lines += [*loops, "{"]
     for j in vectors:
         lines.append(
             f"    {vector} b{j} = {access('load', f'b + {right} + {j * lanes}', j, tile.padded)};"
@@ -97,6 +98,8 @@ def _body(tile: Tile, vector: str) -> list[str]:
         lines.append(f"    {vector} x{i} = gg_splat_{vector}(a{i}[{left}]);")
         lines += [f"    s{i}_{j} = gg_fma_{vector}(x{i}, b{j}, s{i}_{j});" for j in vectors]
     lines.append("}")
+    if any(tile.strong):
+        lines += _strong_retry(tile, vector, loops, left, right)
     adds, stores = [], []
     for i in rows:
         for j in vectors:
@@ -107,3 +110,30 @@ def _body(tile: Tile, vector: str) -> list[str]:
             adds.append(f"    {guard}s{i}_{j} += {access('load', place, j, False)};")
             stores.append(f"{guard}{access('store', place, j, False, f', s{i}_{j}')};")
     return [*lines, "if (onto) {", *adds, "}", *stores]
+
+
+def _strong_retry(tile: Tile, vector: str, loops: list[str], left: str, right: str) -> list[str]:
+    """Strong zeros matter only where a sum is NaN, so only such a tile is summed again for them."""
+    sums = {f"s{i}_{j}": f"again[{i}][{j}]" for i in range(tile.rows) for j in range(tile.vectors)}
+    place, count = f"b + {right} + j * {tile.lanes}", f"{tile.used_columns} - j * {tile.lanes}"
+    load = f"gg_load_n_{vector}({place}, gg_least({tile.lanes}, {count}))"
+    row = f"gg_least(i, {tile.used_rows} - 1) * {tile.left_pitch}"
+    zero = " | ".join(f"({x} == 0)" for x, strong in zip("xy", tile.strong, strict=True) if strong)
+    return [
+        f"{vector} probe = {' + '.join(sums)};",
+        f"if (GG_UNLIKELY(gg_any_{vector}(probe != probe))) {{",
+        f"    {vector} again[{tile.rows}][{tile.vectors}];",
+        f"    for (i64 i = 0; i < {tile.rows}; i++)",
+        f"    for (i64 j = 0; j < {tile.vectors}; j++) {{",
+        f"        {vector} sum = {{0}};",
+        *(f"        {loop}" for loop in loops),
+        "        {",
+        f"            {vector} x = gg_splat_{vector}(a[{row} + {left}]);",
+        f"            {vector} y = {f'gg_load_{vector}({place})' if tile.padded else load};",
+        f"            sum = gg_select_{vector}({zero}, sum, gg_fma_{vector}(x, y, sum));",
+        "        }",
+        "        again[i][j] = sum;",
+        "    }",
+        *(f"    {register} = {value};" for register, value in sums.items()),
+        "}",
+    ]

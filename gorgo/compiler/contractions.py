@@ -6,12 +6,11 @@ and its result in vectors along one axis, the columns. Either operand may take e
 
 from __future__ import annotations
 
-from gorgo.compiler.expressions import combining, expression_of
+from gorgo.compiler.expressions import combining, term_expression
 from gorgo.compiler.layouts import Layout, magnitude
 from gorgo.compiler.nests import Affine, Nest, Store, Value
 from gorgo.graph.dims import Size, guess, product
-from gorgo.ops.arithmetic import Mul
-from gorgo.ops.contraction import Contract, Labels, roles
+from gorgo.ops.contraction import Contract, Labels, Sides, roles
 from gorgo.ops.reductions import Sum
 
 LARGE_OPERAND = 1 << 16  # elements; threads should each read a part of such a one, not all of it
@@ -36,7 +35,10 @@ def suits_tiles(node: Contract) -> bool:
 def product_nest(node: Contract, a: Layout, b: Layout, vector_bytes: int) -> tuple[Nest, Layout]:
     """The product's nest, and the layout that it gives its result."""
     left, right, out = node.labels
-    choices = [_arranged(node, a, b, (left, right, out)), _arranged(node, b, a, (right, left, out))]
+    choices = [
+        _arranged(node, a, b, (left, right, out), node.strong),
+        _arranged(node, b, a, (right, left, out), node.strong[::-1]),
+    ]
     lanes = vector_bytes // node.dtype.itemsize
     nest, layout = min(choices, key=lambda choice: _cost(choice[0], choice[1], lanes))
     return _led(_with_joined_columns(nest)), layout
@@ -72,7 +74,7 @@ def _led(nest: Nest) -> Nest:
 
 
 def _arranged(
-    node: Contract, a: Layout, b: Layout, labels: tuple[Labels, Labels, Labels]
+    node: Contract, a: Layout, b: Layout, labels: tuple[Labels, Labels, Labels], strong: Sides
 ) -> tuple[Nest, Layout]:
     sizes, out = node.sizes, labels[2]
     of_a, of_b = (
@@ -100,7 +102,7 @@ def _arranged(
     values = [
         Value("load", node.dtype, a.buffer, at=at(a, of_a)),
         Value("load", node.dtype, b.buffer, at=at(b, of_b)),
-        Value("op", node.dtype, expression_of(Mul, node.dtype), (0, 1)),
+        Value("op", node.dtype, term_expression(node.dtype, strong), (0, 1)),
     ]
     store = Store(layout.buffer, at(layout, of_out), 2, combining(Sum, node.dtype))
     letters = "".join(letter * len(group) for letter, group in zip("pmnr", groups, strict=True))

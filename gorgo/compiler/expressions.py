@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 from gorgo.compiler.layouts import Layout, splitting
-from gorgo.compiler.nests import Affine, Combine, Value, Values, literal, unit_index
+from gorgo.compiler.nests import Affine, Combine, Nest, Value, Values, literal, unit_index
 from gorgo.graph.dims import Size
 from gorgo.graph.dtypes import DType
 from gorgo.graph.leaves import Iota, SizeValue
 from gorgo.graph.node import Node
 from gorgo.ops.arithmetic import Add, Maximum, Minimum, Mul
+from gorgo.ops.contraction import Sides
 from gorgo.ops.elementwise import Elementwise
 from gorgo.ops.gathering import CheckIndex, Gather
 from gorgo.ops.reductions import Reduce
@@ -24,6 +26,22 @@ def expression_of(op: type[Elementwise], dtype: DType) -> str:
     """The C expression of an arithmetic op for a dtype."""
     assert isinstance(op.c, Mapping)
     return next(text for kinds, text in op.c.items() if dtype.kind in kinds)
+
+
+def term_expression(dtype: DType, strong: Sides) -> str:
+    """The C expression of one term of a contraction, whose zeros may be strong on either side."""
+    text = expression_of(Mul, dtype)
+    for x in (f"{{{side}}}" for side in (0, 1) if strong[side]):
+        zero = f"(real({x}) == 0) & (imag({x}) == 0)" if dtype.kind == "c" else f"{x} == 0"
+        text = f"select({zero}, {x}, {text})"
+    return text
+
+
+def strong_sides(product: Nest) -> Sides:
+    """Whether the zeros of a product's left operand are strong, and those of its right one."""
+    term = product.values[product.stores[0].value]
+    every = itertools.product((False, True), (False, True))
+    return next(sides for sides in every if term_expression(term.dtype, sides) == term.what)
 
 
 def combining(reduction: type[Reduce], dtype: DType) -> Combine:

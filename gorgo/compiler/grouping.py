@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 
 from gorgo.compiler.contractions import extent
 from gorgo.compiler.cutting import Cutting, Grain, reducing, row_size, with_fewest_rows
+from gorgo.compiler.expressions import strong_sides
 from gorgo.compiler.fusion import distinct_places, rows_of
 from gorgo.compiler.nests import Affine, Buffer, Nest
 from gorgo.compiler.steps import Kernel, Launch
@@ -189,7 +190,7 @@ class Grouping:
         across = [(n + k * side - 1) // (k * side) for n, k in ((rows, tall), (columns, wide))]
         tiles = batch * product(across)
         wanted = min(GROUPS // max(guess(tiles), 1), guess(depth) // LEAST_SPLIT_DEPTH)
-        in_library = self.has_library and _is_plain(nest)
+        in_library = self.has_library and _is_plain(nest) and not any(strong_sides(nest))
         splits = 1 if in_library else max(wanted, 1)
         (store,), ends = nest.stores, []
         if splits > 1:

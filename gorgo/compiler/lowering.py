@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from gorgo.compiler.contractions import product_nest, suits_tiles
 from gorgo.compiler.devices import Device
-from gorgo.compiler.expressions import Builder, combining, expression_of
+from gorgo.compiler.expressions import Builder, combining, term_expression
 from gorgo.compiler.inlining import Inlining
 from gorgo.compiler.layouts import Layout, natural_order, reducing_order, splitting
 from gorgo.compiler.nests import Affine, Buffer, Nest, Store, Value, filling, literal
@@ -17,7 +17,6 @@ from gorgo.graph.dims import Shape, guess, product
 from gorgo.graph.leaves import Constant, Iota, SizeValue
 from gorgo.graph.node import Multiple, Node, Result
 from gorgo.graph.traversal import toposort
-from gorgo.ops.arithmetic import Mul
 from gorgo.ops.contraction import Contract
 from gorgo.ops.elementwise import Elementwise
 from gorgo.ops.gathering import Gather, Scatter, ScatterAdd
@@ -193,7 +192,7 @@ class _Lowering:
             if x.size != product(shape):
                 self._stored(x)
             factors.append(builder.value(x, tuple(builder.index[labels.index(k)] for k in own)))
-        term = Value("op", node.dtype, expression_of(Mul, node.dtype), tuple(factors))
+        term = Value("op", node.dtype, term_expression(node.dtype, node.strong), tuple(factors))
         kept = [labels.index(label) for label in node.labels[2]]
         self._reduction(node, Sum, builder, shape, builder.values.add(term), kept)
 

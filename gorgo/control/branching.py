@@ -6,10 +6,13 @@ from collections.abc import Callable, Sequence, Set
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from gorgo.autodiff.activity import Context
 from gorgo.autodiff.batching import vectorise, with_batch
 from gorgo.autodiff.forward import push_forward
-from gorgo.autodiff.reverse import backpropagate, differentiable
+from gorgo.autodiff.masks import Masked
+from gorgo.autodiff.reverse import backpropagate
 from gorgo.control.carrying import or_zeros, part_of, picked, scattered, unwatched
+from gorgo.control.mask_layouts import MaskLayout, layouts_of, pack, unpack
 from gorgo.errors import ArgumentError, ShapeError
 from gorgo.graph.bodies import Body, Control, Recording, arguments_like
 from gorgo.graph.dtypes import BOOL
@@ -45,36 +48,39 @@ class Cond(Control):
         new = self.changed(inputs, (part_of(body, arguments, outputs) for body in self.bodies))
         return new, {old: i for i, old in enumerate(outputs)}
 
-    def _derived(self, derive: Callable[[list[Node], list[Node]], list[Node]]) -> list[Node]:
+    def _derived(
+        self, derive: Callable[[list[Node], list[Node]], list[Masked | None]]
+    ) -> list[Masked | None]:
         """A cond on the same condition, of `derive(arguments, outputs)` for each branch."""
+        recording, arguments = Recording(), arguments_like(self.inputs[1:])
+        pairs = list(
+            zip(*(derive(arguments, unwatched(b)(*arguments)) for b in self.bodies), strict=True)
+        )
+        types = {i: x.value.type for i, pair in enumerate(pairs) for x in pair if x is not None}
+        sides = [[or_zeros(pairs[i][side], types[i]) for i in types] for side in (0, 1)]
+        layouts = list(map(MaskLayout.joined, *map(layouts_of, sides)))
+        branches = (rebound(pack(side, layouts), arguments, self.inputs[1:]) for side in sides)
+        bodies, captured = recording.close([], *branches)
+        results = Cond(self.inputs[0], *captured, bodies=tuple(bodies)).results
+        return scattered(len(pairs), types, unpack(iter(results), layouts))
 
-        def branch(body: Body) -> list[Node]:
-            arguments = arguments_like(body.arguments)
-            outputs = unwatched(body)(*arguments)
-            return rebound(derive(arguments, outputs), arguments, self.inputs[1:])
-
-        results: list[Node] = cond(self.inputs[0], *(partial(branch, b) for b in self.bodies))
-        return results
-
-    def pullback(self, grads: Sequence[Node | None], wanted: Sequence[bool]) -> list[Node | None]:
+    def cotangents(
+        self, given: Sequence[Masked | None], wanted: Sequence[bool], context: Context
+    ) -> list[Masked | None]:
         positions = [i for i, flag in enumerate(wanted[1:]) if flag]
 
-        def derive(arguments: list[Node], outputs: list[Node]) -> list[Node]:
-            seeds = [(y, g) for y, g in zip(outputs, grads, strict=True) if g is not None]
-            wrt = picked(arguments, positions)
-            return list(map(or_zeros, backpropagate(seeds, wrt), (x.type for x in wrt)))
+        def derive(arguments: list[Node], outputs: list[Node]) -> list[Masked | None]:
+            seeds = [(y, g) for y, g in zip(outputs, given, strict=True) if g is not None]
+            return backpropagate(seeds, picked(arguments, positions), context)
 
         return [None, *scattered(self.captures, positions, self._derived(derive))]
 
-    def pushforward(self, tangents: Sequence[Node | None]) -> list[Node | None]:
-        positions = [i for i, y in enumerate(self.results) if differentiable(y)]
+    def tangents(self, given: Sequence[Masked | None], context: Context) -> list[Masked | None]:
+        def derive(arguments: list[Node], outputs: list[Node]) -> list[Masked | None]:
+            seeds = {x: t for x, t in zip(arguments, given[1:], strict=True) if t is not None}
+            return push_forward(outputs, seeds, context)
 
-        def derive(arguments: list[Node], outputs: list[Node]) -> list[Node]:
-            seeds = {x: t for x, t in zip(arguments, tangents[1:], strict=True) if t is not None}
-            found = push_forward(picked(outputs, positions), seeds)
-            return list(map(or_zeros, found, picked(self.types, positions)))
-
-        return scattered(len(self.types), positions, self._derived(derive))
+        return self._derived(derive)
 
     def vectorised(
         self, inputs: Sequence[Node], mapped: Sequence[bool]

@@ -9,14 +9,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gorgo.autodiff.reverse import differentiable
+from gorgo.autodiff.activity import differentiable
+from gorgo.autodiff.masks import Masked
 from gorgo.graph.bodies import Body, Recording, arguments_like
 from gorgo.graph.dtypes import DType
 from gorgo.graph.nests import flatten, flatten_like, unflatten
 from gorgo.graph.node import Node, Type
 from gorgo.graph.traversal import dependents, toposort
 from gorgo.ops.operands import as_node, fitted, node_or_number, promotable, promote, with_dtype
-from gorgo.ops.views import filled
 from gorgo.ops.watching import Watch
 from gorgo.rewrite.driver import rewrite, rewritten
 
@@ -126,9 +126,9 @@ def scattered(count: int, positions: Iterable[int], items: Iterable[T]) -> list[
     return [found.get(i) for i in range(count)]
 
 
-def or_zeros(value: Node | None, type_: Type) -> Node:
+def or_zeros(value: Masked | None, type_: Type) -> Masked:
     """A derivative, with zeros for None."""
-    return filled(type_, 0) if value is None else value
+    return Masked.zero(type_) if value is None else value
 
 
 def node_leaves(nest: Any) -> list[Node]:

@@ -12,6 +12,7 @@ from gorgo.graph.bodies import Body, Recording, arguments_like
 from gorgo.graph.leaves import Argument
 from gorgo.graph.nests import flatten_like
 from gorgo.graph.node import Composite, Node
+from gorgo.graph.origins import Inheriting, current_origin
 from gorgo.graph.traversal import substituted
 from gorgo.ops.elementwise import StopGradient
 from gorgo.ops.operands import fitted
@@ -54,7 +55,8 @@ def custom_gradient(y: Node, x: Any, vjp: Callable[[Node], Any]) -> Node:
     variables = nodes_of(x, "custom_gradient: x")
     cut = substituted([y], {variable: StopGradient(variable) for variable in variables})[0]
     recording = Recording()
-    grad = Argument(y.type)
+    with Inheriting(current_origin()._replace(gradient=True)):  # so its zeros are not data
+        grad = Argument(y.type)
     given = flatten_like(x, vjp(grad), "custom_gradient: what vjp returns")
     shares = [
         fitted(share, variable.type, f"custom_gradient: the gradient of {variable.name}")

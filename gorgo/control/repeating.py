@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence, Set
 from typing import TYPE_CHECKING, Any
 
+from gorgo.autodiff.activity import Context
 from gorgo.autodiff.batching import with_batch
 from gorgo.autodiff.derivatives import NoReverseMode
 from gorgo.autodiff.forward import push_forward
+from gorgo.autodiff.masks import Masked
 from gorgo.control.branching import as_condition, chosen, mapped_call
 from gorgo.control.carrying import (
     counting,
@@ -20,6 +22,7 @@ from gorgo.control.carrying import (
     trace_carry,
     unwatched,
 )
+from gorgo.control.mask_layouts import CarriedMasks, pack, unpack
 from gorgo.graph.bodies import Body, Control, Recording, arguments_like
 from gorgo.graph.dtypes import BOOL, INDEX
 from gorgo.graph.leaves import Argument, Constant
@@ -57,11 +60,13 @@ class While(Control):
         new = self.changed(picked(self.inputs, arguments), [part_of(self.body, arguments, outputs)])
         return new, {old: i for i, old in enumerate(outputs)}
 
-    def pullback(self, grads: Sequence[Node | None], wanted: Sequence[bool]) -> list[Node | None]:
-        given = (i for i, flag in enumerate(wanted) if flag)
+    def cotangents(
+        self, given: Sequence[Masked | None], wanted: Sequence[bool], context: Context
+    ) -> list[Masked | None]:
+        active = (i for i, flag in enumerate(wanted) if flag)
         if all(
-            grads[i] is None
-            for i in reached(self.body, self.carries, given, slopes=True)
+            given[i] is None
+            for i in reached(self.body, self.carries, active, slopes=True)
             if i < self.carries
         ):
             return [None] * len(self.inputs)
@@ -70,25 +75,29 @@ class While(Control):
             "known beforehand. Use scan with a fixed length, or jvp or jacobian."
         )
 
-    def pushforward(self, tangents: Sequence[Node | None]) -> list[Node | None]:
+    def tangents(self, given: Sequence[Masked | None], context: Context) -> list[Masked | None]:
         count = self.carries
-        given = (i for i, tangent in enumerate(tangents) if tangent is not None)
-        moving = sorted(reached(self.body, count, given, slopes=True))
+        seeded = (i for i, tangent in enumerate(given) if tangent is not None)
+        moving = sorted(reached(self.body, count, seeded, slopes=True))
         carried = [i for i in moving if i < count]
-        known = [or_zeros(tangents[i], self.inputs[i].type) for i in moving]
+        known = [or_zeros(given[i], self.inputs[i].type).applied() for i in moving]
+        first, outer = known[: len(carried)], known[len(carried) :]
+        masks = CarriedMasks(first)
 
         def step(carry: list[Node]) -> list[Node]:
             arguments = [*carry[:count], *arguments_like(self.inputs[count:])]
             outputs = unwatched(self.body)(*arguments)
-            seeds = zip(
-                picked(arguments, moving), carry[count:] + known[len(carried) :], strict=True
-            )
-            found = push_forward(picked(outputs, carried), dict(seeds))
-            new = [*outputs, *map(or_zeros, found, picked(self.types, carried))]
-            return rebound(new, arguments[count:], self.inputs[count:])
+            tangents = unpack(iter(carry[count:]), masks.layouts) + outer
+            seeds = dict(zip(picked(arguments, moving), tangents, strict=True))
+            found = push_forward(picked(outputs, carried), seeds, context)
+            new = list(map(or_zeros, found, picked(self.types, carried)))
+            outputs += masks.next_carry(new, carry[count:])
+            return rebound(outputs, arguments[count:], self.inputs[count:])
 
-        results = _loop(step, [*self.inputs[:count], *known[: len(carried)]])
-        return scattered(count, carried, results[count:])
+        results = masks.settled(
+            lambda: _loop(step, [*self.inputs[:count], *pack(first, masks.layouts)])
+        )
+        return scattered(count, carried, unpack(iter(results[count:]), masks.layouts))
 
     def vectorised(
         self, inputs: Sequence[Node], mapped: Sequence[bool]

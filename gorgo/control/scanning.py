@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence, Set
 from typing import Any
 
+from gorgo.autodiff.activity import Context
 from gorgo.autodiff.batching import vectorise, with_batch
 from gorgo.autodiff.forward import push_forward
-from gorgo.autodiff.reverse import backpropagate, summed_gradients
+from gorgo.autodiff.masks import Masked, total
+from gorgo.autodiff.reverse import backpropagate
 from gorgo.control.carrying import (
     counting,
     kept_for,
@@ -20,6 +22,7 @@ from gorgo.control.carrying import (
     trace_carry,
     unwatched,
 )
+from gorgo.control.mask_layouts import CarriedMasks, MaskLayout, layouts_of, pack, unpack
 from gorgo.errors import ArgumentError, ShapeError
 from gorgo.graph.bodies import Body, Control, Recording, arguments_like
 from gorgo.graph.dims import Size, SizeLike, as_shape
@@ -30,9 +33,12 @@ from gorgo.graph.node import Node, Type
 from gorgo.graph.traversal import rebound
 from gorgo.ops.operands import common_size
 from gorgo.ops.shapes import swapaxes
-from gorgo.ops.views import filled, reshaped
+from gorgo.ops.views import reshaped
 
 Step = Callable[[list[Node], list[Node]], tuple[Sequence[Node], Sequence[Node]]]
+DerivativeStep = Callable[
+    [list[Node], list[Masked], list[Masked]], tuple[list[Node], list[Masked], list[Masked]]
+]
 
 
 class Scan(Control):
@@ -97,59 +103,95 @@ class Scan(Control):
         longer = Body(self.body.arguments, self.body.outputs + carries)
         return list(self.changed(self.inputs, [longer]).results[len(self.types) :])
 
-    def pullback(self, grads: Sequence[Node | None], wanted: Sequence[bool]) -> list[Node | None]:
+    def cotangents(
+        self, given: Sequence[Masked | None], wanted: Sequence[bool], context: Context
+    ) -> list[Masked | None]:
         body, count, end = self.body, self.carries, self.carries + self.sequences
-        seeded = [i for i, grad in enumerate(grads) if grad is not None]
+        seeded = [i for i, cotangent in enumerate(given) if cotangent is not None]
         varying = reached(body, count, (i for i, flag in enumerate(wanted) if flag), slopes=True)
         carried, sliced, summed = self._split(varying & set(kept_for(body, count, set(seeded))[0]))
-        stacked = [i for i in seeded if i >= count]
+        stacked, positions = [i for i in seeded if i >= count], carried + summed + sliced
 
-        def step(carry: list[Node], xs: list[Node]) -> tuple[list[Node], list[Node]]:
-            arguments = [*xs[:end], *arguments_like(self.inputs[end:])]
+        def step(
+            arguments: list[Node], carry: list[Masked], elements: list[Masked]
+        ) -> tuple[list[Node], list[Masked], list[Masked]]:
             outputs = unwatched(body)(*arguments)  # computed again, so only the carries are stored
             seeds = zip(
-                picked(outputs, carried + stacked), carry[: len(carried)] + xs[end:], strict=True
+                picked(outputs, carried + stacked), carry[: len(carried)] + elements, strict=True
             )
-            positions = carried + summed + sliced
-            found = backpropagate(seeds, picked(arguments, positions))
+            found = backpropagate(seeds, picked(arguments, positions), context)
             new = [or_zeros(g, arguments[i].type) for g, i in zip(found, positions, strict=True)]
             for k in range(len(carried), len(carry)):
-                new[k] = carry[k] if found[k] is None else summed_gradients([carry[k], new[k]])
-            new = rebound(new, arguments[end:], self.inputs[end:])
-            return new[: len(carry)], new[len(carry) :]
+                new[k] = carry[k] if found[k] is None else total([carry[k], new[k]])
+            return [], new[: len(carry)], new[len(carry) :]
 
-        first = [or_zeros(grads[i], self.types[i]) for i in carried]
-        first += [filled(self.inputs[i].type, 0) for i in summed]
+        first = [or_zeros(given[i], self.types[i]) for i in carried]
+        first += [Masked.zero(self.inputs[i].type) for i in summed]
         xs = [*self._history(), *self.inputs[count:end]]
-        xs += [or_zeros(grads[i], self.types[i]) for i in stacked]
-        results = loop(step, first, xs, self.length, not self.reverse)
-        return scattered(len(self.inputs), carried + summed + sliced, results)
+        sequences = [or_zeros(given[i], self.types[i]) for i in stacked]
+        results = self._derivative_loop(step, [], xs, first, sequences, not self.reverse)
+        return scattered(len(self.inputs), positions, results)
 
-    def pushforward(self, tangents: Sequence[Node | None]) -> list[Node | None]:
+    def tangents(self, given: Sequence[Masked | None], context: Context) -> list[Masked | None]:
         body, count, end = self.body, self.carries, self.carries + self.sequences
-        given = (i for i, tangent in enumerate(tangents) if tangent is not None)
-        carried, sliced, captured = self._split(reached(body, count, given, slopes=True))
-        known = [or_zeros(t, x.type) for t, x in zip(tangents, self.inputs, strict=True)]
+        seeded = (i for i, tangent in enumerate(given) if tangent is not None)
+        carried, sliced, fixed = self._split(reached(body, count, seeded, slopes=True))
+        known = [or_zeros(t, x.type) for t, x in zip(given, self.inputs, strict=True)]
+        outer = [tangent.applied() for tangent in picked(known, fixed)]
         stacked: list[int] = []
 
-        def step(carry: list[Node], xs: list[Node]) -> tuple[list[Node], list[Node]]:
-            arguments = [*carry[:count], *xs[: self.sequences], *arguments_like(self.inputs[end:])]
+        def step(
+            arguments: list[Node], carry: list[Masked], elements: list[Masked]
+        ) -> tuple[list[Node], list[Masked], list[Masked]]:
             outputs = unwatched(body)(*arguments)
-            seeds = [*carry[count:], *xs[self.sequences :], *picked(known, captured)]
-            moving = picked(arguments, carried + sliced + captured)
-            found = push_forward(outputs, dict(zip(moving, seeds, strict=True)))
-            stacked.extend(i for i in range(count, len(outputs)) if found[i] is not None)
-            new = [
-                *outputs[:count],
-                *(or_zeros(found[i], outputs[i].type) for i in carried + stacked),
-            ]
-            new = rebound(new, arguments[end:], self.inputs[end:])
-            return new[: len(carry)], new[len(carry) :]
+            moving = picked(arguments, carried + sliced + fixed)
+            seeds = dict(zip(moving, carry + elements + outer, strict=True))
+            found = push_forward(outputs, seeds, context)
+            stacked[:] = [i for i in range(count, len(outputs)) if found[i] is not None]
+            new = [or_zeros(found[i], outputs[i].type) for i in carried + stacked]
+            return outputs[:count], new[: len(carry)], new[len(carry) :]
 
-        first = [*self.inputs[:count], *picked(known, carried)]
-        xs = [*self.inputs[count:end], *picked(known, sliced)]
-        results = loop(step, first, xs, self.length, self.reverse)
-        return scattered(len(self.types), carried + stacked, results[count:])
+        primals = self.inputs[:count], self.inputs[count:end]
+        derivatives = picked(known, carried), picked(known, sliced)
+        results = self._derivative_loop(step, *primals, *derivatives, self.reverse)
+        return scattered(len(self.types), carried + stacked, results)
+
+    def _derivative_loop(
+        self,
+        step: DerivativeStep,
+        first: Sequence[Node],
+        xs: Sequence[Node],
+        carried: Sequence[Masked],
+        sequences: Sequence[Masked],
+        reverse: bool,
+    ) -> list[Masked]:
+        """The last carried derivatives and the stacked ones, of a loop that has values too.
+
+        `step` takes the values' carry and elements, followed by this loop's captured values, and
+        then the derivatives' carry and elements. It gives both carries, and derivatives to stack.
+        """
+        captured, masks = self.inputs[self.carries + self.sequences :], CarriedMasks(carried)
+        read = [MaskLayout.of(x).stacked(x.value) for x in sequences]
+        written: list[MaskLayout] = []
+
+        def flat_step(carry: list[Node], elements: list[Node]) -> tuple[list[Node], list[Node]]:
+            stand_ins, old = arguments_like(captured), carry[len(first) :]
+            values, new, ys = step(
+                [*carry[: len(first)], *elements[: len(xs)], *stand_ins],
+                unpack(iter(old), masks.layouts),
+                unpack(iter(elements[len(xs) :]), read),
+            )
+            written[:] = layouts_of(ys)
+            outputs = [*values, *masks.next_carry(new, old), *pack(ys, written)]
+            outputs = rebound(outputs, stand_ins, captured)
+            return outputs[: len(carry)], outputs[len(carry) :]
+
+        def build() -> list[Node]:
+            start = [*first, *pack(carried, masks.layouts)]
+            return loop(flat_step, start, [*xs, *pack(sequences, read)], self.length, reverse)
+
+        results = masks.settled(build)[len(first) :]
+        return unpack(iter(results), masks.layouts + written)
 
     def vectorised(
         self, inputs: Sequence[Node], mapped: Sequence[bool]

@@ -199,7 +199,7 @@ def _settings(node: Node) -> list[str]:
     if isinstance(node, Constant):
         small = node.value.size <= 4 and node.dtype.kind != "c"
         return [f"[{', '.join(f'{x:.4g}' for x in node.value.flat)}]"] if small else []
-    if type(node) is Contract:
+    if isinstance(node, Contract) and "labels" in node.attrs:
         a, b, out = ("".join(ascii_letters[(8 + i) % 52] for i in part) for part in node.labels)
         return [f"{a}, {b} → {out}"]
     shown = [

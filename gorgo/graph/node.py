@@ -21,6 +21,7 @@ from gorgo.graph.declarations import NodeOperators
 from gorgo.graph.dims import Dim, Shape, Size, never_negative, product, substitute
 from gorgo.graph.dtypes import BOOL, Array, DType
 from gorgo.graph.origins import Origin, current_origin
+from gorgo.graph.regularity import Regularity
 
 MAX_AXES = 32
 MAX_BYTES = 2**62
@@ -63,6 +64,7 @@ class Node(NodeOperators):
     origin: Origin
     serial: int  # grows with the time of creation
     pure: ClassVar[bool] = True  # false if running it has an effect, so that it is never folded
+    regularity: ClassVar[Regularity] = Regularity.SINGULAR
     weak = False  # promotes as a Python number does
     numpy: Any
 
@@ -141,6 +143,19 @@ class Node(NodeOperators):
         """Each input's share of the gradient `grad` of this node; None stands for zero."""
         raise UnsupportedError(f"{self.name} (at {self.origin}) has no gradient: define its vjp.")
 
+    def regularity_in(self, position: int) -> Regularity:
+        """The class of the op's slope along one of its inputs."""
+        return self.regularity
+
+    def on_masked(
+        self, inputs: Sequence[Node], position: int, mask: Node
+    ) -> tuple[Node, Node] | None:
+        """The op, where it is linear in an input that is zero outside a mask, and its own mask.
+
+        The result is exactly zero outside its mask. None means that the op has no such rule.
+        """
+        return None
+
     def batched(self, *inputs: Node) -> Node:
         """This op over inputs that all have one more leading axis."""
         raise UnsupportedError(f"{self.name} (at {self.origin}) has no rule for vmap.")
@@ -216,6 +231,7 @@ class Multiple(Node):
 class Result(Node):
     """One result of an op that has several."""
 
+    regularity = Regularity.LINEAR
     index: int
     inputs: tuple[Multiple]
 

@@ -11,7 +11,8 @@ import numpy as np
 from gorgo.errors import GraphError
 from gorgo.graph.dtypes import Array, DType
 from gorgo.graph.node import Node
-from gorgo.ops.elementwise import Elementwise, Where, masked
+from gorgo.graph.regularity import Regularity
+from gorgo.ops.elementwise import Elementwise, Where
 from gorgo.ops.exponential import Expm1, Sigmoid, Softplus
 from gorgo.ops.operands import as_float, promote
 from gorgo.ops.special import ndtr
@@ -28,6 +29,7 @@ class Relu(Elementwise):
     """max(x, 0). NaN stays NaN, and the gradient at 0 is 0."""
 
     c = {"iuf": "select({0} <= 0, 0, {0})"}
+    regularity = Regularity.LINEAR
 
     @staticmethod
     def numpy(x: Array) -> Array:
@@ -37,8 +39,11 @@ class Relu(Elementwise):
     def dtypes(cls, kinds: Sequence[Promotable]) -> Sequence[DType]:
         return [promote(kinds)] * 2
 
+    def operand_masks(self) -> tuple[Node]:
+        return (self != 0,)  # read from the result, so that x need not be kept
+
     def vjp(self, grad: Node) -> tuple[Node]:
-        return (masked(self > 0, grad),)  # read from the result, so that x need not be kept
+        return (grad,)
 
 
 relu = Relu

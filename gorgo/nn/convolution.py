@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from gorgo.errors import ShapeError
 from gorgo.graph.dims import Shape, Size, exact_quotient
 from gorgo.graph.node import Node, Type
+from gorgo.graph.regularity import Regularity
 from gorgo.nn.windows import (
     Sweep,
     Windowed,
@@ -24,7 +25,7 @@ from gorgo.nn.windows import (
 from gorgo.ops.contraction import Contract, Labels
 from gorgo.ops.operands import as_node, common_size, promoted
 from gorgo.ops.shapes import swapaxes
-from gorgo.ops.views import Broadcast, Slice, reshaped, transposed
+from gorgo.ops.views import Broadcast, Slice, filled, reshaped, stretched, transposed
 
 if TYPE_CHECKING:
     from gorgo.nn.windows import Padding, PerAxis
@@ -37,6 +38,7 @@ class Convolution(Windowed):
     """The cross-correlation of x with a kernel (filters, channels of a group, window...)."""
 
     groups: Size
+    regularity = Regularity.POLYNOMIAL
 
     def __init__(
         self, x: Node, kernel: Node, windows: Sequence[Sequence[Any]], groups: Size
@@ -82,6 +84,19 @@ class Convolution(Windowed):
             _transposed_convolution(grad, kernel.conj(), self.sweeps, self.groups, x.shape[2:]),
             reshaped(transposed(product, map(found.index, filters)), kernel.shape),
         )
+
+    def on_masked(
+        self, inputs: Sequence[Node], position: int, mask: Node
+    ) -> tuple[Node, Node] | None:
+        if position == 1:
+            return None
+        x, kernel = inputs
+        used = mask.any(1, keepdims=True)
+        if used.size != used.shape[0]:
+            image = stretched(used.astype("float32"), (used.shape[0], 1, *x.shape[2:]))
+            window = filled(Type((1, 1, *kernel.shape[2:]), image.dtype), 1)
+            used = Convolution(image, window, self.sweeps, 1) != 0
+        return self.with_inputs(inputs), used
 
     def batched(self, *inputs: Node) -> Node:
         x, kernel = inputs

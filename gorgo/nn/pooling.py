@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from gorgo.autodiff.derivatives import vjp
+from gorgo.autodiff.reverse import pull_back
 from gorgo.graph.dims import Shape, Size, product, size_max, size_min
 from gorgo.graph.dtypes import BOOL
 from gorgo.graph.leaves import Iota
 from gorgo.graph.node import Node, Type
+from gorgo.graph.regularity import Regularity
 from gorgo.nn.windows import (
     Sweep,
     Windowed,
@@ -36,6 +37,7 @@ class Pool(Windowed):
     """The reduction of each window. Padding holds the reduction's identity."""
 
     reduction: ClassVar[type[Reduce]]
+    regularity = Regularity.LINEAR
 
     def __init__(self, x: Node, windows: Sequence[Sequence[Any]]) -> None:
         positions = counts([Sweep(*sweep) for sweep in windows], x.shape[2:])
@@ -71,7 +73,7 @@ class SumPool(Pool):
     def vjp(self, grad: Node) -> tuple[Node]:
         (x,) = self.inputs
         values = self._windows(x)
-        return (vjp(values, x, self._spread(grad, values.shape)),)
+        return (pull_back(values, x, self._spread(grad, values.shape)),)
 
 
 class MaxPool(Pool):
@@ -87,7 +89,7 @@ class MaxPool(Pool):
             found &= self._windows(filled(Type((1, 1, *x.shape[2:]), BOOL), True))
         places = reshaped(Iota(product(sizes), "int32"), sizes)
         first = Min(Where(found, places, product(sizes)), self.window_axes, keepdims=True)
-        return (vjp(values, x, Where(places == first, self._spread(grad, values.shape), 0)),)
+        return (pull_back(values, x, Where(places == first, self._spread(grad, values.shape), 0)),)
 
 
 def rounded_up(sweep: Sweep, length: Size) -> Sweep:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import inf
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,7 +12,8 @@ from gorgo.errors import ArgumentError, RangeError
 from gorgo.graph.dtypes import Array, DType
 from gorgo.graph.leaves import Constant
 from gorgo.graph.node import Node
-from gorgo.ops.elementwise import Elementwise, Flat, Where, masked, ufunc_dtypes
+from gorgo.graph.regularity import Regularity
+from gorgo.ops.elementwise import Elementwise, Flat, Where, ufunc_dtypes
 from gorgo.ops.operands import as_integer, as_node
 
 if TYPE_CHECKING:
@@ -78,6 +80,8 @@ class Add(Elementwise):
 
     numpy = np.add
     c = {"iufc": "{0} + {1}", "b": "{0} | {1}"}
+    regularity = Regularity.LINEAR
+    absorbing_values = ((inf,), (inf,))
 
     def vjp(self, grad: Node) -> tuple[Node, Node]:
         return grad, grad
@@ -88,6 +92,8 @@ class Sub(Elementwise):
 
     numpy = np.subtract
     c = "{0} - {1}"
+    regularity = Regularity.LINEAR
+    absorbing_values = ((inf,), (inf,))
 
     def vjp(self, grad: Node) -> tuple[Node, Node]:
         return grad, -grad
@@ -98,6 +104,8 @@ class Mul(Elementwise):
 
     numpy = np.multiply
     c = {"iuf": "{0} * {1}", "b": "{0} & {1}", "c": "mul({0}, {1})"}
+    regularity = Regularity.POLYNOMIAL
+    absorbing_values = ((0, inf), (0, inf))
 
     def vjp(self, grad: Node) -> tuple[Node, Node]:
         a, b = self.inputs
@@ -110,6 +118,10 @@ class Div(Elementwise):
     numpy = np.divide
     c = {"f": "{0} / {1}", "c": "div({0}, {1})"}
     cost = 8
+    absorbing_values = ((0, inf), (inf,))
+
+    def regularity_in(self, position: int) -> Regularity:
+        return Regularity.SINGULAR if position else Regularity.POLYNOMIAL
 
     def vjp(self, grad: Node) -> tuple[Node, Node]:
         share = grad / self.inputs[1]
@@ -121,6 +133,7 @@ class DivNoNan(Elementwise):
 
     c = "div_no_nan({0}, {1})"
     cost = 8
+    absorbing_values = Div.absorbing_values
 
     @staticmethod
     def numpy(a: Array, b: Array) -> Array:
@@ -130,10 +143,12 @@ class DivNoNan(Elementwise):
     def dtypes(cls, kinds: Sequence[Promotable]) -> Sequence[DType]:
         return ufunc_dtypes(np.divide, kinds)
 
+    def operand_masks(self) -> Sequence[Node | None]:
+        return [self.inputs[1] != 0] * 2
+
     def vjp(self, grad: Node) -> tuple[Node, Node]:
-        b = self.inputs[1]
-        share = DivNoNan(grad, b)
-        return masked(b != 0, share), masked(b != 0, -(share * self))
+        share = DivNoNan(grad, self.inputs[1])
+        return share, -(share * self)
 
 
 class Neg(Elementwise):
@@ -141,6 +156,7 @@ class Neg(Elementwise):
 
     numpy = np.negative
     c = "-{0}"
+    regularity = Regularity.LINEAR
 
     def vjp(self, grad: Node) -> tuple[Node]:
         return (-grad,)
@@ -151,6 +167,7 @@ class Pow(Elementwise):
 
     c = "pow({0}, {1})"
     cost = 60
+    absorbing_values = ((0, inf), (0,))
 
     def __init__(self, *operands: Operand) -> None:
         super().__init__(*operands)
@@ -168,6 +185,12 @@ class Pow(Elementwise):
     @classmethod
     def dtypes(cls, kinds: Sequence[Promotable]) -> Sequence[DType]:
         return ufunc_dtypes(np.power, kinds)
+
+    def regularity_in(self, position: int) -> Regularity:
+        match self.second:
+            case Constant(float(power)) if power >= 0 and power.is_integer() and not position:
+                return Regularity.POLYNOMIAL
+        return Regularity.SINGULAR
 
     def vjp(self, grad: Node) -> tuple[Node | None, Node]:
         from gorgo.ops.exponential import Log
@@ -218,6 +241,8 @@ class SquaredDifference(Elementwise):
 
     c = {"iuf": "({0} - {1}) * ({0} - {1})", "c": "mul({0} - {1}, {0} - {1})"}
     cost = 2
+    regularity = Regularity.POLYNOMIAL
+    absorbing_values = ((inf,), (inf,))
 
     @staticmethod
     def numpy(a: Array, b: Array) -> Array:
@@ -238,6 +263,7 @@ class Abs(Elementwise):
     numpy = np.absolute
     c = {"ifc": "abs({0})", "bu": "{0}"}
     holomorphic = False
+    regularity = Regularity.POLYNOMIAL
 
     def vjp(self, grad: Node) -> tuple[Node]:
         return (grad * Sign(self.inputs[0]),)
@@ -274,6 +300,8 @@ class Hypot(Elementwise):
     numpy = np.hypot
     c = "hypot({0}, {1})"
     cost = 40
+    regularity = Regularity.SMOOTH
+    absorbing_values = ((inf,), (inf,))
 
     def vjp(self, grad: Node) -> list[Node]:
         return [grad * DivNoNan(x, self) for x in self.inputs]
@@ -312,11 +340,15 @@ class Maximum(Elementwise):
 
     numpy = np.maximum
     c = {"iuf": "maximum({0}, {1})", "b": "{0} | {1}"}
+    regularity = Regularity.LINEAR
 
-    def vjp(self, grad: Node) -> tuple[Node, Node]:
+    def operand_masks(self) -> Sequence[Node | None]:
         a, b = self.inputs
-        share = Where(a == b, 0.5 * grad, grad)
-        return masked(~(a < b), share), masked(~(b < a), share)
+        return ~(a < b), ~(b < a)
+
+    def vjp(self, grad: Node) -> list[Node]:
+        a, b = self.inputs
+        return [Where(a == b, 0.5 * grad, grad)] * 2
 
 
 class Minimum(Elementwise):
@@ -324,11 +356,15 @@ class Minimum(Elementwise):
 
     numpy = np.minimum
     c = {"iuf": "minimum({0}, {1})", "b": "{0} & {1}"}
+    regularity = Regularity.LINEAR
 
-    def vjp(self, grad: Node) -> tuple[Node, Node]:
+    def operand_masks(self) -> Sequence[Node | None]:
         a, b = self.inputs
-        share = Where(a == b, 0.5 * grad, grad)
-        return masked(~(a > b), share), masked(~(b > a), share)
+        return ~(a > b), ~(b > a)
+
+    def vjp(self, grad: Node) -> list[Node]:
+        a, b = self.inputs
+        return [Where(a == b, 0.5 * grad, grad)] * 2
 
 
 def positive(x: Operand, /) -> Node:

@@ -9,6 +9,7 @@ import numpy as np
 
 from gorgo.graph.dtypes import Array, DType, inexact, real_dtype
 from gorgo.graph.node import Node
+from gorgo.graph.regularity import Regularity
 from gorgo.ops.elementwise import Elementwise
 from gorgo.ops.operands import as_node, promote
 from gorgo.ops.trigonometric import Arctan2
@@ -24,6 +25,7 @@ class Part(Elementwise):
     """A real part of a complex number."""
 
     holomorphic = False
+    regularity = Regularity.LINEAR
 
     @classmethod
     def dtypes(cls, kinds: Sequence[Promotable]) -> Sequence[DType]:
@@ -61,6 +63,7 @@ class Complex(Elementwise):
 
     c = {"f": "make({0}, {1})"}
     holomorphic = False
+    regularity = Regularity.LINEAR
 
     @staticmethod
     def numpy(real: Array, imag: Array) -> Array:
@@ -82,6 +85,7 @@ class Conj(Elementwise):
     numpy = np.conjugate
     c = {"c": "conj({0})", "iuf": "{0}"}
     holomorphic = False
+    regularity = Regularity.LINEAR
 
     def vjp(self, grad: Node) -> tuple[Node]:
         return (conj(grad),)

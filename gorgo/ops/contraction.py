@@ -12,6 +12,7 @@ from gorgo.errors import ShapeError
 from gorgo.graph.dims import Shape, Size
 from gorgo.graph.dtypes import Array
 from gorgo.graph.node import Node, Type
+from gorgo.graph.regularity import Regularity
 from gorgo.ops.operands import as_node, common_shape, common_size, promoted
 from gorgo.ops.views import filled, reshaped, stretched
 
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from gorgo.ops.operands import Operand
 
 Labels = tuple[int, ...]
+Sides = tuple[bool, bool]
+TERMS_AT_ONCE = 1 << 20  # that NumPy holds while it sums the NaNs of a strong product again
 SUM_BLOCK = 4096  # NumPy's product is summed in blocks of this length, as BLAS may not do so
 
 __all__ = ["MatMul", "matmul"]
@@ -31,7 +34,9 @@ class Contract(Node):
     Each label occurs in at least two of the three, and at most once in each.
     """
 
+    regularity = Regularity.POLYNOMIAL
     labels: tuple[Labels, Labels, Labels]
+    strong: Sides = (False, False)
 
     def __init__(self, a: Node, b: Node, labels: tuple[Labels, Labels, Labels]) -> None:
         # Numbered by first appearance, so that equal contractions have equal attrs.
@@ -48,7 +53,9 @@ class Contract(Node):
         return dict(zip(self.labels[0] + self.labels[1], a.shape + b.shape, strict=True))
 
     @staticmethod
-    def numpy(a: Array, b: Array, labels: tuple[Labels, Labels, Labels]) -> Array:
+    def numpy(
+        a: Array, b: Array, labels: tuple[Labels, Labels, Labels], strong: Sides = (False, False)
+    ) -> Array:
         left, right, _ = labels
         batch, rows, columns, summed = roles(labels)
         sizes = dict(zip(left + right, a.shape + b.shape, strict=True))
@@ -63,6 +70,8 @@ class Contract(Node):
             out = out.astype(np.promote_types(a.dtype, "float64"))
         for start in range(SUM_BLOCK, a.shape[-1], SUM_BLOCK):
             out += a[..., start : start + SUM_BLOCK] @ b[:, start : start + SUM_BLOCK]
+        if any(strong):
+            _resum_nans(a, b, strong, out)
         order = batch + rows + columns
         out = out.astype(a.dtype, copy=False).reshape([sizes[label] for label in order])
         return np.transpose(out, [order.index(label) for label in labels[2]])
@@ -70,13 +79,41 @@ class Contract(Node):
     def vjp(self, grad: Node) -> tuple[Node, Node]:
         (a, b), (left, right, out) = self.inputs, self.labels
         return (
-            Contract(grad, b.conj(), (out, right, left)),
-            Contract(a.conj(), grad, (left, out, right)),
+            contract(grad, b.conj(), (out, right, left), (False, self.strong[1])),
+            contract(a.conj(), grad, (left, out, right), (self.strong[0], False)),
         )
 
     def batched(self, *inputs: Node) -> Node:
         left, right, out = ((-1, *part) for part in self.labels)
-        return Contract(inputs[0], inputs[1], (left, right, out))
+        return contract(inputs[0], inputs[1], (left, right, out), self.strong)
+
+
+class StrongContract(Contract):
+    """A contraction with strong zeros: a 0 in a `strong` operand, times inf or NaN, is 0.
+
+    Differentiation makes one where the zeros of a mask or of the data must keep a NaN out.
+    """
+
+    def __init__(
+        self, a: Node, b: Node, labels: tuple[Labels, Labels, Labels], strong: Sides
+    ) -> None:
+        super().__init__(a, b, labels)
+        self.__dict__.update(strong=strong, attrs={**self.attrs, "strong": strong})
+
+
+def contract(a: Node, b: Node, labels: tuple[Labels, Labels, Labels], strong: Sides) -> Contract:
+    """The contraction in which the zeros of the `strong` operands, if any, are strong."""
+    return StrongContract(a, b, labels, strong) if any(strong) else Contract(a, b, labels)
+
+
+def _resum_nans(a: Array, b: Array, strong: Sides, out: Array) -> None:
+    """Sum each NaN of `out = a @ b` again, without the terms that have a strong zero."""
+    places, count = np.nonzero(np.isnan(out)), max(TERMS_AT_ONCE // max(a.shape[-1], 1), 1)
+    for start in range(0, places[0].size, count):
+        batch, row, column = (place[start : start + count] for place in places)
+        x, y = a[batch, row], b[batch, :, column]
+        dropped = (strong[0] & (x == 0)) | (strong[1] & (y == 0))
+        out[batch, row, column] = np.where(dropped, 0, x * y).sum(-1)
 
 
 def roles(labels: tuple[Labels, Labels, Labels]) -> tuple[Labels, Labels, Labels, Labels]:

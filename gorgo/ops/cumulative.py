@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -9,10 +10,11 @@ import numpy as np
 from gorgo.graph.dims import size_max, size_min
 from gorgo.graph.dtypes import Array, DType, as_dtype
 from gorgo.graph.node import Node
-from gorgo.ops.elementwise import astype
+from gorgo.graph.regularity import Regularity
+from gorgo.ops.elementwise import Where, astype
 from gorgo.ops.operands import as_node, one_axis, with_dtype
 from gorgo.ops.placing import Place
-from gorgo.ops.views import Region, Slice
+from gorgo.ops.views import Region, Slice, stretched
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -67,6 +69,7 @@ class Cumsum(Running):
     """The running sum along an axis."""
 
     step = "last + {0}"
+    regularity = Regularity.LINEAR
 
     def __init__(self, x: Operand, axis: int) -> None:
         super().__init__(summable(as_node(x)), axis=axis)
@@ -78,12 +81,21 @@ class Cumsum(Running):
     def vjp(self, grad: Node) -> tuple[Node]:
         return (_reversed(Cumsum(_reversed(grad, self.axis), self.axis), self.axis),)
 
+    def on_masked(self, inputs: Sequence[Node], position: int, mask: Node) -> tuple[Node, Node]:
+        return self.with_inputs(inputs), _begun(mask, self.axis)
+
+
+def _begun(mask: Node, axis: int) -> Node:
+    """True from a mask's first true element along an axis on."""
+    return mask if mask.shape[axis] == 1 else Cumsum(mask, axis) != 0
+
 
 class Cumprod(Running):
     """The running product along an axis. Its gradient is right at zeros too."""
 
     step = "last * {0}"
     start = 1
+    regularity = Regularity.POLYNOMIAL
 
     def __init__(self, x: Operand, axis: int) -> None:
         super().__init__(summable(as_node(x)), axis=axis)
@@ -101,6 +113,7 @@ class Recurrence(Running):
     """y[t] = a[t] * y[t - 1] + b[t], from 0. Derivatives of running products have this form."""
 
     step = "{0} * last + {1}"
+    regularity = Regularity.POLYNOMIAL
 
     @staticmethod
     def numpy(a: Array, b: Array, axis: int) -> Array:
@@ -114,6 +127,15 @@ class Recurrence(Running):
     def vjp(self, grad: Node) -> tuple[Node, Node]:
         total = _sent_back(self.inputs[0], grad, self.axis)
         return total * shifted(self, self.axis, 0).conj(), total
+
+    def on_masked(
+        self, inputs: Sequence[Node], position: int, mask: Node
+    ) -> tuple[Node, Node] | None:
+        if position == 0:
+            return None
+        begun = _begun(mask, self.axis)
+        carries = shifted(stretched(begun, self.shape), self.axis, False)
+        return self.with_inputs([Where(carries, inputs[0], 0), inputs[1]]), begun
 
 
 def _sent_back(factors: Node, grad: Node, axis: int) -> Node:

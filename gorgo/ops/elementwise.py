@@ -11,6 +11,7 @@ from gorgo.errors import ArgumentError, DTypeError, ShapeError
 from gorgo.graph.dtypes import BOOL, Array, DType, as_dtype, inexact, widened
 from gorgo.graph.nests import flatten, map_nest
 from gorgo.graph.node import Node, Type
+from gorgo.graph.regularity import Regularity
 from gorgo.ops.operands import (
     as_node,
     common_shape,
@@ -21,7 +22,7 @@ from gorgo.ops.operands import (
     stays_weak,
     with_dtype,
 )
-from gorgo.ops.views import stretched
+from gorgo.ops.views import stretched, unstretched
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -56,6 +57,8 @@ class Elementwise(Node):
     c: ClassVar[str | Mapping[str, str] | None] = None
     cost: ClassVar[int] = 1  # in additions, roughly; only cheap ops are ever computed twice
     holomorphic: ClassVar[bool] = True
+    # For each operand, the sizes (0 or inf) at which it fixes the result whatever the others are.
+    absorbing_values: ClassVar[tuple[tuple[float, ...], ...]] = ()
 
     def __init__(self, *operands: Operand, **attrs: Any) -> None:
         op = type(self).__name__
@@ -107,6 +110,10 @@ class Elementwise(Node):
             return self.c
         return next(text for kinds, text in self.c.items() if self.inputs[-1].dtype.kind in kinds)
 
+    def operand_masks(self) -> Sequence[Node | None]:
+        """Where each operand counts, or None for everywhere. Elsewhere its derivative is 0."""
+        return [None] * len(self.inputs)
+
     def batched(self, *inputs: Node) -> Node:
         return type(self)(*inputs, **self.attrs)
 
@@ -122,6 +129,8 @@ def ufunc_dtypes(ufunc: np.ufunc, kinds: Sequence[Promotable]) -> list[DType]:
 class Flat(Elementwise):
     """An op whose slope is zero wherever it has one."""
 
+    regularity = Regularity.LINEAR
+
     def vjp(self, grad: Node) -> list[None]:
         return [None] * len(self.inputs)
 
@@ -130,6 +139,7 @@ class Cast(Elementwise):
     """`x` as another dtype. A complex number loses its imaginary part on becoming real."""
 
     c = "{0}"  # the renderer converts each result to its node's dtype
+    regularity = Regularity.LINEAR
 
     def __init__(self, x: Operand, dtype: DTypeLike) -> None:
         x, dtype = as_node(x), as_dtype(dtype)
@@ -164,6 +174,7 @@ class Where(Elementwise):
     """`a` where `condition` holds, else `b`. The other side adds exactly 0 to a gradient."""
 
     c = "select({0}, {1}, {2})"
+    regularity = Regularity.LINEAR
 
     @staticmethod
     def numpy(condition: Array, a: Array, b: Array) -> Array:
@@ -173,21 +184,28 @@ class Where(Elementwise):
     def dtypes(cls, kinds: Sequence[Promotable]) -> Sequence[DType]:
         return [BOOL, *[promote(kinds[1:])] * 3]
 
-    def vjp(self, grad: Node) -> tuple[None, Node, Node]:
-        condition = self.inputs[0]
-        return None, masked(condition, grad), masked(~condition, grad)
+    def operand_masks(self) -> Sequence[Node | None]:
+        condition = unstretched(self.inputs[0])
+        return None, condition, ~condition
+
+    def vjp(self, grad: Node) -> Sequence[Node | None]:
+        return None, grad, grad
 
 
-class Masked(Where):
-    """A gradient that is exactly 0 where the condition fails, whatever it is multiplied by next.
+class NanGuard(Where):
+    """A `Where` that only puts 0 in place of a NaN, and so has the derivative of its first side.
 
-    Differentiation unwraps it and carries the condition along, so it never stays in a graph.
+    Differentiation makes one where a zero in the data meets an infinity. A later derivative may be
+    taken by that very data, which a mask would wrongly cut off.
     """
 
+    regularity = Regularity.SINGULAR  # so that the later derivative looks for those zeros again
 
-def masked(condition: Node, grad: Node) -> Node:
-    """What a `vjp` returns for an operand that counts only where `condition` holds."""
-    return Masked(condition, grad, 0)
+    def operand_masks(self) -> Sequence[Node | None]:
+        return None, None, None
+
+    def vjp(self, grad: Node) -> Sequence[Node | None]:
+        return None, grad, None
 
 
 def where(condition: Operand, x: Operand, y: Operand) -> Node:

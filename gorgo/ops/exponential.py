@@ -8,7 +8,7 @@ import numpy as np
 
 from gorgo.graph.dtypes import Array
 from gorgo.graph.node import Node
-from gorgo.ops.elementwise import Elementwise, Where, masked
+from gorgo.ops.elementwise import Elementwise, Where
 
 __all__ = [
     "Exp",
@@ -152,11 +152,13 @@ class LogAddExp(Elementwise):
     c = "logaddexp({0}, {1})"
     cost = 50
 
+    def operand_masks(self) -> list[Node]:
+        return [x != -math.inf for x in self.inputs]
+
     def vjp(self, grad: Node) -> tuple[Node, Node]:
         a, b = self.inputs
         gap = Where((a == b) & (abs(a) == math.inf), 0, a - b)
-        by_a, by_b = grad * Sigmoid(gap), grad * Sigmoid(-gap)
-        return masked(a != -math.inf, by_a), masked(b != -math.inf, by_b)
+        return grad * Sigmoid(gap), grad * Sigmoid(-gap)
 
 
 exp = Exp

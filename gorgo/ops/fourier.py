@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from gorgo.graph.dtypes import Array
 from gorgo.graph.node import Node, Type
+from gorgo.graph.regularity import Regularity
 
 
 class Fourier(Node):
@@ -15,6 +18,7 @@ class Fourier(Node):
     """
 
     reverse: bool
+    regularity = Regularity.LINEAR
 
     def __init__(self, z: Node, reverse: bool) -> None:
         super().__init__([z], Type(z.shape, np.promote_types(z.dtype, "c8")), reverse=reverse)
@@ -26,6 +30,9 @@ class Fourier(Node):
     def vjp(self, grad: Node) -> tuple[Node]:
         back, length = Fourier(grad, not self.reverse), self.shape[-1]
         return (back / length if self.reverse else back * length,)
+
+    def on_masked(self, inputs: Sequence[Node], position: int, mask: Node) -> tuple[Node, Node]:
+        return self.with_inputs(inputs), mask.any(-1, keepdims=True)
 
     def batched(self, *inputs: Node) -> Node:
         return Fourier(inputs[0], self.reverse)

@@ -12,8 +12,9 @@ from gorgo.graph.dims import Size, product
 from gorgo.graph.dtypes import INDEX, Array
 from gorgo.graph.leaves import Constant, Iota
 from gorgo.graph.node import Node, Type
+from gorgo.graph.regularity import Regularity
 from gorgo.ops.arithmetic import Minimum
-from gorgo.ops.elementwise import Flat, masked
+from gorgo.ops.elementwise import Flat, Where
 from gorgo.ops.operands import as_node
 from gorgo.ops.views import Rearrangement, filled, reshaped, stretched
 
@@ -91,6 +92,8 @@ class Gather(Rearrangement):
 class Scatter(Node):
     """A copy of `base` with `values` written at `indices`, which are as `Gather` takes them."""
 
+    regularity = Regularity.LINEAR
+
     def __init__(self, base: Node, values: Node, *indices: Node) -> None:
         super().__init__([base, values, *indices], base.type)
 
@@ -131,5 +134,5 @@ class ScatterSet(Scatter):
         writer = ScatterSet(filled(Type(self.shape[: len(indices)], INDEX), -1), turn, *indices)
         untouched = reshaped(writer < 0, (*writer.shape, *rest))
         last = reshaped(Gather(writer, *indices) == turn, (*shape, *rest))
-        shares = [masked(untouched, grad), masked(last, Gather(grad, *indices))]
+        shares = [Where(untouched, grad, 0), Where(last, Gather(grad, *indices), 0)]
         return [*shares, *[None] * len(indices)]

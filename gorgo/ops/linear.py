@@ -165,6 +165,14 @@ class System(PerMatrix):
         op: Callable[..., Node] = type(self)
         return op(b, *self.inputs[1:], **{**self.attrs, **changes})
 
+    def on_masked(
+        self, inputs: Sequence[Node], position: int, mask: Node
+    ) -> tuple[Node, Node] | None:
+        if position != 0:
+            return None
+        columns = mask.any(-2, keepdims=True)
+        return Where(columns, self.with_inputs(inputs), 0), columns
+
     def _shares(self, grad: Node) -> tuple[Node, Node]:
         """The gradients of `b` and of a full matrix `a`."""
         share = self._solved(grad, transposed=not self.transposed)

@@ -12,7 +12,8 @@ from gorgo.errors import ShapeError
 from gorgo.graph.dims import Shape, Size, product
 from gorgo.graph.dtypes import BOOL, Array
 from gorgo.graph.node import Node, Requirement, Type
-from gorgo.ops.elementwise import masked
+from gorgo.graph.regularity import Regularity
+from gorgo.ops.elementwise import Where
 from gorgo.ops.operands import common_size, one_axis, promoted
 from gorgo.ops.views import Move, Rearrangement, Region, Slice, filled, reshaped
 
@@ -138,6 +139,8 @@ class Place(Assembly):
 class Overwrite(Node):
     """A copy of `base` with `piece` in one region. `needs` are as a `Slice`'s."""
 
+    regularity = Regularity.LINEAR
+
     def __init__(
         self,
         base: Node,
@@ -170,7 +173,7 @@ class Overwrite(Node):
             filled(Type(piece.shape, BOOL), False),
             *self.region,
         )
-        return masked(kept, grad), Slice(grad, piece.shape, *self.region)
+        return Where(kept, grad, 0), Slice(grad, piece.shape, *self.region)
 
     def batched(self, *inputs: Node) -> Node:
         return Overwrite(inputs[0], inputs[1], *self.region.batched(), self.attrs["needs"])

@@ -13,9 +13,10 @@ from gorgo.graph.dims import Shape, Size, product
 from gorgo.graph.dtypes import BOOL, INDEX, Array, DType
 from gorgo.graph.leaves import Iota
 from gorgo.graph.node import Composite, Node, Requirement, Type
+from gorgo.graph.regularity import Regularity
 from gorgo.ops.arithmetic import Add, Maximum, Minimum, Mul
 from gorgo.ops.cumulative import Cumprod, shifted, summable
-from gorgo.ops.elementwise import Elementwise, Where, masked
+from gorgo.ops.elementwise import Elementwise, Where
 from gorgo.ops.operands import as_node, as_ordered, many_axes, with_dtype
 from gorgo.ops.views import Rearrangement, inverse_order, reshaped, stretched, transposed
 
@@ -123,6 +124,7 @@ class Prod(Reduce):
     """The product along some axes; by default, all."""
 
     combine = Mul
+    regularity = Regularity.POLYNOMIAL
 
     def operand(self, x: Node) -> Node:
         return summable(x)
@@ -143,6 +145,7 @@ class Extreme(Reduce):
     """The largest or smallest element, or NaN if there is one. Ties share the gradient equally."""
 
     needs_elements = True
+    regularity = Regularity.LINEAR
 
     def operand(self, x: Node) -> Node:
         return as_ordered(self.name, x)
@@ -158,7 +161,7 @@ class Extreme(Reduce):
         x, extreme = self.inputs[0], self.spread(self)
         reaches = ~(x < extreme if self.combine is Maximum else x > extreme)
         ties = Sum(reaches.astype(x.dtype), self.axis, self.keepdims)
-        return (masked(reaches, self.spread(grad / ties)),)
+        return (Where(reaches, self.spread(grad / ties), 0),)
 
 
 class Max(Extreme):

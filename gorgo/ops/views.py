@@ -12,6 +12,7 @@ from gorgo.graph.dims import Shape, ShapeLike, Size, as_shape, as_sizes, may_equ
 from gorgo.graph.dtypes import Array
 from gorgo.graph.leaves import Constant
 from gorgo.graph.node import Node, Requirement, Type
+from gorgo.graph.regularity import Regularity
 from gorgo.ops.operands import as_node, many_axes, stretches
 
 if TYPE_CHECKING:
@@ -87,6 +88,8 @@ class Rearrangement(Node):
 
     Its gradient does not depend on the inputs' values.
     """
+
+    regularity = Regularity.LINEAR
 
 
 class View(Rearrangement):
@@ -254,6 +257,14 @@ def stretched(x: Node, shape: Iterable[Size]) -> Node:
     """`Broadcast`, unless `x` has that shape already."""
     shape = tuple(shape)
     return x if x.shape == shape else Broadcast(x, shape)
+
+
+def unstretched(x: Node) -> Node:
+    """`x` without its broadcast, but with all its axes."""
+    if not isinstance(x, Broadcast):
+        return x
+    (source,) = x.inputs
+    return reshaped(source, (1,) * (x.ndim - source.ndim) + source.shape)
 
 
 def transposed(x: Node, axes: Iterable[int]) -> Node:

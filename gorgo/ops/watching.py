@@ -11,6 +11,7 @@ from gorgo.errors import ArgumentError
 from gorgo.graph.dtypes import Array
 from gorgo.graph.node import Node
 from gorgo.graph.origins import current_origin
+from gorgo.graph.regularity import Regularity
 from gorgo.ops.elementwise import Elementwise
 from gorgo.ops.operands import as_node
 
@@ -41,6 +42,7 @@ class Watch(Elementwise):
     """`x`, printed. It is elementwise so that a `where` further on still masks its gradient."""
 
     pure = False
+    regularity = Regularity.LINEAR
 
     def __init__(self, x: Node, label: str) -> None:
         Node.__init__(self, [x], x.type, label=label)

@@ -7,14 +7,18 @@ import numpy as np
 from gorgo.errors import GorgoError
 from gorgo.graph.bodies import Control
 from gorgo.graph.dims import names_in
-from gorgo.graph.dtypes import Array
+from gorgo.graph.dtypes import BOOL, Array
 from gorgo.graph.leaves import Constant, Iota, SizeValue
 from gorgo.graph.node import Composite, Multiple, Node, Result
-from gorgo.ops.views import Broadcast, View
+from gorgo.ops.contraction import StrongContract, contract
+from gorgo.ops.gathering import Scatter
+from gorgo.ops.placing import Place
+from gorgo.ops.views import Broadcast, View, filled
 from gorgo.rewrite.driver import rewrite
 
 SMALL = 4096  # elements; a result may grow to this size however small its operands are
 MAX_VIEWS = 8
+LARGEST_MASK = 1 << 24  # elements that are worth looking through while compiling
 
 
 def _named(node: Node) -> bool:
@@ -72,4 +76,34 @@ def fold(node: Node) -> Node | None:
     return Constant(result[node.index] if isinstance(node, Result) else result, node.dtype)
 
 
-RULES = [fold]
+@rewrite(Constant, Place, Scatter)
+def uniform_mask(node: Node) -> Node | None:
+    """A fixed mask that is the same everywhere -> a broadcast of one value, which rules can see.
+
+    Slices or indices that together take every element give such a mask.
+    """
+    if node.dtype != BOOL or not isinstance(node.size, int) or not 1 < node.size <= LARGEST_MASK:
+        return None
+    found = [value for x in node.inputs if (value := constant_value(x)) is not None]
+    if len(found) < len(node.inputs) or _named(node):
+        return None
+    if any(value.size > LARGEST_MASK for value, _ in found):
+        return None
+    mask = node.evaluate([value for value, _ in found], {})
+    return filled(node.type, bool(mask.flat[0])) if mask.all() or not mask.any() else None
+
+
+@rewrite(StrongContract)
+def weak_zeros(node: StrongContract) -> Node | None:
+    """Zeros need not be strong if a constant has none, or if they meet only finite constants."""
+    left, right = node.inputs
+    a, b = (None if found is None else found[0] for found in map(constant_value, node.inputs))
+
+    def needed(own: Array | None, other: Array | None) -> bool:
+        return (own is None or not own.all()) and (other is None or not np.isfinite(other).all())
+
+    strong = node.strong[0] and needed(a, b), node.strong[1] and needed(b, a)
+    return None if strong == node.strong else contract(left, right, node.labels, strong)
+
+
+RULES = [uniform_mask, fold, weak_zeros]

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 from gorgo.errors import GorgoError
+from gorgo.graph.dims import never_negative
 from gorgo.graph.node import Node
-from gorgo.ops.contraction import Contract
+from gorgo.ops.contraction import Contract, contract
 from gorgo.ops.elementwise import Elementwise
 from gorgo.ops.placing import Concatenate
-from gorgo.ops.reductions import Sum
-from gorgo.ops.views import Broadcast, Reshape, Slice, Transpose, reshaped, stretched, transposed
+from gorgo.ops.reductions import Any, Sum
+from gorgo.ops.views import (
+    Broadcast,
+    Reshape,
+    Slice,
+    Transpose,
+    reshaped,
+    stretched,
+    transposed,
+    unstretched,
+)
 from gorgo.rewrite.driver import rewrite
-
-
-def unstretched(x: Node) -> Node:
-    """`x` without its broadcast, but with all its axes."""
-    if not isinstance(x, Broadcast):
-        return x
-    (source,) = x.inputs
-    return reshaped(source, (1,) * (x.ndim - source.ndim) + source.shape)
 
 
 @rewrite(Reshape, Broadcast, Concatenate)
@@ -105,7 +107,7 @@ def contract_through_views(node: Contract) -> Node | None:
                 labels[side] = tuple(own[i] for i in kept)
     if all(new is old for new, old in zip(operands, node.inputs, strict=True)):
         return None
-    return Contract(operands[0], operands[1], (labels[0], labels[1], labels[2]))
+    return contract(operands[0], operands[1], (labels[0], labels[1], labels[2]), node.strong)
 
 
 @rewrite(Sum)
@@ -118,7 +120,18 @@ def sum_within_contract(node: Sum) -> Node | None:
     if not all(out[axis] in left and out[axis] in right for axis in node.axis):
         return None
     kept = tuple(label for axis, label in enumerate(out) if axis not in node.axis)
-    return reshaped(Contract(x.inputs[0], x.inputs[1], (left, right, kept)), node.shape)
+    return reshaped(contract(x.inputs[0], x.inputs[1], (left, right, kept), x.strong), node.shape)
+
+
+@rewrite(Any)
+def any_before_broadcast(node: Any) -> Node | None:
+    """any of a broadcast -> a broadcast of any, unless an axis that it repeats may be empty."""
+    (x,) = node.inputs
+    source = unstretched(x)
+    repeated = [x.shape[axis] for axis in node.axis if source.shape[axis] == 1]
+    if source is x or not all(never_negative(size - 1) for size in repeated):
+        return None
+    return stretched(Any(source, node.axis, node.keepdims), node.shape)
 
 
 RULES = [
@@ -129,4 +142,5 @@ RULES = [
     compute_before_broadcast,
     contract_through_views,
     sum_within_contract,
+    any_before_broadcast,
 ]

@@ -96,6 +96,7 @@ ATTRS: dict[str, Kind] = {
     "moves": _moves,
     "needs": _many(_row(_size, _of(str))),
     "regions": _many(_row(_many(_size), _moves)),
+    "strong": _row(_of(bool), _of(bool)),
     "windows": _many(_row(_size, _step, _step, _size, _size, _step)),
 }
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 from gorgo.codegen.gpu.points import Point
 from gorgo.codegen.gpu.writer import GroupWriter
 from gorgo.codegen.writer import tag
+from gorgo.compiler.expressions import strong_sides
 from gorgo.compiler.grouping import Tiling, axes_of, length_of
 from gorgo.compiler.layouts import magnitude
 from gorgo.compiler.nests import Buffer, Value
@@ -41,7 +42,10 @@ def write_tile(w: GroupWriter, launch: Tiling) -> None:
         with w.block(f"for (int step = 0; step < {side}; step++)"):
             x = f"{a}[step * {tall * side + 1} + i * {side} + down]"
             y = f"{b}[step * {wide * side + 1} + j * {side} + across]"
-            each(f"sum[i][j] = gg_fma_{w.variant(type_, 1)}({x}, {y}, sum[i][j]);")
+            total = f"gg_fma_{w.variant(type_, 1)}({x}, {y}, sum[i][j])"
+            for factor, strong in zip((x, y), strong_sides(nest), strict=True):
+                total = f"{factor} == 0 ? sum[i][j] : {total}" if strong else total
+            each(f"sum[i][j] = {total};")
         with w.block(f"if ((k - first) % {STRIP} == {STRIP - side})"):
             each("total[i][j] += sum[i][j], sum[i][j] = 0;")
         w.barrier()

@@ -165,7 +165,7 @@ FORMULAS: dict[type[Node], Formula] = {
     bitwise.LeftShift: partial(_shift, "LEFT"),
     bitwise.RightShift: _right_shift,
     complexes.Conj: _same,
-    elementwise.Masked: where,
+    elementwise.NanGuard: where,
     elementwise.StopGradient: _same,
     elementwise.Where: where,
     exponential.Exp: _op("Exp"),
@@ -218,7 +218,6 @@ ON_TRUTHS: dict[type[Node], Formula] = {
     logic.LogicalOr: _op("Or"),
     logic.LogicalXor: _op("Xor"),
     logic.LogicalNot: _op("Not"),
-    elementwise.Masked: where,
     elementwise.Where: where,
 }
 

@@ -6,13 +6,16 @@ import math
 from typing import Any
 
 from gorgo.graph.dims import product
+from gorgo.graph.node import Node
 from gorgo.nn.convolution import Convolution
 from gorgo.nn.pooling import MaxPool
 from gorgo.nn.windows import Windowed, counts
 from gorgo.onnx.exporting.building import Value, where
 from gorgo.onnx.exporting.converting import Exporter, converts
 from gorgo.onnx.exporting.layout import reshaped
-from gorgo.ops.contraction import Contract, Labels, MatMul, roles
+from gorgo.ops.contraction import Contract, Labels, MatMul, StrongContract, roles
+from gorgo.ops.elementwise import Where
+from gorgo.ops.logic import IsFinite
 
 
 @converts(Contract, MatMul)
@@ -34,6 +37,21 @@ def _contract(graph: Exporter, node: Contract, a: Value, b: Value) -> Value:
     order = batch + rows + columns
     value = reshaped(a.apply("MatMul", b), shape(*zip(batch), rows, columns), shape(*zip(order)))
     return value.transpose(map(order.index, out))
+
+
+@converts(StrongContract)
+def _strong_contract(graph: Exporter, node: StrongContract, *_: Value) -> Value:
+    """The plain product where a NaN or an infinity counts, and elsewhere that of the rest."""
+    pairs = list(zip(node.inputs, node.strong, strict=True))
+    live = [(x != 0) | (not strong) for x, strong in pairs]
+    bad = [~IsFinite(x) for x in node.inputs]
+
+    def summed(a: Node, b: Node) -> Node:
+        return Contract(a.astype(node.dtype), b.astype(node.dtype), node.labels)
+
+    counts = summed(live[0], bad[1]) + summed(bad[0], live[1])
+    finite = summed(*(Where(own, 0, x) for own, x in zip(bad, node.inputs, strict=True)))
+    return graph.convert([Where(counts == 0, finite, summed(*node.inputs))])[0]
 
 
 def _window_settings(node: Windowed) -> dict[str, Any] | None:

@@ -1,0 +1,238 @@
+"""Activity analysis: what moves with the variables, by node and by element.
+
+A node is active if a derivative can pass from a variable to it. An element of an active node may
+still stand still, as `0 * p` and `inf - mu` do: a constant operand absorbs the others there. That
+costs a test for each element, so it is looked for only near ops that could make a NaN of it.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gorgo.autodiff.masks import both, compact, uniform, union
+from gorgo.autodiff.sparsity import MOVING, data_operands, moved_mask, product_mask
+from gorgo.graph.leaves import Argument, Constant, Input, Iota, Param
+from gorgo.graph.node import Multiple, Node
+from gorgo.graph.regularity import Regularity
+from gorgo.graph.traversal import toposort
+from gorgo.ops.arithmetic import Neg, Sub
+from gorgo.ops.contraction import Contract
+from gorgo.ops.elementwise import Cast, Elementwise, Flat
+from gorgo.ops.logic import IsFinite, IsInf
+from gorgo.ops.reductions import Reduce
+from gorgo.ops.views import Broadcast, View, reshaped, unstretched
+
+LINEAR, POLYNOMIAL, SMOOTH, SINGULAR = Regularity
+
+
+class Context(NamedTuple):
+    """The wildest slopes around the graph in hand: before its variables, and after its outputs.
+
+    With `masks` false, the graph is a linear map that is only being transposed.
+    """
+
+    before: Regularity = LINEAR
+    after: Regularity = LINEAR
+    masks: bool = True
+
+
+WHOLE, TRANSPOSING = Context(), Context(masks=False)
+
+
+def differentiable(node: Node) -> bool:
+    """Whether derivatives pass through a node."""
+    return (node.dtype.kind in "fc" and not isinstance(node, Flat)) or isinstance(node, Multiple)
+
+
+def source_of(x: Node) -> Node:
+    """The node whose elements `x` has, but for their order, sign and dtype."""
+    while isinstance(x, View | Cast | Neg):
+        x = x.inputs[0]
+    return x
+
+
+def may_hold(x: Node, size: float) -> bool:
+    """Whether an element may be 0, or infinite, as far as is known before the call."""
+    source = source_of(x)
+    if isinstance(source, Constant):
+        value = source.value
+        return bool(np.isinf(value).any() if size else np.count_nonzero(value) < value.size)
+    return not source.weak and (size == 0 or source.dtype.kind in "fc")
+
+
+class Activity:
+    """The active nodes between some variables and outputs, and the slopes on either side of each.
+
+    `before[node]` is the wildest slope on the way from a variable to the node, and `after[node]`
+    from the node to an output.
+    """
+
+    def __init__(self, outputs: Iterable[Node], variables: Iterable[Node], context: Context):
+        self.variables, self.context = set(variables), context
+        oldest = min((node.serial for node in self.variables), default=0)
+        self.order = toposort(outputs, lambda node: node.serial <= oldest)
+        self.before = dict.fromkeys(self.variables, context.before)
+        self.after: dict[Node, Regularity] = {}
+        self._known: set[Node] = set()
+        self._moving: dict[Node, Node | None] = dict.fromkeys(self.variables)
+        self.add(self.order, context.after)
+
+    def __contains__(self, node: Node) -> bool:
+        return node in self.before
+
+    def add(self, order: Sequence[Node], after: Regularity) -> None:
+        """Take in more nodes, in topological order, whose last ones have this slope after them."""
+        before, slopes = self.before, []
+        self._known.update(order)
+        for node in filter(differentiable, order):
+            edges = [(x, node.regularity_in(i)) for i, x in enumerate(node.inputs) if x in before]
+            if edges:
+                slopes.append((node, edges))
+                wildest = max(max(before[x], slope) for x, slope in edges)
+                before[node] = max(wildest, before.get(node, LINEAR))
+        for node, edges in reversed(slopes):
+            own = self.after.setdefault(node, after)
+            for x, slope in edges:
+                self.after[x] = max(self.after.get(x, after), own, slope)
+
+    def slope_before(self, node: Node) -> Regularity:
+        """The wildest slope between the variables and a node, its own included."""
+        return self.before.get(node, LINEAR)
+
+    def slope_after(self, node: Node) -> Regularity:
+        """The wildest slope between a node and the outputs."""
+        return self.after.get(node, self.context.after)
+
+    def around(self, node: Node) -> Context:
+        """The context of the bodies of a loop or a branch."""
+        after = max(self.slope_after(node), node.regularity_in(0))
+        return Context(self.slope_before(node), after, self.context.masks)
+
+    def is_data(self, x: Node) -> bool:
+        """Whether a node, which may be newer than the analysis, is known not to move."""
+        nodes = toposort([x], lambda node: node in self._known or not differentiable(node))
+        unknown = (isinstance(node, Argument) and node not in self._known for node in nodes)
+        return not any(unknown) and not any(node in self for node in nodes)
+
+    def zeros_of(self, x: Node) -> Node | None:
+        """Where the data in a product is not zero, if it is data in which zeros are likely."""
+        likely = not isinstance(source_of(x), Param) and may_hold(x, 0)
+        return unstretched(x) != 0 if likely and self.is_data(x) else None
+
+    def not_always_zero(self, x: Node) -> Node | None:
+        """Where a node moves or is not zero, if it is active and stands still anywhere."""
+        moving = self.moving(x) if x in self else None
+        return None if moving is None else moving | (x != 0)
+
+    def unabsorbed(self, node: Node) -> Node | None:
+        """Where no constant operand fixes a node's value, if that could keep a NaN out."""
+        if not self.context.masks:
+            return None
+        singular = SINGULAR in (self.slope_before(node), self.slope_after(node))
+        return self._unabsorbed(node, zeros=singular)
+
+    def _unabsorbed(self, node: Node, zeros: bool) -> Node | None:
+        op = node.combine if isinstance(node, Reduce) else node
+        table = op.absorbing_values if isinstance(node, Elementwise | Reduce) else ()  # type: ignore[union-attr]
+        infinities = self.slope_after(node) >= SMOOTH
+        if not table or not (zeros or infinities):
+            return None
+        absorbed = []
+        for i, (x, values) in enumerate(zip(node.inputs, table, strict=False)):
+            others = [y for k, y in enumerate(node.inputs) if k != i and y is not x] or [x]
+            sizes = [v for v in values if (infinities if v else zeros) and may_hold(x, v)]
+            if not sizes or not any(y in self for y in others):
+                continue
+            moving = self.moving(x) if x in self else None
+            if x in self and moving is None:
+                continue
+            found = functools.reduce(operator.or_, (_has_size(x, size) for size in sizes))
+            absorbed.append(found if moving is None else found & ~moving)
+        if zeros and isinstance(node, Sub) and (same := _same_elements(*node.inputs)) is not None:
+            absorbed.append(same)
+        if not absorbed:
+            return None
+        anywhere: Node | None = functools.reduce(operator.or_, absorbed)
+        anywhere = moved_mask(node, [anywhere]) if isinstance(node, Reduce) else anywhere
+        return None if anywhere is None else ~anywhere
+
+    def moving(self, node: Node) -> Node | None:
+        """Where an active node may move with the variables."""
+        for x in toposort([node], lambda x: x in self._moving or x not in self):
+            if x in self and x not in self._moving:
+                self._moving[x] = both(self._passed_on(x), self._unabsorbed(x, zeros=True))
+        return self._moving[node]
+
+    def _passed_on(self, node: Node) -> Node | None:
+        """Where a node reads an element that moves."""
+        inputs = node.inputs
+        if isinstance(node, Elementwise):
+            if any(x in self and self._moving[x] is None for x in inputs) and (
+                type(node).operand_masks is Elementwise.operand_masks
+            ):
+                return None
+            pairs = zip(inputs, node.operand_masks(), strict=True)
+            return union(
+                both(self._moving[x], None if mask is None else compact(mask, node.ndim))
+                for x, mask in pairs
+                if x in self
+            )
+        if isinstance(node, (*MOVING, Reduce)):
+            masks = [
+                self._moving[x] if x in self else uniform(x.ndim, False)
+                for x in inputs[: data_operands(node)]
+            ]
+            return moved_mask(node, masks)
+        if isinstance(node, Contract) and not all(x in self for x in inputs):
+            # Reading an Input once more for its zeros could cost as much as the product does.
+            if any(isinstance(source_of(x), Input) and x not in self for x in inputs):
+                return None
+            return product_mask(
+                node, *(self._moving[x] if x in self else self.zeros_of(x) for x in inputs)
+            )
+        return None
+
+
+def _has_size(x: Node, size: float) -> Node:
+    """Where a node is 0, or infinite. In a derivative, 0 * inf may have made the latter a NaN."""
+    value = unstretched(x)
+    if size == 0:
+        return value == 0
+    return ~IsFinite(value) if x.origin.gradient else IsInf(value)
+
+
+def _same_elements(a: Node, b: Node) -> Node | None:
+    """Where two broadcasts of one array have the same element, as `x[:, None]` and `x` do."""
+    chains: list[list[Node]] = [[a], [b]]
+    for chain in chains:
+        while isinstance(chain[-1], View):
+            chain.append(chain[-1].inputs[0])
+    source = chains[0][-1]
+    repeats = all(any(isinstance(view, Broadcast) for view in chain) for chain in chains)
+    if source is not chains[1][-1] or not repeats:
+        return None
+    places = []
+    for chain in chains:
+        place = reshaped(Iota(source.size), source.shape)
+        for view in chain[-2::-1]:
+            op: Callable[..., Node] = type(view)
+            place = op(place, **view.attrs)
+        places.append(place)
+    return places[0] == places[1]
+
+
+def seed_support(seed: Node, singular: bool) -> Node | None:
+    """Where a seed that a user gave is not zero, if it is data and its zeros could matter.
+
+    The zeros of a seed that differentiation made are ordinary ones.
+    """
+    if not may_hold(seed, 0) or not (singular or isinstance(source_of(seed), Constant)):
+        return None
+    if any(node.origin.gradient for node in toposort([seed], lambda x: x.origin.gradient)):
+        return None
+    return unstretched(seed) != 0

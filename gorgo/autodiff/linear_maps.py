@@ -1,0 +1,176 @@
+"""An op's derivative as a linear map, applied so that strong zeros survive it.
+
+Each op writes its derivative once, as an ordinary graph that is linear in its argument. Both modes
+of differentiation run that graph here, node by node, on `Masked` values. So a mask travels through
+every op that is built from products, sums and rearrangements, with no rule of that op's own.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from gorgo.autodiff.activity import SINGULAR, Activity, source_of
+from gorgo.autodiff.masks import Masked, combined, compact, total, uniform
+from gorgo.autodiff.sparsity import MOVING, data_operands, moved_mask, product_mask
+from gorgo.errors import GraphError
+from gorgo.graph.leaves import Constant
+from gorgo.graph.node import Node
+from gorgo.graph.regularity import Regularity
+from gorgo.graph.traversal import toposort
+from gorgo.ops.arithmetic import Add, Div, DivNoNan, Mul, Neg, Sub
+from gorgo.ops.complexes import Complex, Conj, Part
+from gorgo.ops.contraction import Contract, contract
+from gorgo.ops.elementwise import Cast, NanGuard, Where
+from gorgo.ops.placing import Place
+from gorgo.ops.views import stretched
+
+
+def input_gradients(node: Node, grads: object) -> list[Node | None]:
+    """What an op's `vjp` returned, checked, and given the types of the op's inputs."""
+    if not isinstance(grads, tuple | list) or len(grads) != len(node.inputs):
+        raise GraphError(f"{node.name}.vjp must return a tuple with a gradient for each input.")
+    return [
+        grad if grad is None or grad.type == x.type else stretched(grad.astype(x.dtype), x.shape)
+        for x, grad in zip(node.inputs, grads, strict=True)
+    ]
+
+
+def times_slope(derivative: Masked, product: Node) -> Masked:
+    """A derivative after an elementwise op has made `product` of its value."""
+    if derivative.live is None:
+        return Masked(product)
+    factor = product
+    while factor is not derivative.value:
+        match factor:
+            case Neg() | Cast() | Conj():
+                factor = factor.inputs[0]
+            case Mul(_, Constant(float(c))) | Div(_, Constant(float(c))) if 0 < abs(c) < math.inf:
+                factor = factor.inputs[0]
+            case _:
+                return derivative.scaled(product)
+    return derivative._replace(value=product)
+
+
+class LinearMap(NamedTuple):
+    """Runs the linear graphs of one op.
+
+    `behind` is the wildest slope that the derivative has passed, and `ahead` that still to come.
+    """
+
+    activity: Activity
+    behind: Regularity
+    ahead: Regularity
+
+    def __call__(
+        self, outputs: Sequence[Node | None], arguments: Mapping[Node, Masked]
+    ) -> list[Masked | None]:
+        """The outputs of a linear graph, with derivatives in place of its arguments."""
+        oldest = min(x.serial for x in arguments)
+        values = {x: derivative.applied() for x, derivative in arguments.items()}
+        present = (y for y in outputs if y is not None)
+        for node in toposort(present, lambda node: node.serial <= oldest):
+            if node not in values and any(x in values for x in node.inputs):
+                operands = [values.get(x) for x in node.inputs]
+                values[node] = self._step(node, operands) or Masked(_plain(node, operands))
+        return [None if y is None else values.get(y) or Masked(y) for y in outputs]
+
+    def _step(self, node: Node, operands: Sequence[Masked | None]) -> Masked | None:
+        """One node on masked operands, or None if its result has no mask."""
+        if node.dtype.kind not in "fc":
+            return None
+        if isinstance(node, Where):
+            return _chosen(node, operands)
+        if isinstance(node, MOVING):
+            return _moved(node, operands)
+        if isinstance(node, Add | Sub | Neg | Cast | Part | Conj | Complex):
+            return _added(node, operands)
+        given = [(i, x) for i, x in enumerate(operands) if x is not None]
+        if len(given) > 1:
+            return None
+        ((position, x),) = given
+        if isinstance(node, Mul) or (isinstance(node, Div | DivNoNan) and position == 0):
+            return times_slope(x, _with_operand(node, position, x.value))
+        if isinstance(node, Contract):
+            return self._product(node, position, x.applied())
+        return _by_own_rule(node, position, x.applied())
+
+    def _product(self, node: Contract, position: int, x: Masked) -> Masked:
+        other = node.inputs[1 - position]
+        singular = SINGULAR in (self.behind, self.ahead)
+        nonzero = self.activity.zeros_of(other) if singular else None
+        if singular and nonzero is None and node.strong[1 - position]:  # a masked derivative
+            nonzero = self.activity.not_always_zero(other)
+
+        def in_order(ours: object, theirs: object) -> tuple[Any, Any]:
+            return (theirs, ours) if position else (ours, theirs)
+
+        ours = node.strong[position] or x.live is not None
+        theirs = node.strong[1 - position] or (nonzero is not None and self.behind == SINGULAR)
+        value = contract(*in_order(x.value, other), node.labels, in_order(ours, theirs))
+        nonzero = nonzero if self.ahead == SINGULAR else None
+        mask, support = product_mask(node, *in_order(x.mask, None)), None
+        if x.support is not None or nonzero is not None:
+            support = product_mask(node, *in_order(x.live, nonzero))
+        return Masked(value, mask, support=support)
+
+
+def _is_zero(x: Node) -> bool:
+    source = source_of(x)
+    return isinstance(source, Constant) and source.scalar == 0
+
+
+def _with_operand(node: Node, position: int, value: Node) -> Node:
+    return node.with_inputs(value if i == position else x for i, x in enumerate(node.inputs))
+
+
+def _plain(node: Node, operands: Sequence[Masked | None]) -> Node:
+    pairs = zip(node.inputs, operands, strict=True)
+    return node.with_inputs(x if given is None else given.clean for x, given in pairs)
+
+
+def _chosen(node: Where, operands: Sequence[Masked | None]) -> Masked | None:
+    sides = list(zip(node.inputs, operands, node.operand_masks(), strict=True))[1:]
+    if operands[0] is not None or not all(given or _is_zero(x) for x, given, _ in sides):
+        return None
+    if isinstance(node, NanGuard):
+        return None
+    return total([given.where(mask) for _, given, mask in sides if given is not None])
+
+
+def _added(node: Node, operands: Sequence[Masked | None]) -> Masked | None:
+    pairs = list(zip(node.inputs, operands, strict=True))
+    if not all(given or _is_zero(x) for x, given in pairs):
+        return None
+
+    def add(values: list[Node]) -> Node:
+        new = iter(values)
+        return node.with_inputs(x if given is None else next(new) for x, given in pairs)
+
+    return combined([given for given in operands if given is not None], add)
+
+
+def _moved(node: Node, operands: Sequence[Masked | None]) -> Masked | None:
+    count = data_operands(node)
+    if any(operands[count:]) or (isinstance(node, Place) and node.fill != 0):
+        return None
+    parts = [
+        given or Masked(x, uniform(x.ndim, False) if _is_zero(x) else None)
+        for x, given in zip(node.inputs[:count], operands, strict=False)
+    ]
+    narrower = any(part.support is not None for part in parts)
+    return Masked(
+        _plain(node, operands),
+        moved_mask(node, [part.mask for part in parts]),
+        support=moved_mask(node, [part.live for part in parts]) if narrower else None,
+    )
+
+
+def _by_own_rule(node: Node, position: int, x: Masked) -> Masked | None:
+    inputs = [x.value if i == position else own for i, own in enumerate(node.inputs)]
+    exact = None if x.mask is None else node.on_masked(inputs, position, x.mask)
+    narrower = None if x.support is None else node.on_masked(inputs, position, x.support)
+    value, mask = exact or (node.with_inputs(inputs), None)
+    result = Masked(value, None if mask is None else compact(mask, node.ndim))
+    return result.within(narrower[1]) if narrower else result

@@ -1,0 +1,164 @@
+"""Derivatives that know where they are zero whatever the variables do.
+
+Such a strong zero beats inf and NaN, which an ordinary zero must not: the slope of `sqrt(x) ** 2`
+at 0 is `0 * inf`, and is not 0. So a tangent or a cotangent travels with masks that say where its
+strong zeros are. A mask is a boolean node that broadcasts to its value, and is applied only where
+an op may have spoiled a zero. The compiler drops those that are never applied.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from gorgo.graph.dims import Shape
+from gorgo.graph.dtypes import BOOL
+from gorgo.graph.leaves import Constant
+from gorgo.graph.node import Node, Type
+from gorgo.ops.elementwise import NanGuard, Where
+from gorgo.ops.gathering import ScatterAdd
+from gorgo.ops.logic import IsNan
+from gorgo.ops.placing import Place
+from gorgo.ops.views import Region, filled, reshaped, unstretched
+
+
+class Masked(NamedTuple):
+    """A tangent or a cotangent, with its strong zeros. A mask of None is true everywhere.
+
+    `mask` comes from the structure of the graph, such as a `where` or an index. `support` is
+    narrower, and also comes from the values of the data. A later derivative may be taken by that
+    data, so outside the support only a NaN is replaced.
+    """
+
+    value: Node
+    mask: Node | None = None
+    pending: Node | None = None  # outside this, `value` has not been set to zero yet
+    support: Node | None = None
+    spoiled: bool = False  # outside the support, `value` may be NaN
+
+    @classmethod
+    def zero(cls, type_: Type) -> Masked:
+        """A derivative that is a strong zero everywhere."""
+        return cls(filled(type_, 0), uniform(len(type_.shape), False))
+
+    @property
+    def live(self) -> Node | None:
+        """Where it is no strong zero of either kind."""
+        return self.mask if self.support is None else self.support
+
+    def applied(self) -> Masked:
+        """The same derivative, with a zero in its value at every strong zero."""
+        value = self.value
+        if self.pending is not None:
+            value = Where(self.pending, value, 0)
+        if self.spoiled and self.support is not None:
+            value = NanGuard(self.support | ~IsNan(value), value, 0)
+        return Masked(value, self.mask, None, self.support)
+
+    @property
+    def clean(self) -> Node:
+        """The derivative as an ordinary node."""
+        return self.applied().value
+
+    def where(self, condition: Node | None) -> Masked:
+        """The derivative, with strong zeros where a condition fails."""
+        if condition is None:
+            return self
+        condition = compact(condition, self.value.ndim)
+        mask = both(self.mask, condition)
+        pending = mask if self.pending is self.mask else both(self.pending, condition)
+        support = None if self.support is None else both(self.support, condition)
+        return Masked(self.value, mask, pending, support, self.spoiled)
+
+    def within(self, support: Node | None) -> Masked:
+        """The derivative, where the data shows that a NaN outside `support` stands for zero."""
+        if support is None:
+            return self
+        support = both(self.live, compact(support, self.value.ndim))
+        return self._replace(support=support, spoiled=True)
+
+    def scaled(self, product: Node) -> Masked:
+        """The derivative times a factor that may be anything, given that product's value."""
+        return Masked(product, self.mask, self.mask, self.support, spoiled=True)
+
+
+def uniform(ndim: int, truth: bool) -> Node:
+    """The mask that is the same everywhere."""
+    return reshaped(Constant(truth, BOOL), (1,) * ndim)
+
+
+def compact(mask: Node, ndim: int) -> Node:
+    """A mask with `ndim` axes, of length 1 wherever it only repeats."""
+    mask = unstretched(mask)
+    return reshaped(mask, (1,) * (ndim - mask.ndim) + mask.shape)
+
+
+def both(a: Node | None, b: Node | None) -> Node | None:
+    """The intersection of two masks."""
+    return b if a is None or a is b else a if b is None else a & b
+
+
+def union(masks: Iterable[Node | None]) -> Node | None:
+    """The union of one mask or more."""
+    distinct = dict.fromkeys(masks)
+    if None in distinct:
+        return None
+    return _summed([mask for mask in distinct if mask is not None], operator.or_)
+
+
+def combined(parts: Sequence[Masked], add: Callable[[list[Node]], Node]) -> Masked:
+    """`add` of some derivatives' values, where it gives zero from zeros alone."""
+    first = parts[0]
+    if all(part.mask is first.mask and part.support is first.support for part in parts):
+        same = all(part.pending is first.pending for part in parts)
+        return first._replace(
+            value=add([part.value for part in parts]),
+            pending=first.pending if same else first.mask,
+            spoiled=any(part.spoiled for part in parts),
+        )
+    narrower = any(part.support is not None for part in parts)
+    return Masked(
+        add([part.clean for part in parts]),
+        union(part.mask for part in parts),
+        support=union(part.live for part in parts) if narrower else None,
+    )
+
+
+def total(parts: Sequence[Masked]) -> Masked:
+    """The sum of one derivative or more."""
+    if len(parts) == 1:
+        return parts[0]
+    return combined(parts, functools.partial(_summed, add=operator.add))
+
+
+def _summed(terms: list[Node], add: Callable[[Node, Node], Node]) -> Node:
+    """A sum, in which the terms that come from slices and gathers go into one array."""
+    placed: dict[Shape, list[Place]] = {}
+    for term in terms:
+        if isinstance(term, Place) and term.fill == 0:
+            placed.setdefault(term.shape, []).append(term)
+    for shape, places in placed.items():
+        if len(places) > 1:
+            pieces: dict[tuple[Region, Shape], Node] = {}
+            for place in places:
+                for piece, region in zip(place.inputs, place.regions, strict=True):
+                    key = region, piece.shape
+                    pieces[key] = add(pieces[key], piece) if key in pieces else piece
+            merged = set(places)
+            terms = [term for term in terms if term not in merged]
+            regions = [region for region, _ in pieces]
+            terms.append(Place(*pieces.values(), shape=shape, regions=regions))
+    result, *others = sorted(terms, key=_scatters_into_zeros)
+    for term in others:
+        onto = _scatters_into_zeros(term) and term.shape == result.shape
+        result = ScatterAdd(result, *term.inputs[1:]) if onto else add(result, term)
+    return result
+
+
+def _scatters_into_zeros(term: Node) -> bool:
+    match term:
+        case ScatterAdd(Constant(0)):
+            return True
+    return False

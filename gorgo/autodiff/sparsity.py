@@ -1,0 +1,102 @@
+"""Where a linear op's result can be other than zero, given where its operands can."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from gorgo.autodiff.masks import both, compact, uniform, union
+from gorgo.graph.dtypes import BOOL
+from gorgo.graph.node import Node, Type
+from gorgo.ops.contraction import Contract, Labels
+from gorgo.ops.gathering import Gather, Scatter, ScatterAdd
+from gorgo.ops.placing import Concatenate, Overwrite, Place
+from gorgo.ops.reductions import Any, Reduce
+from gorgo.ops.views import (
+    Broadcast,
+    Rearrangement,
+    Transpose,
+    filled,
+    reshaped,
+    stretched,
+    transposed,
+)
+
+# The ops that only move their operands' elements about, or add them up.
+MOVING = (Rearrangement, Scatter, Overwrite)
+
+
+def data_operands(node: Node) -> int:
+    """How many of the inputs of an op in `MOVING` hold values. The others are indices."""
+    return 1 if isinstance(node, Gather) else 2 if isinstance(node, Scatter) else len(node.inputs)
+
+
+def moved_mask(node: Node, masks: Sequence[Node | None]) -> Node | None:
+    """The mask of an op in `MOVING`, or of a reduction, from those of its data operands."""
+    first = masks[0]
+    if isinstance(node, ScatterAdd):
+        return None if first is None else _scattered(node, first, masks[1])
+    if all(mask is None for mask in masks) and not (isinstance(node, Place) and not node.tiled):
+        return None
+    if len(masks) == 1 and first is not None and not isinstance(node, Place):
+        if isinstance(node, Broadcast):
+            return compact(first, node.ndim)
+        if isinstance(node, Transpose):
+            return transposed(first, node.axes)
+        if isinstance(node, Reduce):
+            kept = [size for i, size in enumerate(first.shape) if i not in node.axis]
+            found = _any(first, node.axis)
+            return found if node.keepdims else reshaped(found, kept)
+        if first.size == 1 and not isinstance(node, Concatenate):
+            return reshaped(first, (1,) * node.ndim)
+    whole = [
+        filled(Type(x.shape, BOOL), True) if mask is None else stretched(mask, x.shape)
+        for x, mask in zip(node.inputs, masks, strict=False)
+    ]
+    op: Callable[..., Node] = type(node)
+    attrs = {**node.attrs, "fill": 0} if isinstance(node, Place) else node.attrs
+    return op(*whole, *node.inputs[len(masks) :], **attrs)
+
+
+def _any(mask: Node, axes: Sequence[int]) -> Node:
+    varying = [axis for axis in axes if mask.shape[axis] != 1]
+    return Any(mask, varying, keepdims=True) if varying else mask
+
+
+def _scattered(node: ScatterAdd, base: Node, values: Node | None) -> Node | None:
+    """Where whole rows are scattered, the mask has one element for each."""
+    indices = node.inputs[2:]
+    own = indices[0].shape
+    values = uniform(node.inputs[1].ndim, True) if values is None else values
+    rest = values.shape[len(own) :]
+    zeros = filled(Type(node.shape[: len(indices)] + rest, BOOL), False)
+    return union([base, ScatterAdd(zeros, stretched(values, own + rest), *indices)])
+
+
+def product_mask(node: Contract, a: Node | None, b: Node | None) -> Node | None:
+    """Where a contraction has a term in which both operands' masks are true."""
+    *sides, out = node.labels
+    summed = [label for label in sides[0] if label not in out]
+    if a is not None and b is not None:
+        varying = [
+            {label for label, size in zip(own, mask.shape, strict=True) if size != 1}
+            for own, mask in zip(sides, (a, b), strict=True)
+        ]
+        if varying[0] & varying[1] & {*summed}:
+            left, right = (
+                stretched(mask.astype("float32"), x.shape)
+                for mask, x in zip((a, b), node.inputs, strict=True)
+            )
+            return Contract(left, right, node.labels) != 0
+    found = (
+        None if mask is None else _in_result(mask, own, out)
+        for mask, own in zip((a, b), sides, strict=True)
+    )
+    return both(*found)
+
+
+def _in_result(mask: Node, own: Labels, out: Labels) -> Node:
+    """An operand's mask, reduced over the summed axes and arranged as the result is."""
+    summed = [axis for axis, label in enumerate(own) if label not in out]
+    order = [own.index(label) for label in out if label in own]
+    shape = [mask.shape[own.index(label)] if label in own else 1 for label in out]
+    return reshaped(transposed(_any(mask, summed), order + summed), shape)
