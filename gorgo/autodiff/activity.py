@@ -8,13 +8,14 @@ costs a test for each element, so it is looked for only near ops that could make
 from __future__ import annotations
 
 import functools
+import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from gorgo.autodiff.masks import both, compact, uniform, union
+from gorgo.autodiff.masks import Masked, both, compact, uniform, union
 from gorgo.autodiff.sparsity import MOVING, data_operands, moved_mask, product_mask
 from gorgo.graph.leaves import Argument, Constant, Input, Iota, Param
 from gorgo.graph.node import Multiple, Node
@@ -33,12 +34,18 @@ LINEAR, POLYNOMIAL, SMOOTH, SINGULAR = Regularity
 class Context(NamedTuple):
     """The wildest slopes around the graph in hand: before its variables, and after its outputs.
 
-    With `masks` false, the graph is a linear map that is only being transposed.
+    With `masks` false, the graph is a linear map that is only being transposed. `outer` has, for
+    an argument of a body, the node that its values come from.
     """
 
     before: Regularity = LINEAR
     after: Regularity = LINEAR
     masks: bool = True
+    outer: Mapping[Node, Node] = {}
+
+    def given(self, arguments: Sequence[Node], values: Sequence[Node]) -> Context:
+        """The context of a body, some of whose arguments take their elements from outer values."""
+        return self._replace(outer={**self.outer, **dict(zip(arguments, values, strict=True))})
 
 
 WHOLE, TRANSPOSING = Context(), Context(masks=False)
@@ -49,16 +56,15 @@ def differentiable(node: Node) -> bool:
     return (node.dtype.kind in "fc" and not isinstance(node, Flat)) or isinstance(node, Multiple)
 
 
-def source_of(x: Node) -> Node:
+def source_of(x: Node, outer: Mapping[Node, Node] = {}) -> Node:
     """The node whose elements `x` has, but for their order, sign and dtype."""
-    while isinstance(x, View | Cast | Neg):
-        x = x.inputs[0]
+    while isinstance(x, View | Cast | Neg) or x in outer:
+        x = x.inputs[0] if x.inputs else outer[x]
     return x
 
 
-def may_hold(x: Node, size: float) -> bool:
+def may_hold(source: Node, size: float) -> bool:
     """Whether an element may be 0, or infinite, as far as is known before the call."""
-    source = source_of(x)
     if isinstance(source, Constant):
         value = source.value
         return bool(np.isinf(value).any() if size else np.count_nonzero(value) < value.size)
@@ -80,6 +86,7 @@ class Activity:
         self.after: dict[Node, Regularity] = {}
         self._known: set[Node] = set()
         self._moving: dict[Node, Node | None] = dict.fromkeys(self.variables)
+        self._infinite: set[Node] = set()  # some elements may stand still at an infinity
         self.add(self.order, context.after)
 
     def __contains__(self, node: Node) -> bool:
@@ -111,7 +118,7 @@ class Activity:
     def around(self, node: Node) -> Context:
         """The context of the bodies of a loop or a branch."""
         after = max(self.slope_after(node), node.regularity_in(0))
-        return Context(self.slope_before(node), after, self.context.masks)
+        return self.context._replace(before=self.slope_before(node), after=after)
 
     def is_data(self, x: Node) -> bool:
         """Whether a node, which may be newer than the analysis, is known not to move."""
@@ -121,7 +128,8 @@ class Activity:
 
     def zeros_of(self, x: Node) -> Node | None:
         """Where the data in a product is not zero, if it is data in which zeros are likely."""
-        likely = not isinstance(source_of(x), Param) and may_hold(x, 0)
+        source = source_of(x, self.context.outer)
+        likely = not isinstance(source, Param) and may_hold(source, 0)
         return unstretched(x) != 0 if likely and self.is_data(x) else None
 
     def not_always_zero(self, x: Node) -> Node | None:
@@ -145,11 +153,11 @@ class Activity:
         absorbed = []
         for i, (x, values) in enumerate(zip(node.inputs, table, strict=False)):
             others = [y for k, y in enumerate(node.inputs) if k != i and y is not x] or [x]
-            sizes = [v for v in values if (infinities if v else zeros) and may_hold(x, v)]
+            sizes = [size for size in values if (infinities if size else zeros)]
             if not sizes or not any(y in self for y in others):
                 continue
             moving = self.moving(x) if x in self else None
-            if x in self and moving is None:
+            if not (sizes := [size for size in sizes if self._may_rest_at(x, size)]):
                 continue
             found = functools.reduce(operator.or_, (_has_size(x, size) for size in sizes))
             absorbed.append(found if moving is None else found & ~moving)
@@ -166,7 +174,23 @@ class Activity:
         for x in toposort([node], lambda x: x in self._moving or x not in self):
             if x in self and x not in self._moving:
                 self._moving[x] = both(self._passed_on(x), self._unabsorbed(x, zeros=True))
+                if self._moving[x] is not None and self._makes_infinities(x):
+                    self._infinite.add(x)
         return self._moving[node]
+
+    def _may_rest_at(self, x: Node, size: float) -> bool:
+        """Whether an element that stands still may be 0, or infinite."""
+        if x not in self:
+            return may_hold(source_of(x, self.context.outer), size)
+        return x in self._infinite if size else self._moving[x] is not None
+
+    def _makes_infinities(self, node: Node) -> bool:
+        """Whether an op may be infinite where it stands still: from its operands, or at a pole."""
+        return any(
+            self._may_rest_at(x, math.inf)
+            or (node.regularity_in(i) == SINGULAR and self._may_rest_at(x, 0))
+            for i, x in enumerate(node.inputs)
+        )
 
     def _passed_on(self, node: Node) -> Node | None:
         """Where a node reads an element that moves."""
@@ -190,7 +214,10 @@ class Activity:
             return moved_mask(node, masks)
         if isinstance(node, Contract) and not all(x in self for x in inputs):
             # Reading an Input once more for its zeros could cost as much as the product does.
-            if any(isinstance(source_of(x), Input) and x not in self for x in inputs):
+            if any(
+                isinstance(source_of(x, self.context.outer), Input) and x not in self
+                for x in inputs
+            ):
                 return None
             return product_mask(
                 node, *(self._moving[x] if x in self else self.zeros_of(x) for x in inputs)
@@ -226,13 +253,15 @@ def _same_elements(a: Node, b: Node) -> Node | None:
     return places[0] == places[1]
 
 
-def seed_support(seed: Node, singular: bool) -> Node | None:
-    """Where a seed that a user gave is not zero, if it is data and its zeros could matter.
+def masked_seed(seed: Node, given_as_node: bool, singular: bool) -> Masked:
+    """A tangent or a cotangent from a user, with its zeros strong where they could matter.
 
     The zeros of a seed that differentiation made are ordinary ones.
     """
-    if not may_hold(seed, 0) or not (singular or isinstance(source_of(seed), Constant)):
-        return None
+    if not may_hold(source_of(seed), 0) or (given_as_node and not singular):
+        return Masked(seed)
+    if not given_as_node:  # so no later derivative can be taken by it
+        return Masked(seed, unstretched(seed) != 0)
     if any(node.origin.gradient for node in toposort([seed], lambda x: x.origin.gradient)):
-        return None
-    return unstretched(seed) != 0
+        return Masked(seed)
+    return Masked(seed, support=unstretched(seed) != 0)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from gorgo.autodiff.activity import SINGULAR, WHOLE, Activity, seed_support
+from gorgo.autodiff.activity import SINGULAR, WHOLE, Activity, masked_seed
 from gorgo.autodiff.batching import vectorise, with_batch
 from gorgo.autodiff.forward import push_forward
 from gorgo.autodiff.masks import Masked, total
@@ -84,27 +84,25 @@ def _check_variables(op: str, y: Any, x: Any, allow_unused: bool) -> tuple[list[
     return outputs, variables
 
 
-def _seeds(pairs: Sequence[tuple[Node, Node]], y: Any, x: Any) -> list[tuple[Node, Masked]]:
-    """A user's tangents or cotangents, whose zeros are strong."""
-    activity = Activity(flatten(y), flatten(x), WHOLE)
-    singular = SINGULAR in activity.before.values()
-    with _differentiating():
-        return [(node, Masked(seed, support=seed_support(seed, singular))) for node, seed in pairs]
-
-
 def _pulled_back(
     seeds: Sequence[tuple[Node, Masked]], variables: Sequence[Node]
 ) -> list[Node | None]:
     return shared([y for y, _ in seeds], variables, _cleaned(backpropagate(seeds, variables)))
 
 
-def _paired(op: str, what: str, nest: Any, given: Any) -> list[tuple[Node, Node]]:
-    nodes = nodes_of(nest, f"{op}: the values that the {what} belongs to")
-    values = flatten_like(nest, given, f"{op}: the {what}")
-    return [
-        (node, fitted(value, node.type, f"{op}: the {what} of {node.name}"))
-        for node, value in zip(nodes, values, strict=True)
-    ]
+def _seeds(
+    op: str, what: str, nest: Any, given: Any, activity: Activity
+) -> list[tuple[Node, Masked]]:
+    """Each node of a nest, with the tangent or the cotangent that the user gave for it."""
+    singular, seeds = SINGULAR in activity.before.values(), []
+    for node, value in zip(
+        flatten(nest), flatten_like(nest, given, f"{op}: the {what}"), strict=True
+    ):
+        seed = fitted(value, node.type, f"{op}: the {what} of {node.name}")
+        of_nodes = any(isinstance(leaf, Node) for leaf in flatten(value))
+        with _differentiating():
+            seeds.append((node, masked_seed(seed, of_nodes, singular)))
+    return seeds
 
 
 def grad(loss: Node, params: Any = None, *, allow_unused: bool = False) -> Any:
@@ -143,16 +141,16 @@ def grad(loss: Node, params: Any = None, *, allow_unused: bool = False) -> Any:
 
 def vjp(y: Any, x: Any, cotangent: Any, *, allow_unused: bool = False) -> Any:
     """The gradient of `sum(y * cotangent)` with respect to `x`, the cotangent being held fixed."""
-    _, variables = _check_variables("vjp", y, x, allow_unused)
-    found = _pulled_back(_seeds(_paired("vjp", "cotangent", y, cotangent), y, x), variables)
-    return unflatten(x, _or_zeros(found, variables))
+    outputs, variables = _check_variables("vjp", y, x, allow_unused)
+    seeds = _seeds("vjp", "cotangent", y, cotangent, Activity(outputs, variables, WHOLE))
+    return unflatten(x, _or_zeros(_pulled_back(seeds, variables), variables))
 
 
 def jvp(y: Any, x: Any, tangent: Any, *, allow_unused: bool = False) -> Any:
     """How fast `y` changes as `x` moves along `tangent`."""
-    outputs, _ = _check_variables("jvp", y, x, allow_unused)
+    outputs, variables = _check_variables("jvp", y, x, allow_unused)
     seeds: dict[Node, Masked] = {}
-    for node, seed in _seeds(_paired("jvp", "tangent", x, tangent), y, x):
+    for node, seed in _seeds("jvp", "tangent", x, tangent, Activity(outputs, variables, WHOLE)):
         seeds[node] = total([seeds[node], seed]) if node in seeds else seed
     return unflatten(y, _or_zeros(_cleaned(push_forward(outputs, seeds)), outputs))
 

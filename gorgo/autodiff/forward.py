@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from gorgo.autodiff.activity import LINEAR, WHOLE, Activity, Context
+from gorgo.autodiff.activity import LINEAR, SMOOTH, WHOLE, Activity, Context
 from gorgo.autodiff.linear_maps import LinearMap, input_gradients, times_slope
 from gorgo.autodiff.masks import Masked, total
 from gorgo.autodiff.reverse import elementwise_vjp, stabilised, transpose
@@ -54,7 +54,10 @@ def _tangent(node: Node, given: Sequence[Masked | None], activity: Activity) -> 
             if tangent and (value := _times_slope(node, i, tangent.value)) is not None:
                 parts.append(times_slope(tangent, value).where(mask))
         found = total(parts) if parts else None
-    return found and found.within(activity.unabsorbed(node))
+    if found is None:
+        return None
+    found = found.within(activity.unabsorbed(node))
+    return found if activity.slope_after(node) >= SMOOTH else found.without_support()
 
 
 def _times_slope(node: Elementwise, position: int, tangent: Node) -> Node | None:

@@ -17,6 +17,7 @@ from gorgo.graph.dims import Shape
 from gorgo.graph.dtypes import BOOL
 from gorgo.graph.leaves import Constant
 from gorgo.graph.node import Node, Type
+from gorgo.ops.bitwise import Invert
 from gorgo.ops.elementwise import NanGuard, Where
 from gorgo.ops.gathering import ScatterAdd
 from gorgo.ops.logic import IsNan
@@ -56,6 +57,10 @@ class Masked(NamedTuple):
         if self.spoiled and self.support is not None:
             value = NanGuard(self.support | ~IsNan(value), value, 0)
         return Masked(value, self.mask, None, self.support)
+
+    def without_support(self) -> Masked:
+        """The same derivative, for where nothing more could make a NaN of the data's zeros."""
+        return self if self.support is None else self.applied()._replace(support=None)
 
     @property
     def clean(self) -> Node:
@@ -103,7 +108,7 @@ def both(a: Node | None, b: Node | None) -> Node | None:
 def union(masks: Iterable[Node | None]) -> Node | None:
     """The union of one mask or more."""
     distinct = dict.fromkeys(masks)
-    if None in distinct:
+    if None in distinct or any(isinstance(x, Invert) and x.inputs[0] in distinct for x in distinct):
         return None
     return _summed([mask for mask in distinct if mask is not None], operator.or_)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from gorgo.autodiff.activity import LINEAR, TRANSPOSING, WHOLE, Activity, Context
+from gorgo.autodiff.activity import LINEAR, SINGULAR, TRANSPOSING, WHOLE, Activity, Context
 from gorgo.autodiff.linear_maps import LinearMap, input_gradients, times_slope
 from gorgo.autodiff.masks import Masked, total
 from gorgo.graph.bodies import Control
@@ -55,7 +55,8 @@ def backpropagate(
                 shares = _through(node, cotangent.within(activity.unabsorbed(node)), activity)
         for x, share, needed in zip(node.inputs, shares, wanted, strict=True):
             if share is not None and needed:
-                parts[x].append(share)
+                singular = activity.slope_before(x) == SINGULAR
+                parts[x].append(share if singular else share.without_support())
     return [found.get(node) for node in wrt]
 
 

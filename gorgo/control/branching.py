@@ -71,14 +71,16 @@ class Cond(Control):
 
         def derive(arguments: list[Node], outputs: list[Node]) -> list[Masked | None]:
             seeds = [(y, g) for y, g in zip(outputs, given, strict=True) if g is not None]
-            return backpropagate(seeds, picked(arguments, positions), context)
+            return backpropagate(
+                seeds, picked(arguments, positions), context.given(arguments, self.inputs[1:])
+            )
 
         return [None, *scattered(self.captures, positions, self._derived(derive))]
 
     def tangents(self, given: Sequence[Masked | None], context: Context) -> list[Masked | None]:
         def derive(arguments: list[Node], outputs: list[Node]) -> list[Masked | None]:
             seeds = {x: t for x, t in zip(arguments, given[1:], strict=True) if t is not None}
-            return push_forward(outputs, seeds, context)
+            return push_forward(outputs, seeds, context.given(arguments, self.inputs[1:]))
 
         return self._derived(derive)
 

@@ -89,7 +89,11 @@ class While(Control):
             outputs = unwatched(self.body)(*arguments)
             tangents = unpack(iter(carry[count:]), masks.layouts) + outer
             seeds = dict(zip(picked(arguments, moving), tangents, strict=True))
-            found = push_forward(picked(outputs, carried), seeds, context)
+            found = push_forward(
+                picked(outputs, carried),
+                seeds,
+                context.given(arguments[count:], self.inputs[count:]),
+            )
             new = list(map(or_zeros, found, picked(self.types, carried)))
             outputs += masks.next_carry(new, carry[count:])
             return rebound(outputs, arguments[count:], self.inputs[count:])

@@ -119,7 +119,9 @@ class Scan(Control):
             seeds = zip(
                 picked(outputs, carried + stacked), carry[: len(carried)] + elements, strict=True
             )
-            found = backpropagate(seeds, picked(arguments, positions), context)
+            found = backpropagate(
+                seeds, picked(arguments, positions), self._inside(context, arguments)
+            )
             new = [or_zeros(g, arguments[i].type) for g, i in zip(found, positions, strict=True)]
             for k in range(len(carried), len(carry)):
                 new[k] = carry[k] if found[k] is None else total([carry[k], new[k]])
@@ -146,7 +148,7 @@ class Scan(Control):
             outputs = unwatched(body)(*arguments)
             moving = picked(arguments, carried + sliced + fixed)
             seeds = dict(zip(moving, carry + elements + outer, strict=True))
-            found = push_forward(outputs, seeds, context)
+            found = push_forward(outputs, seeds, self._inside(context, arguments))
             stacked[:] = [i for i in range(count, len(outputs)) if found[i] is not None]
             new = [or_zeros(found[i], outputs[i].type) for i in carried + stacked]
             return outputs[:count], new[: len(carry)], new[len(carry) :]
@@ -155,6 +157,9 @@ class Scan(Control):
         derivatives = picked(known, carried), picked(known, sliced)
         results = self._derivative_loop(step, *primals, *derivatives, self.reverse)
         return scattered(len(self.types), carried + stacked, results)
+
+    def _inside(self, context: Context, arguments: Sequence[Node]) -> Context:
+        return context.given(arguments[self.carries :], self.inputs[self.carries :])
 
     def _derivative_loop(
         self,
