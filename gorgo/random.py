@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gorgo.control.carrying import loop_steps
 from gorgo.errors import ArgumentError, DTypeError, GraphError, RangeError, ShapeError
 from gorgo.graph.dims import (
     Dim,
@@ -22,9 +19,11 @@ from gorgo.graph.dims import (
     product,
     size_max,
 )
-from gorgo.graph.dtypes import Array, DType, as_dtype
-from gorgo.graph.leaves import Constant, Iota, Param
+from gorgo.graph.dtypes import DType, as_dtype
+from gorgo.graph.iteration import iteration_indices
+from gorgo.graph.leaves import Constant, Iota
 from gorgo.graph.node import Node
+from gorgo.graph.random_state import WORD, RandomState
 from gorgo.ops.arithmetic import Sqrt
 from gorgo.ops.creation import zeros
 from gorgo.ops.elementwise import Where, astype
@@ -52,11 +51,11 @@ from gorgo.ops.views import reshaped, stretched
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
+    from gorgo.graph.random_state import Seed
     from gorgo.ops.operands import Operand
 
 __all__ = ["Generator", "default_rng"]
 
-WORD = as_dtype("uint64")
 DOUBLE = as_dtype("float64")
 HALF = 2**32 - 1
 
@@ -84,23 +83,15 @@ def _upper_product(a: Node, b: Node) -> Node:
     return a1 * b1 + (first >> 32) + (second >> 32)
 
 
-def _first_state(seed: int | Sequence[int] | None) -> Array:
-    try:
-        (key,) = np.random.SeedSequence(seed).generate_state(1, np.uint64)
-    except (TypeError, ValueError):
-        raise GraphError(
-            f"a seed must be an integer from 0 up, a list of them, or None, not {seed!r:.60}."
-        ) from None
-    return np.array([key, 0], WORD)
+class _Counter:
+    """The numbers of a generator's draws. A shallow copy of the generator shares it."""
 
+    def __init__(self, count: int = 0) -> None:
+        self.count = count
 
-class RandomState(Param):
-    """A generator's key, and how many calls have drawn from it."""
-
-    trainable = False
-
-    def default_update(self) -> Node:
-        return self + Constant([0, 1], WORD)
+    def __next__(self) -> int:
+        self.count += 1
+        return self.count - 1
 
 
 class Generator:
@@ -108,28 +99,46 @@ class Generator:
 
     Each call of a method makes an independent draw. `size` is the draw's shape and may hold names;
     by default it is that of the parameters. `name` names the Param `state`.
+
+    A pickled, deep-copied or forked copy repeats the draws of a generator that was given a seed,
+    and is independent of one that was not.
     """
 
-    def __init__(self, seed: int | Sequence[int] | None = None, *, name: str | None = None) -> None:
-        self.state = RandomState(_first_state(seed), name)
+    def __init__(self, seed: Seed = None, *, name: str | None = None) -> None:
+        self.state = RandomState(seed, name)
         self._key = _split_mix(self.state[0], self.state[1])
-        self._draws = itertools.count()
+        self._draws = _Counter()
 
-    def seed(self, seed: int | Sequence[int] | None = None) -> None:
+    def seed(self, seed: Seed = None) -> None:
         """Start again from a seed, in the functions already compiled too."""
-        self.state.value = _first_state(seed)
+        self.state.seed(seed)
+
+    def spawn(self, n_children: int) -> list[Generator]:
+        """New generators with independent streams, such as one for each worker.
+
+        They follow from this generator's seed if it has one, and each call gives others.
+        """
+        if not isinstance(n_children, int | np.integer) or n_children < 0:
+            raise GraphError(f"spawn takes a count from 0 up, not {n_children!r:.60}.")
+        return [type(self)(seed) for seed in self.state.spawn(int(n_children))]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if not isinstance(self._draws, _Counter):  # an older pickle holds an itertools.count
+            self._draws = _Counter(next(self._draws))
 
     def _bits(self, shape: Shape) -> Node:
         """A new draw of 64 bits for each element.
 
         A draw is a pure function of the seed, the number of calls so far, its own number in its
-        generator, the steps of the loops around it and each element's index. Each of these in turn
-        picks an output of a SplitMix64 stream, which seeds the next stream. So no element waits for
-        another, and neither the backend nor the number of threads changes the bits.
+        generator, its indices in the loops and maps around it and each element's index. Each of
+        these in turn picks an output of a SplitMix64 stream, which seeds the next stream. So no
+        element waits for another, and neither the backend nor the number of threads changes the
+        bits.
         """
         key = _split_mix(self._key, next(self._draws))
-        for step in loop_steps():
-            key = _split_mix(key, step)
+        for index in iteration_indices():
+            key = _split_mix(key, index)
         return _split_mix(key, reshaped(Iota(product(shape), WORD), shape))
 
     def random(self, size: ShapeLike | None = None, dtype: DTypeLike = "float64") -> Node:

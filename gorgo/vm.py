@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -15,6 +16,7 @@ from gorgo.graph.origins import current_origin
 if TYPE_CHECKING:
     from gorgo.backends.registry import Runner
     from gorgo.graph.leaves import Input, Param
+    from gorgo.graph.random_state import Seed
     from gorgo.profiling import Profile
 
 
@@ -87,6 +89,8 @@ class VM:
         self.requested_backend = backend  # a pickle keeps this, so that "auto" chooses again
         self.threads, self.check_finite = threads, check_finite
         self.portable_tape = tape
+        for param in tape.updates:
+            param.expect_change()
         self._runner: Runner
         prepare = BACKENDS[self.backend]
         if check_finite:
@@ -112,6 +116,15 @@ class VM:
         """The Params that the function reads or updates, by name."""
         return dict(self.portable_tape.params)
 
+    def seed(self, seed: Seed = None) -> None:
+        """Start the function's random draws again from a seed, with a stream for each generator.
+
+        For a function with one generator, this is that generator's `seed`.
+        """
+        from gorgo.graph.random_state import seed_states
+
+        seed_states(self.params.values(), seed)
+
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """The time that a call on these arguments takes, by instruction and by source line.
 
@@ -126,6 +139,9 @@ class VM:
         from gorgo.storage import pickled
 
         return pickled(self)
+
+    def __copy__(self) -> VM:
+        return copy.deepcopy(self)
 
     def _repr_svg_(self) -> str:
         from gorgo.drawing import draw

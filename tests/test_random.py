@@ -216,7 +216,7 @@ def test_named_sizes_node_bounds_and_vmap(backend):
     assert set(rows.ravel()) == {0, 1, 2}
     assert [set(column) for column in bounded.T] == [{-1, 0}, {-1, 0, 1, 2}, {-1}]
     assert closed[:2].tolist() == [1, 3]
-    assert_allclose(noise, noise[0], atol=1e-14)
+    assert len(np.unique(noise.round(9))) == 3
 
 
 ERRORS = {

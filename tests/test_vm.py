@@ -77,7 +77,8 @@ def test_leaves_copy_their_arrays_and_value_is_a_snapshot(build):
     array = np.ones(2, "float32")
     w, fixed = gg.Param(array), gg.Constant(array)
     function = build([], w + fixed)
-    array[...] = w.value[...] = 5
+    snapshot = w.value
+    array[...] = snapshot[...] = 5
     assert_array_equal(function(), [2, 2])
     w.value = [3, 4]
     assert_array_equal(function(), np.array([4, 5], "float32"), strict=True)

@@ -8,7 +8,9 @@ from typing import Any
 from gorgo.errors import ArgumentError, ShapeError
 from gorgo.graph.bodies import Control
 from gorgo.graph.dims import Size
-from gorgo.graph.leaves import Argument
+from gorgo.graph.dtypes import INDEX
+from gorgo.graph.iteration import counting
+from gorgo.graph.leaves import Argument, Iota
 from gorgo.graph.nests import flatten, map_nest, unflatten
 from gorgo.graph.node import Multiple, Node, Result, Type
 from gorgo.graph.origins import Inheriting
@@ -77,7 +79,8 @@ def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callabl
     """A function that applies `fn` to every slice of its arguments at once, and stacks the results.
 
     `in_axes` names the axis to map over: one for all arguments, or one for each, with None for an
-    argument that is passed whole. `out_axes` says where that axis goes in the results.
+    argument that is passed whole. `out_axes` says where that axis goes in the results. A random
+    draw that `fn` makes differs from slice to slice.
     """
 
     def mapped(*args: Any) -> Any:
@@ -95,8 +98,9 @@ def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callabl
         if any(common_size(sizes[0], other) is None for other in sizes):
             raise ShapeError(f"vmap: the mapped axes must have one length, but have {sizes}.")
         batches = {x: reshaped(batch, (sizes[0], *x.shape)) for x, batch in batches.items()}
-        result = map_nest(as_node, fn(*unflatten(args, leaves)))
-        outputs, flags = vectorise(flatten(result), batches)
+        with counting(item := Argument(Type((), INDEX))):
+            result = map_nest(as_node, fn(*unflatten(args, leaves)))
+        outputs, flags = vectorise(flatten(result), batches | {item: Iota(sizes[0])})
         axes = _axes_for(result, out_axes, "out_axes")
         stacked = map(with_batch, outputs, flags, sizes[:1] * len(flags))
         return unflatten(result, map(moveaxis, stacked, [0] * len(axes), axes))

@@ -17,7 +17,7 @@ from gorgo.control.repeating import While
 from gorgo.control.scanning import Scan
 from gorgo.errors import GraphError, IndexingError, ShapeError
 from gorgo.graph.bodies import Body, all_nodes, arguments_like
-from gorgo.graph.claims import Claim, overwrite
+from gorgo.graph.claims import Claim, overwrite, run_paused
 from gorgo.graph.dims import names_in, substitute
 from gorgo.graph.dtypes import BOOL, Array
 from gorgo.graph.leaves import SizeValue
@@ -33,7 +33,7 @@ def prepared(node: Node) -> Run:
     """The function that computes a node from its inputs' values and the named sizes."""
     run: Run | None = kernel_for(node, "numpy")
     assert run is not None
-    return run
+    return run if type(node).__module__.startswith("gorgo.") else partial(run_paused, run)
 
 
 class Program:

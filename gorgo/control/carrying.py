@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence, Set
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Iterable, Sequence, Set
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,22 +19,6 @@ from gorgo.ops.watching import Watch
 from gorgo.rewrite.driver import rewrite, rewritten
 
 T = TypeVar("T")
-_STEPS: ContextVar[tuple[Node, ...]] = ContextVar("steps", default=())
-
-
-def loop_steps() -> tuple[Node, ...]:
-    """The step counters of the loops whose bodies are being built, outermost first."""
-    return _STEPS.get()
-
-
-@contextmanager
-def counting(step: Node) -> Iterator[None]:
-    """Build a loop's body, within which `loop_steps` ends with `step`."""
-    token = _STEPS.set((*_STEPS.get(), step))
-    try:
-        yield
-    finally:
-        _STEPS.reset(token)
 
 
 def trace_carry(

@@ -12,7 +12,6 @@ from gorgo.autodiff.forward import push_forward
 from gorgo.autodiff.masks import Masked
 from gorgo.control.branching import as_condition, chosen, mapped_call
 from gorgo.control.carrying import (
-    counting,
     kept_for,
     or_zeros,
     part_of,
@@ -25,6 +24,7 @@ from gorgo.control.carrying import (
 from gorgo.control.mask_layouts import CarriedMasks, pack, unpack
 from gorgo.graph.bodies import Body, Control, Recording, arguments_like
 from gorgo.graph.dtypes import BOOL, INDEX
+from gorgo.graph.iteration import counting
 from gorgo.graph.leaves import Argument, Constant
 from gorgo.graph.nests import unflatten
 from gorgo.graph.node import Node, Type

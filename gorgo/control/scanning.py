@@ -11,7 +11,6 @@ from gorgo.autodiff.forward import push_forward
 from gorgo.autodiff.masks import Masked, total
 from gorgo.autodiff.reverse import backpropagate
 from gorgo.control.carrying import (
-    counting,
     kept_for,
     node_leaves,
     or_zeros,
@@ -27,6 +26,7 @@ from gorgo.errors import ArgumentError, ShapeError
 from gorgo.graph.bodies import Body, Control, Recording, arguments_like
 from gorgo.graph.dims import Size, SizeLike, as_shape
 from gorgo.graph.dtypes import INDEX
+from gorgo.graph.iteration import counting
 from gorgo.graph.leaves import Argument, Iota
 from gorgo.graph.nests import unflatten
 from gorgo.graph.node import Node, Type

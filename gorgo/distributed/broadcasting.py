@@ -13,7 +13,7 @@ from gorgo.errors import ArgumentError, GraphError
 from gorgo.graph.leaves import Param
 from gorgo.graph.nests import flatten
 from gorgo.graph.origins import current_origin
-from gorgo.random import RandomState
+from gorgo.graph.random_state import RandomState
 from gorgo.vm import VM
 
 

@@ -21,12 +21,12 @@ from gorgo.graph.dtypes import DType
 from gorgo.graph.leaves import Constant
 from gorgo.graph.nests import leaf_names
 from gorgo.graph.node import Node
+from gorgo.graph.random_state import RandomState
 from gorgo.ops.arithmetic import Add, Mul, Neg, SquaredDifference, Sub
 from gorgo.ops.contraction import Contract
 from gorgo.ops.cumulative import Cumprod, Cumsum
 from gorgo.ops.gathering import ScatterAdd
 from gorgo.ops.reductions import Prod, Sum
-from gorgo.random import RandomState
 from gorgo.rewrite import rewrite
 from gorgo_native.machine import Op
 from gorgo_native.target import Target

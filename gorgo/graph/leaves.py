@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from gorgo.errors import ArgumentError, ShapeError
-from gorgo.graph.claims import Claim, overwrite
+from gorgo.graph.claims import Claim, Reading, overwrite, read
 from gorgo.graph.dims import ShapeLike, Size, as_shape
 from gorgo.graph.dtypes import DTYPES, INDEX, Array, as_array, as_dtype, cast_safely, widened
 from gorgo.graph.node import Node, Type
@@ -48,12 +49,18 @@ def _checked_name(op: str, name: object) -> str:
 class Input(Node):
     """An argument of the compiled function. Its shape may hold names, such as `"batch"`."""
 
+    keeps_order = True
+
     def __init__(self, name: str, shape: ShapeLike = (), dtype: DTypeLike = "float64") -> None:
         if isinstance(shape, str) and shape in map(str, DTYPES):
             raise ShapeError(f"Input: the shape comes before the dtype. Write dtype={shape!r}.")
         type_ = Type(as_shape(shape), as_dtype(dtype))
         super().__init__((), type_, name=_checked_name("Input", name), **type_._asdict())
-        _INPUTS[self.serial] = self
+        _INPUTS[id(self)] = self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _INPUTS[id(self)] = self
 
     @property
     def name(self) -> str:
@@ -62,7 +69,8 @@ class Input(Node):
 
 def living_inputs() -> list[Input]:
     """Every Input that still exists, newest first."""
-    return [x for reference in _INPUTS.valuerefs()[::-1] if (x := reference()) is not None]
+    found = [x for reference in _INPUTS.valuerefs() if (x := reference()) is not None]
+    return sorted(found, key=lambda x: -x.serial)
 
 
 class Param(Node):
@@ -74,6 +82,9 @@ class Param(Node):
     storage: Array  # compiled functions hold its address, so it is only ever written in place
     given_name: str | None
     trainable = True  # whether `params` lists it
+    keeps_order = True
+    # From when it is unpickled until it may first change: those who need to hear of that.
+    watchers: list[Callable[[], None]] | None = None
 
     def __init__(
         self, value: ArrayLike | Node, name: str | None = None, *, dtype: DTypeLike | None = None
@@ -90,9 +101,14 @@ class Param(Node):
 
     @property
     def value(self) -> Array:
-        """A snapshot of the value. Assigning keeps the shape and the dtype."""
-        with Claim([self]).held():
-            return self.storage.copy()
+        """A snapshot of the value. Assigning keeps the shape and the dtype.
+
+        `w.value[0] = 1` raises, since it would change only the snapshot. `w.value += 1` works.
+        """
+        from gorgo.graph.snapshot import take_snapshot
+
+        with Reading([self]).held():
+            return take_snapshot(self.storage, self.name, sys._getframe(1))
 
     @value.setter
     def value(self, value: ArrayLike) -> None:
@@ -102,11 +118,31 @@ class Param(Node):
                 f"{self.name} has shape {self.shape}, so it cannot take a value of shape "
                 f"{array.shape}."
             )
+        self.expect_change()
         with Claim([self], [self], writes_last=True).held():
             overwrite([self.storage], [array])
 
+    def expect_change(self) -> None:
+        """Called before the value is assigned, and when a function that updates it is made."""
+        for notify in self.watchers or ():
+            notify()
+        self.__dict__.pop("watchers", None)
+
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"storage": self.value}  # a GPU may hold a newer value
+        from gorgo.graph.pickling import Journal, Journaled
+
+        def value(journal: Journal) -> Array:
+            return journal.values.pop(self) if self in journal.values else read([self])[0]
+
+        state = super().__getstate__()
+        state.pop("watchers", None)
+        return state | {"storage": Journaled(value)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # A copy, since an unpickler may give read-only, shared or unaligned memory.
+        storage = _own_copy(self.storage, self.dtype, self.name).view(self.dtype)
+        self.__dict__.update(storage=storage, watchers=[])
 
     def default_update(self) -> Node | None:
         """The next value in every function that uses this Param and gives it no other."""
@@ -127,6 +163,11 @@ class Constant(Node):
         array.flags.writeable = False
         super().__init__((), Type(array.shape, array.dtype))
         self.__dict__["value"] = array
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.__dict__["value"] = _own_copy(self.value, self.dtype, self.name).view(self.dtype)
+        self.value.flags.writeable = False
 
     @property
     def scalar(self) -> Any:

@@ -13,15 +13,19 @@ from __future__ import annotations
 
 import builtins
 import itertools
+import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, NoReturn, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn, Self
 
 from gorgo.errors import ArgumentError, GorgoError, ShapeError, UnsupportedError
 from gorgo.graph.declarations import NodeOperators
 from gorgo.graph.dims import Dim, Shape, Size, never_negative, product, substitute
-from gorgo.graph.dtypes import BOOL, Array, DType
+from gorgo.graph.dtypes import BOOL, Array, DType, as_dtype
 from gorgo.graph.origins import Origin, current_origin
 from gorgo.graph.regularity import Regularity
+
+if TYPE_CHECKING:
+    from fractions import Fraction
 
 MAX_AXES = 32
 MAX_BYTES = 2**62
@@ -62,7 +66,8 @@ class Node(NodeOperators):
     dtype: DType
     attrs: Mapping[str, Any]
     origin: Origin
-    serial: int  # grows with the time of creation
+    serial: int | Fraction  # grows with the time of creation, so it is above those of the inputs
+    keeps_order: ClassVar[bool] = False  # true of the leaves whose order of creation has a meaning
     pure: ClassVar[bool] = True  # false if running it has an effect, so that it is never folded
     regularity: ClassVar[Regularity] = Regularity.SINGULAR
     weak = False  # promotes as a Python number does
@@ -186,6 +191,24 @@ class Node(NodeOperators):
 
     def __copy__(self) -> Self:
         return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from gorgo.graph.pickling import reduce_node
+
+        return reduce_node(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name != "serial"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        serial = self.__dict__.get("serial")
+        if serial is None:  # an older pickle, which holds the serials of the process that wrote it
+            serial = next_serial()
+            if self.keeps_order:  # older than any node made here, and in their own order
+                serial += (state.get("serial", 0) - 2**64) << 64
+        # With shared names and dtypes, a copy pickles to the same bytes as its original.
+        self.__dict__.update({sys.intern(name): value for name, value in state.items()})
+        self.__dict__.update(serial=serial, dtype=as_dtype(self.dtype.type))
 
     def __repr__(self) -> str:
         return f"<{self.name} {self.type}>"

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from weakref import WeakSet
 
 from gorgo.compiler.tape import Tape
 from gorgo.errors import ArgumentError, FormatError, UnsupportedError
+from gorgo.graph.leaves import Param
 from gorgo.graph.node import Node
 from gorgo.storage import files
 from gorgo.storage.naming import users_classes
@@ -18,25 +19,31 @@ from gorgo.vm import VM
 _known_to_load: WeakSet[Tape] = WeakSet()
 
 
-def chunks_of(op: str, vm: VM) -> list[Any]:
+def chunks_of(op: str, vm: VM, with_values: bool = True) -> list[Any]:
     """The pieces of a file. A function is read back once, so no file is written that cannot be."""
     if not isinstance(vm, VM):
         raise ArgumentError(f"{op} takes the function that gorgo.compile makes, not {vm!r:.60}.")
     tape = vm.portable_tape
-    chunks = files.packed(*described(tape))
+    chunks = files.packed(*described(tape, with_values))
     if tape not in _known_to_load:
+        params = None if with_values else list(tape.params.values())
         try:
-            tape_from(*files.unpacked(b"".join(chunks)), users_classes(tape))
+            tape_from(*files.unpacked(b"".join(chunks)), users_classes(tape), params)
         except FormatError as error:
             raise UnsupportedError(f"{op}: this function could not be loaded: {error}") from error
         _known_to_load.add(tape)
     return chunks
 
 
-def tape_in(what: str, read: Callable[[], bytes], classes: Mapping[str, type[Node]] = {}) -> Tape:
-    """The tape in a file. `classes` has users' ops by name, where they came with it."""
+def tape_in(
+    what: str,
+    read: Callable[[], bytes],
+    classes: Mapping[str, type[Node]] = {},
+    params: Sequence[Param] | None = None,
+) -> Tape:
+    """The tape in a file. A pickle brings along users' classes, by name, and the Params."""
     try:
-        tape = tape_from(*files.unpacked(read()), classes)
+        tape = tape_from(*files.unpacked(read()), classes, params)
     except FormatError as error:
         raise FormatError(f"cannot load {what}: {error}") from error.__cause__
     _known_to_load.add(tape)

@@ -20,6 +20,7 @@ from gorgo.graph.leaves import Argument, Constant, Input, Param
 from gorgo.graph.nests import flatten, unflatten
 from gorgo.graph.node import Composite, Multiple, Node, Requirement, Result, Type
 from gorgo.graph.origins import Inheriting, Origin
+from gorgo.graph.random_state import RandomState
 from gorgo.storage import checks
 from gorgo.storage.naming import op_named
 from gorgo.storage.values import (
@@ -130,6 +131,8 @@ class _Reader:
         param = object.__new__(op)  # a subclass's own constructor may take anything
         with self._made_at(entry):
             Param.__init__(param, value, entry["name"] if exactly(bool, entry["named"]) else None)
+        if isinstance(param, RandomState):
+            param.set_seeded(exactly(bool, entry.get("seeded", True)))
         return param
 
     def _attr(self, data: Any, depth: int) -> Any:
@@ -202,16 +205,24 @@ def _signature(inputs: Sequence[Input], requirements: Sequence[Requirement]) -> 
     return signature
 
 
-def tape_from(header: Any, arrays: list[Array], classes: Mapping[str, type[Node]]) -> Tape:
-    """The tape that a header describes. The stored requirements only add to the derived ones."""
+def tape_from(
+    header: Any,
+    arrays: list[Array],
+    classes: Mapping[str, type[Node]],
+    given: Sequence[Param] | None = None,
+) -> Tape:
+    """The tape that a header describes, on new Params or on the `given` ones.
+
+    The stored requirements only add to the derived ones.
+    """
     with expecting("its contents"):
         reader = _Reader([*map(_origin, listed(header["origins"]))], arrays, classes)
         inputs = [*map(reader.input, listed(header["inputs"]))]
         entries = listed(header["params"])
-        params = {
-            exactly(str, entry["name"]): reader.param(entry, item(arrays, i))
-            for i, entry in enumerate(entries)
-        }
+        if given is None:
+            given = [reader.param(entry, item(arrays, i)) for i, entry in enumerate(entries)]
+        names = [exactly(str, entry["name"]) for entry in entries]
+        params = dict(zip(names, given, strict=True))
         leaves: list[Any] = [*inputs, *params.values()]
         if len({*params, *(x.name for x in inputs)}) != len(inputs) + len(entries):
             raise FormatError("two inputs or Params have one name.")

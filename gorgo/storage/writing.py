@@ -6,15 +6,17 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from gorgo import errors
 from gorgo.compiler.tape import Tape, instructions_for
 from gorgo.errors import UnsupportedError
 from gorgo.graph.bodies import Body
-from gorgo.graph.claims import Claim
+from gorgo.graph.claims import read
 from gorgo.graph.dtypes import Array
-from gorgo.graph.leaves import Constant
+from gorgo.graph.leaves import Constant, Param
 from gorgo.graph.node import Node, Requirement
-from gorgo.graph.origins import Origin
+from gorgo.graph.random_state import RandomState
 from gorgo.storage.naming import name_of
 from gorgo.storage.values import encoded
 
@@ -32,16 +34,23 @@ def _requirement(requirement: Requirement) -> dict[str, Any]:
 class _Writer:
     def __init__(self, tape: Tape) -> None:
         self.leaves: list[Node] = [*tape.inputs, *tape.params.values()]
-        self.origins: dict[Origin, int] = {}
+        self.origins: dict[tuple[Any, ...], int] = {}
         self.constants: dict[Constant, int] = {}  # by array number, which follows the Params'
         self._params = len(tape.params)
 
     def made(self, node: Node) -> dict[str, Any]:
         """A node's class and where it was made."""
+        file, line, scope, gradient = node.origin
+        origin = os.path.basename(file).strip("<>"), line or 0, scope, gradient
         return {
             "op": name_of(type(node)),
-            "origin": self.origins.setdefault(node.origin, len(self.origins)),
+            "origin": self.origins.setdefault(origin, len(self.origins)),
         }
+
+    def param(self, name: str, param: Param) -> dict[str, Any]:
+        entry = {"name": name, "named": param.given_name is not None, **self.made(param)}
+        unseeded = isinstance(param, RandomState) and not param.seeded
+        return {**entry, "seeded": False} if unseeded else entry
 
     def _attr(self, value: Any) -> Any:
         if isinstance(value, Body):
@@ -92,26 +101,20 @@ class _Writer:
         return {"tuple": items} if isinstance(nest, tuple) else items
 
 
-def described(tape: Tape) -> tuple[dict[str, Any], list[Array]]:
-    """The header and the arrays. The Params' values are those between two calls."""
+def described(tape: Tape, with_values: bool = True) -> tuple[dict[str, Any], list[Array]]:
+    """The header and the arrays. The Params' values are those between two calls, or else empty."""
     writer = _Writer(tape)
     slot = {leaf: i for i, leaf in enumerate(writer.leaves)}
     header = {
         "inputs": [{"name": x.name, **_typed(x), **writer.made(x)} for x in tape.inputs],
-        "params": [
-            {"name": name, "named": param.given_name is not None, **writer.made(param)}
-            for name, param in tape.params.items()
-        ],
+        "params": [writer.param(name, param) for name, param in tape.params.items()],
         **writer.block(writer.leaves, tape.outputs, list(tape.updates.values())),
         "updated": [slot[param] for param in tape.updates],
         "structure": writer.nest(tape.structure),
         "requirements": [*map(_requirement, tape.signature.requirements)],
         "optimize": bool(tape.optimize),
-        "origins": [
-            [os.path.basename(file).strip("<>"), line or 0, scope, gradient]
-            for file, line, scope, gradient in writer.origins
-        ],
+        "origins": list(writer.origins),
     }
-    with Claim(tape.params.values()).held():
-        values = [param.storage.copy() for param in tape.params.values()]
+    params = list(tape.params.values())
+    values = read(params) if with_values else [np.empty(0)] * len(params)
     return header, [*values, *(constant.value for constant in writer.constants)]

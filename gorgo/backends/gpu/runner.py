@@ -168,7 +168,11 @@ class GpuRunner:
         with self._started(args, kwargs) as schedule:
             for mirror in self._updated:
                 mirror.ahead = True
-            self._give(schedule.commands())
+            try:
+                self._give(schedule.commands())
+            finally:
+                for mirror in self._updated:  # a user's op may have read the old value back
+                    mirror.ahead = True
             results = schedule.transfers.receive()
         return unflatten(self._portable.structure, (y if y.ndim else y[()] for y in results))
 
