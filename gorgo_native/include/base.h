@@ -3,10 +3,13 @@
 #pragma once
 
 /* gcc's predictive commoning keeps a stored vector in a register although a later store overlaps
-   it, which gives wrong sums. Clang refuses the flag, so it is a pragma. Before gcc 12 the pass is
-   off at -O2, and such a pragma can undo other flags. */
-#if !defined(__clang__) && __GNUC__ >= 12
-#pragma GCC optimize("no-predictive-commoning")
+   it, which gives wrong sums. Clang refuses the flag, so it is a pragma. In some versions of gcc a
+   pragma turns on again whatever the -O level implies, so those flags are repeated here. */
+#ifndef __clang__
+#pragma GCC optimize("no-predictive-commoning", "no-strict-aliasing")
+#ifdef __FMA__
+#pragma GCC optimize("no-tree-vectorize")
+#endif
 #endif
 
 #include <stddef.h>

@@ -21,9 +21,9 @@ GG_INLINE void FN(store)(S *p, V v) { *(HELPER(unaligned) *)p = v; }
 GG_INLINE V HELPER(blend)(M mask, V a, V b) { return (V)((M)b ^ (((M)a ^ (M)b) & mask)); }
 
 GG_INLINE V FN(select)(M mask, V a, V b) {
-#if GG_HAS_AVX512 && GG_BITS >= 32 && defined(__clang__) && __clang_major__ >= 22
-    /* Clang 22 can mix up vpternlog's operands when it merges a select into one; floor_divide on
-       f32x2 shows it. Hiding where a and b come from prevents the merge. */
+#if defined(__AVX512F__) && GG_BITS >= 32 && defined(__clang__)
+    /* Clang can mix up vpternlog's operands when it merges a select into one, as in sinh and in
+       floor_divide on f32x2. Hiding where a and b come from prevents the merge. */
 #if BYTES >= 16
     __asm__("" : "+v"(a));
     __asm__("" : "+v"(b));
