@@ -49,6 +49,10 @@ class BackendError(GorgoError, RuntimeError):
     """A backend or a tool that cannot be used on this machine."""
 
 
+class MiscompilationError(BackendError):
+    """A C compiler that gives wrong results in the test that it takes before its first use."""
+
+
 class DeviceMemoryError(BackendError, MemoryError):
     """More memory than a GPU can give."""
 

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import copy
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from gorgo.backends.reference import NumpyRunner
 from gorgo.compiler.tape import Tape, lower
-from gorgo.errors import ArgumentError, GraphError
-from gorgo.graph.origins import current_origin
+from gorgo.errors import ArgumentError, GraphError, MiscompilationError
+from gorgo.graph.origins import warn_user
 
 if TYPE_CHECKING:
     from gorgo.backends.registry import Runner
@@ -41,20 +40,23 @@ BACKENDS: dict[str, Callable[[Tape, int | None], Runner]] = {
 _warned_of_no_compiler = False
 
 
-def _automatic() -> str:
-    """Native, or NumPy with one warning where there is no compiler."""
+def _fall_back(reason: Exception) -> str:
+    """The backend that stands in for the native one, with a warning the first time."""
     global _warned_of_no_compiler
+    if not _warned_of_no_compiler:
+        warn_user(f"gorgo is using its slower NumPy backend: {reason}")
+    _warned_of_no_compiler = True
+    return "numpy"
+
+
+def _automatic() -> str:
+    """Native, or NumPy where there is no compiler."""
     from gorgo_native.toolchain import CompilerNotFound, find_compiler
 
     try:
         find_compiler()
     except CompilerNotFound as error:
-        if not _warned_of_no_compiler:
-            message = f"gorgo is using its slower NumPy backend: {error}"
-            origin = current_origin()  # the user's line, however deep in gorgo this is
-            warnings.warn_explicit(message, RuntimeWarning, origin.file, origin.line)
-        _warned_of_no_compiler = True
-        return "numpy"
+        return _fall_back(error)
     return "native"
 
 
@@ -91,15 +93,22 @@ class VM:
         self.portable_tape = tape
         for param in tape.updates:
             param.expect_change()
-        self._runner: Runner
-        prepare = BACKENDS[self.backend]
-        if check_finite:
-            from gorgo.backends.finite import CheckedRunner
-
-            self._runner = CheckedRunner(tape, self.backend, lambda own: prepare(own, threads))
-        else:
-            self._runner = prepare(tape, threads)
+        try:
+            self._runner = self._prepare()
+        except MiscompilationError as error:  # the compiler is tested along with its first kernels
+            if backend != "auto":
+                raise
+            self.backend = _fall_back(error)
+            self._runner = self._prepare()
         setattr(self, "__call__", self._runner.call)  # noqa: B010
+
+    def _prepare(self) -> Runner:
+        tape, prepare, threads = self.portable_tape, BACKENDS[self.backend], self.threads
+        if not self.check_finite:
+            return prepare(tape, threads)
+        from gorgo.backends.finite import CheckedRunner
+
+        return CheckedRunner(tape, self.backend, lambda own: prepare(own, threads))
 
     @property
     def tape(self) -> Any:

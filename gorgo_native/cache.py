@@ -9,6 +9,9 @@ from pathlib import Path
 
 from gorgo_native import store, target, toolchain
 
+# By cache folder and setting: the test kernels that the compiler gets wrong, so "" is a pass.
+_verdicts: dict[tuple[Path, str], str] = {}
+
 
 class Library:
     """A loaded shared library. Its addresses are valid for as long as this object lives."""
@@ -27,34 +30,74 @@ class Library:
             raise toolchain.ToolchainError(f"The library does not export {symbol!r}.") from None
 
 
+class _Builder:
+    """The compiler, flags, target and headers that kernels are now built with."""
+
+    def __init__(self) -> None:
+        self._compiler, self._target = toolchain.find_compiler(), target.current()
+        self._flags = self._compiler.flags(self._target)
+        headers = [path.read_bytes() for path in sorted(toolchain.INCLUDE.glob("*.h"))]
+        self.setting = store.make_key(self._compiler.identity, *self._flags, *headers)
+
+    def build(self, sources: Sequence[str]) -> dict[str, bytes]:
+        """Each text's library, unless the compiler fails its test. An untested one takes it now."""
+        from gorgo_native import selftest
+
+        built: dict[str, bytes] = {}
+
+        def compile_one(source: str) -> None:
+            built[source] = self._compiler.build([source], self._flags)
+
+        def run_test(path: Path) -> str:
+            library = Library(path)
+            return selftest.run(library.address)
+
+        # Longest first, so that the cores finish at about the same time.
+        jobs, cores = sorted(sources, key=len, reverse=True), target.usable_cores()
+        place = store.folder(), self.setting
+        wrong = _verdicts[place] if place in _verdicts else store.find_verdict(self.setting)
+        if wrong is None:
+            test = selftest.source(self._target)
+            _in_parallel(compile_one, [test, *jobs], cores + 1)  # no kernel waits for the test
+            wrong = store.add(self.setting, built.pop(test), run_test, keep=False)
+            store.add_verdict(self.setting, wrong)
+        elif not wrong:
+            _in_parallel(compile_one, jobs, cores)
+        _verdicts[place] = wrong
+        if wrong:
+            raise selftest.rejection(self._compiler, self._target, wrong)
+        return built
+
+
+def check_compiler() -> None:
+    """Raise CompilerRejected unless the compiler passes its test, or has passed it before."""
+    _Builder().build([])
+
+
 def load(sources: Sequence[str]) -> list[Library]:
-    """One library for each C text, in order. Equal texts share a library."""
+    """One library for each C text, in order. Equal texts share a library.
+
+    Only a compiler that has passed its test adds to the cache, so what is found needs no verdict.
+    """
     if not sources:
         return []
-    compiler = toolchain.find_compiler()
-    flags = compiler.flags(target.current())
-    headers = [path.read_bytes() for path in sorted(toolchain.INCLUDE.glob("*.h"))]
-    setting = store.make_key(compiler.identity, *flags, *headers)
-    keys = {source: store.make_key(setting, source) for source in sources}
+    builder = _Builder()
+    keys = {source: store.make_key(builder.setting, source) for source in sources}
     libraries = {source: found for source in keys if (found := store.find(keys[source], Library))}
-
-    def build(source: str) -> None:
-        libraries[source] = store.add(keys[source], compiler.build([source], flags), Library)
-
     if missing := [source for source in keys if source not in libraries]:
-        # Longest first, so that the cores finish at about the same time.
-        _in_parallel(build, sorted(missing, key=len, reverse=True))
+        for source, contents in builder.build(missing).items():
+            libraries[source] = store.add(keys[source], contents, Library)
         store.trim()
     return [libraries[source] for source in sources]
 
 
-def _in_parallel(work: Callable[[str], None], items: Iterable[str]) -> None:
-    """Work through the items on every usable core, and raise the first error.
+def _in_parallel(work: Callable[[str], None], items: Iterable[str], threads: int) -> None:
+    """Work through the items on at most so many threads, and raise the first error.
 
     The threads end with the call, so there is no pool for a fork to break.
     """
     waiting = list(items)
-    count = min(len(waiting), target.usable_cores())
+    count = min(len(waiting), threads)
     queue = iter(waiting)
     errors: list[BaseException] = []
 

@@ -12,7 +12,7 @@ from types import ModuleType
 
 import numpy as np
 
-from gorgo_native import store, target, toolchain
+from gorgo_native import cache, store, target, toolchain
 
 NAME = "gorgo_native._runtime"
 SOURCES = Path(__file__).absolute().with_name("runtime")
@@ -56,6 +56,7 @@ def _cached() -> ModuleType:
     if module := store.find(key, _import):
         return module
     includes = [f"-I{folder}" for folder in (*_python_headers(), np.get_include())]
+    cache.check_compiler()
     library = compiler.build(sorted(SOURCES.glob("*.c")), [*flags, *includes])
     module = store.add(key, library, _import)
     store.trim()

@@ -2,7 +2,7 @@
 
 An entry is a shared library followed by a checksum, which the dynamic loader ignores. It appears
 by atomic rename and is never changed in place. It is verified before each load, because loading
-a truncated library kills the process with SIGBUS.
+a truncated library kills the process with SIGBUS. A compiler's verdict is kept in the same way.
 """
 
 import hashlib
@@ -12,8 +12,8 @@ import re
 import sys
 import time
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -24,7 +24,7 @@ T = TypeVar("T")
 DEFAULT_SIZE = "128M"
 
 _DIGEST_BYTES = 16
-_OUR_FILES = re.compile(r"[0-9a-f]{32}\.(so|[0-9a-f]{16}\.tmp)")
+_OUR_FILES = re.compile(r"[0-9a-f]{32}\.(so|verdict|[0-9a-f]{16}\.tmp)")
 _ABANDONED_SECONDS = 3600
 _warned: dict[Path, object] = {}
 
@@ -58,33 +58,62 @@ def find(key: str, load: Callable[[Path], T]) -> T | None:
     """Load an entry, or return None if it is missing, damaged or will not load."""
     path = folder() / f"{key}.so"
     try:
-        contents = path.read_bytes()
-        if contents[-_DIGEST_BYTES:] != _digest(key, contents[:-_DIGEST_BYTES]):
-            return None
-        loaded = load(path)
+        return None if _read(path) is None else load(path)
     except (OSError, ImportError):
         return None
-    with suppress(OSError):  # a read-only cache still serves what it has
-        os.utime(path)
-    return loaded
 
 
-def add(key: str, library: bytes, load: Callable[[Path], T]) -> T:
-    """Load a newly built library, and keep it if the cache can."""
+def add(key: str, library: bytes, load: Callable[[Path], T], keep: bool = True) -> T:
+    """Load a newly built library, and keep it if that is wanted and the cache can."""
     cache = folder()
-    draft = cache / f"{key}.{os.urandom(8).hex()}.tmp"
     try:
-        cache.mkdir(mode=0o700, parents=True, exist_ok=True)
-        draft.write_bytes(library + _digest(key, library))
-        # Loading comes first: once published, the file may be evicted by another process.
-        loaded = load(draft)
-        with suppress(OSError):
-            draft.replace(cache / f"{key}.so")
-        return loaded
+        with _draft(cache, key, library) as draft:
+            # Loading comes first: once published, the file may be evicted by another process.
+            loaded = load(draft)
+            if keep:
+                with suppress(OSError):
+                    draft.replace(cache / f"{key}.so")
+            return loaded
     except (OSError, ImportError) as error:
         loaded = _load_from_scratch(library, load)
         _warn_once(cache, error)
         return loaded
+
+
+def find_verdict(key: str) -> str | None:
+    """The text that `add_verdict` kept, or None if it is missing or damaged."""
+    contents = _read(folder() / f"{key}.verdict")
+    return None if contents is None else contents.decode()
+
+
+def add_verdict(key: str, verdict: str) -> None:
+    """Keep the outcome of a compiler's test, if the cache can."""
+    with suppress(OSError), _draft(folder(), key, verdict.encode()) as draft:
+        draft.replace(draft.with_name(f"{key}.verdict"))
+
+
+def _read(path: Path) -> bytes | None:
+    """An entry without its checksum, if that is right. The entry then counts as recently used."""
+    try:
+        contents = path.read_bytes()
+    except OSError:
+        return None
+    body = contents[:-_DIGEST_BYTES]
+    if contents[-_DIGEST_BYTES:] != _digest(path.stem, body):
+        return None
+    with suppress(OSError):  # a read-only cache still serves what it has
+        os.utime(path)
+    return body
+
+
+@contextmanager
+def _draft(cache: Path, key: str, contents: bytes) -> Iterator[Path]:
+    """An entry under a temporary name, which is removed unless it is renamed."""
+    draft = cache / f"{key}.{os.urandom(8).hex()}.tmp"
+    try:
+        cache.mkdir(mode=0o700, parents=True, exist_ok=True)
+        draft.write_bytes(contents + _digest(key, contents))
+        yield draft
     finally:
         with suppress(OSError):
             draft.unlink()

@@ -45,6 +45,10 @@ class CompilerNotFound(ToolchainError):
     """There is no C compiler to run."""
 
 
+class CompilerRejected(ToolchainError):
+    """The C compiler, with its options, builds code that gives wrong results."""
+
+
 @dataclass(frozen=True)
 class Compiler:
     """A command that takes gcc's options."""
@@ -68,7 +72,7 @@ class Compiler:
         machine = target.flags
         if self.is_zig:
             machine = _zig_flags(machine)
-        return (*COMMON_FLAGS, *machine, *extra, *_words("GORGO_CFLAGS"))
+        return (*COMMON_FLAGS, *machine, *extra, *extra_flags())
 
     def build(self, sources: Sequence[str | Path], flags: Sequence[str]) -> bytes:
         """Compile C texts and C files into one shared library, and return its contents."""
@@ -81,6 +85,11 @@ class Compiler:
                 files.append(str(file))
             command = [*self.command, *flags, f"-I{INCLUDE}", *files]
             return _built(command, folder / "library.so")
+
+
+def extra_flags() -> list[str]:
+    """The user's options, from GORGO_CFLAGS."""
+    return _words("GORGO_CFLAGS")
 
 
 def built_wasm(source: Iterable[bytes]) -> bytes:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -47,6 +48,12 @@ def current_origin() -> Origin:
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         frame = frame.f_back
     return Origin(frame.f_code.co_filename, frame.f_lineno, _SCOPE.get())
+
+
+def warn_user(message: str) -> None:
+    """Give a RuntimeWarning that points at the user's line, however deep in gorgo this is."""
+    origin = current_origin()
+    warnings.warn_explicit(message, RuntimeWarning, origin.file, origin.line)
 
 
 class Inheriting:

@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -38,7 +39,8 @@ def folder(monkeypatch, tmp_path):
 
 @pytest.fixture
 def compiles(monkeypatch):
-    """The commands that have been run so far."""
+    """The commands that have been run since the compiler passed its test."""
+    cache.check_compiler()
     commands, run = [], toolchain._run
 
     def record(command, *rest):
@@ -47,6 +49,10 @@ def compiles(monkeypatch):
 
     monkeypatch.setattr(toolchain, "_run", record)
     return commands
+
+
+def libraries(folder):
+    return list(folder.glob("*.so"))
 
 
 def source(value):
@@ -84,6 +90,7 @@ def test_order_is_kept_and_each_source_compiles_once(compiles):
 
 
 def test_missing_sources_compile_at_the_same_time(monkeypatch):
+    cache.check_compiler()
     both, run = threading.Barrier(2, timeout=30), toolchain._run
     monkeypatch.setattr(target, "usable_cores", lambda: 2)
     monkeypatch.setattr(toolchain, "_run", lambda *args: (both.wait(), run(*args))[1])
@@ -118,19 +125,21 @@ def test_key_follows_the_flags(monkeypatch):
 
 
 def test_key_follows_the_headers(monkeypatch, tmp_path):
+    shutil.copytree(toolchain.INCLUDE, tmp_path, dirs_exist_ok=True)
     monkeypatch.setattr(toolchain, "INCLUDE", tmp_path)
     for value in (1, 2):
         (tmp_path / "value.h").write_text(f"#define VALUE {value}\n")
         assert call(*cache.load(['#include "value.h"\n' + source("VALUE")])) == value
 
 
-def test_key_follows_the_target_and_the_compiler(monkeypatch, compiles):
+def test_key_follows_the_target_and_the_compiler(monkeypatch, folder):
     for isa in target.supported():
         monkeypatch.setenv("GORGO_ISA", isa.name)
         answers(1)
     monkeypatch.setattr(toolchain.Compiler, "identity", "upgraded")
     answers(1)
-    assert len(compiles) == len(target.supported()) + 1
+    assert len(libraries(folder)) == len(list(folder.glob("*.verdict")))
+    assert len(libraries(folder)) == len(target.supported()) + 1
 
 
 def test_failed_compile_leaves_nothing_behind(folder):
@@ -143,7 +152,7 @@ def test_failed_compile_leaves_nothing_behind(folder):
 def test_missing_symbols_are_named(folder):
     with pytest.raises(ToolchainError, match="nowhere"):
         cache.load(["int nowhere(void);" + source("nowhere()")])
-    assert not list(folder.glob("*"))
+    assert [path.suffix for path in folder.iterdir()] == [".verdict"]
     with pytest.raises(ToolchainError, match="question"):
         cache.load([source(1)])[0].address("question")
 
@@ -164,7 +173,7 @@ def test_library_is_unloaded_with_its_last_user(folder):
 def test_eight_processes_fill_an_empty_cache(folder):
     processes = [start("print(answer(7))") for _ in range(8)]
     assert [finish(process) for process in processes] == ["7"] * 8
-    assert [path.suffix for path in folder.iterdir()] == [".so"]
+    assert sorted(path.suffix for path in folder.iterdir()) == [".so", ".verdict"]
 
 
 @pytest.mark.parametrize(
@@ -177,7 +186,7 @@ def test_eight_processes_fill_an_empty_cache(folder):
 )
 def test_damaged_file_is_rebuilt(folder, compiles, damage):
     answers(7)
-    (entry,) = folder.iterdir()
+    (entry,) = libraries(folder)
     damaged = damage(entry.read_bytes())
     entry.write_bytes(damaged)
     assert finish(start("print(answer(7))")) == "7"  # in a process of its own, in case of SIGBUS
@@ -188,7 +197,7 @@ def test_damaged_file_is_rebuilt(folder, compiles, damage):
 
 def test_file_under_the_wrong_name_is_rebuilt(folder):
     answers(1, 2)
-    one, other = folder.iterdir()
+    one, other = libraries(folder)
     one.replace(other)
     assert answers(1, 2) == [1, 2]
 
@@ -228,7 +237,7 @@ def test_fork_while_another_thread_compiles():
 def test_least_recently_used_go_first(monkeypatch, folder, compiles):
     for value in (1, 2, 3):
         answers(value)
-    entries = list(folder.iterdir())
+    entries = libraries(folder)
     for entry in entries:  # older, in the same order, so that coarse clocks cannot tie
         os.utime(entry, (entry.stat().st_mtime - 60,) * 2)
     limit = int(3.5 * entries[0].stat().st_size)
@@ -324,7 +333,7 @@ def test_unusable_cache_warns_once_and_works(monkeypatch, folder, owner, name, c
         assert answers(1, 2) == [1, 2]
         assert answers(3) == [3]
     assert len(caught) == 1
-    assert not list(folder.glob("*"))
+    assert {path.suffix for path in folder.glob("*")} <= {".verdict"}
 
 
 def test_cache_that_is_a_file(folder):
@@ -359,7 +368,7 @@ def test_folder_that_the_system_keeps_read_only(folder):
         assert finish(start(script)) == "1 0 2 3 1"
     finally:
         folder.chmod(0o700)
-    assert len(list(folder.iterdir())) == 1
+    assert len(libraries(folder)) == 1
 
 
 def test_warm_load_imports_little():

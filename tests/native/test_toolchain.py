@@ -257,7 +257,7 @@ def runtime_edition(checkout, **environment):
 
 def test_runtime_is_built_once_and_follows_its_sources(checkout):
     assert runtime_edition(checkout) == "first"
-    (entry,) = (checkout / "cache").iterdir()
+    (entry,) = (checkout / "cache").glob("*.so")
     inode = entry.stat().st_ino
     assert runtime_edition(checkout) == "first"
     assert entry.stat().st_ino == inode

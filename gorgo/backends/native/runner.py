@@ -19,7 +19,7 @@ from gorgo.compiler.repeats import tabulate_repeats
 from gorgo.compiler.signature import Signature, axis_name
 from gorgo.compiler.steps import Plan
 from gorgo.compiler.tape import Tape
-from gorgo.errors import BackendError
+from gorgo.errors import BackendError, MiscompilationError
 from gorgo.graph import claims
 from gorgo.graph.dims import Dim
 from gorgo.graph.nests import unflatten
@@ -48,7 +48,9 @@ class NativeRunner:
             toolchain.find_compiler()
             self._compile(tape, target.current(), threads or target.usable_cores())
         except toolchain.ToolchainError as error:
-            raise BackendError(f"the native backend cannot be used: {error}") from None
+            rejected = isinstance(error, toolchain.CompilerRejected)
+            kind = MiscompilationError if rejected else BackendError
+            raise kind(f"the native backend cannot be used: {error}") from None
 
     def _compile(self, tape: Tape, processor: target.Target, threads: int) -> None:
         plan, results, copies = planned(tape, RULES, Processor(processor))
