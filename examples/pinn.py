@@ -3,6 +3,7 @@
 The loss holds the network's derivatives by its inputs, so training takes third derivatives.
 """
 
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -35,7 +36,9 @@ def main(iterations=500, points=400, width=12, out="out"):
 
     loss = gg.mean((derivative(u, t) - DIFFUSION * derivative(derivative(u, x), x)) ** 2)
     xs, ts = rng.random((2, points))
-    result = gg.optim.minimize(loss, gg.params(loss), x=xs, t=ts, options={"maxiter": iterations})
+    with warnings.catch_warnings():  # training is meant to end when its iterations are spent
+        warnings.filterwarnings("ignore", "minimize did not converge")
+        result = gg.optim.minimize(loss, x=xs, t=ts, options={"maxiter": iterations})
 
     solution = gg.compile([x, t], u)
     grid_x, grid_t = np.meshgrid(np.linspace(0, 1, 101), np.linspace(0, 1, 101))

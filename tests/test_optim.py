@@ -212,12 +212,14 @@ def test_minimize_takes_data_and_keeps_dtypes(backend, rng):
     assert w.value.dtype == "float32" and fixed.value == 2
 
 
-def test_minimize_ignores_unused_data_and_takes_sizes_from_it():
+def test_minimize_warns_of_unused_data_but_not_of_data_that_gives_a_size():
     x, y, spare, w = gg.Input("x", "n"), gg.Input("y", "m"), gg.Input("spare"), gg.Param(0.0)
     loss = gg.sum((w * y.shape[0] - x) ** 2)
-    optim.minimize(loss, w, {spare: 1, "id": "a"}, x=[5, 7], y=[0, 0, 0], backend="numpy")
+    with pytest.warns(RuntimeWarning, match=r"does not use \['spare', 'id'\]"):
+        optim.minimize(loss, w, {spare: 1, "id": "a"}, x=[5, 7], y=[0, 0, 0], backend="numpy")
     assert w.value == pytest.approx(2)
-    optim.minimize(gg.sum((w - x) ** 2), x=[5, 7], y=[0], spare=1, backend="numpy")
+    with pytest.warns(RuntimeWarning, match=r"does not use \['y', 'spare'\]"):
+        optim.minimize(gg.sum((w - x) ** 2), x=[5, 7], y=[0], spare=1, backend="numpy")
     assert w.value == pytest.approx(6)
     assert gg.check_grad(loss, w, x=[5, 7], y=[0], spare=1) < 1e-6
 

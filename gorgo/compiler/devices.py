@@ -24,6 +24,9 @@ class Device(Protocol):
     def can_express(self, node: Elementwise) -> bool:
         """Whether an elementwise op has a C expression for its dtype."""
 
+    def can_scatter(self, node: Node) -> bool:
+        """Whether a scatter is as accurate in a kernel as it is on NumPy."""
+
     def arranged(self, nest: Nest) -> list[Nest]:
         """A new nest in the form that suits the device, after any that lay out its operands."""
 

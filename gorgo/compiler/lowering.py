@@ -80,7 +80,7 @@ class _Lowering:
         elif isinstance(node, Overwrite):
             self._layouts[node] = layout = self._copy(node.inputs[0])
             self._put(node, node.inputs[1], layout, node.region, onto=False)
-        elif isinstance(node, Scatter):
+        elif isinstance(node, Scatter) and self._device.can_scatter(node):
             self._scatter(node)
         else:
             self._call(node, None)

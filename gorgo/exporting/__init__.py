@@ -8,6 +8,7 @@ from pathlib import Path
 from gorgo.errors import ArgumentError, GraphError
 from gorgo.exporting.c import c_files
 from gorgo.exporting.wasm import wasm_files
+from gorgo.graph.origins import warn_user
 from gorgo.replacing import replace_files
 from gorgo.vm import VM
 
@@ -44,6 +45,8 @@ def export(
     if place.exists() and not place.is_dir():
         raise ArgumentError(f"export: {place} is a file. Give a folder to write into.")
     files = TARGETS[target](vm.portable_tape, name, isa)
+    if vm.check_finite:
+        warn_user("export: check_finite is left out, so the exported function may return NaN.")
     place.mkdir(parents=True, exist_ok=True)
     replace_files("export", {str(place / file): chunks for file, chunks in files.items()})
     return [place / file for file in files]

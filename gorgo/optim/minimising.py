@@ -18,10 +18,11 @@ from gorgo.autodiff.derivatives import (
 )
 from gorgo.errors import DTypeError, GraphError, ShapeError
 from gorgo.graph.dtypes import Array
-from gorgo.graph.feeding import fed
+from gorgo.graph.feeding import by_name, fed
 from gorgo.graph.leaves import Input, Param
 from gorgo.graph.nests import flatten
 from gorgo.graph.node import Node
+from gorgo.graph.origins import warn_user
 from gorgo.graph.traversal import toposort
 from gorgo.ops.shapes import concatenate, ravel
 from gorgo.optim.training import FLOAT, distinct_params
@@ -33,6 +34,7 @@ WITH_HESSIAN = ("dogleg", "trust-exact")
 WITH_PRODUCTS = ("newton-cg", "trust-ncg", "trust-krylov", "trust-constr")
 WITH_GRADIENT = ("cg", "bfgs", "l-bfgs-b", "tnc", "slsqp")
 MAX_DENSE = 1000  # unknowns; beyond this, the matrix that BFGS keeps costs more than it saves
+STOPPED_BY_CALLBACK = 99  # SciPy's status after a callback raises StopIteration
 
 
 def _split(vector: Any, params: Sequence[Param]) -> dict[Node, Any]:
@@ -94,6 +96,24 @@ def _method_name(method: Any) -> str | None:
     return str(method).lower()
 
 
+def _store(result: Any, params: Sequence[Param]) -> None:
+    """Set the Params, unless the result is not finite. Warn if it is not known to be a minimum."""
+    reason = result.get("message", "the method gave no reason")
+    if not (np.isfinite(result.x).all() and np.isfinite(result.get("fun", 0)).all()):
+        warn_user(
+            f"minimize ended where the loss or a Param is not finite ({reason}), so the Params are "
+            "unchanged. Check the data and the starting values, or add bounds."
+        )
+        return
+    if not result.get("success", True) and result.get("status") != STOPPED_BY_CALLBACK:
+        warn_user(
+            f"minimize did not converge ({reason}). The Params hold its last point, which may not "
+            "be a minimum. Try other starting values, another method, or other `tol` or `options`."
+        )
+    for param, value in zip(params, _split(result.x, params).values(), strict=True):
+        param.value = value
+
+
 def minimize(
     loss: Node,
     params: Any = None,
@@ -113,7 +133,8 @@ def minimize(
     `params` is any nest of real Params; by default, all that the loss uses. Data for the loss's
     Inputs is given by name, as keywords or in `inputs`. `bounds` is {Param: (low, high)}, one such
     pair for all, or any of SciPy's forms. The rest goes to SciPy, which sees one float64 vector:
-    the Params, flattened in order. If anything raises, no Param changes.
+    the Params, flattened in order. A search that does not converge gives a RuntimeWarning. If
+    anything raises, or the search ends where the loss is not finite, no Param changes.
     """
     import scipy.optimize
 
@@ -129,6 +150,9 @@ def minimize(
             raise GraphError(f"minimize: the loss does not use {param.name} ({param.origin}).")
     name = _method_name(method)
     given = fed("minimize", [loss], inputs, data, " A method's settings go in options={...}.")
+    names = {x.name for x in given}
+    if unused := [key for key in by_name("minimize", inputs, data) if key not in names]:
+        warn_user(f"minimize: the loss does not use {unused}, so that data has no part in the fit.")
     limits = _flat_bounds(bounds, params, listed)
     start = np.concatenate([param.value.ravel() for param in listed], dtype=FLOAT)
     if method is None and start.size > MAX_DENSE and not constraints:
@@ -164,6 +188,5 @@ def minimize(
         options=None if options is None else dict(options),
         **derivatives,
     )
-    for param, value in zip(listed, _split(result.x, listed).values(), strict=True):
-        param.value = value
+    _store(result, listed)
     return result

@@ -14,6 +14,7 @@ import numpy as np
 from gorgo.backends.gpu.driver import Command, Limits, Place, Product
 from gorgo.errors import BackendError, DeviceMemoryError
 from gorgo.graph.dtypes import Array
+from gorgo.graph.origins import warn_user
 
 try:
     import pyopencl as cl
@@ -59,11 +60,27 @@ def _chosen_device() -> Any:
     )
 
 
+def _warn_of_inexact_arithmetic(device: Any) -> None:
+    """OpenCL lets a device depart from IEEE 754 in float32, and no option makes it comply."""
+    departures = {
+        cl.device_fp_config.DENORM: "treats numbers below 1.2e-38 as zero",
+        cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT: (
+            "may be up to 3 units in the last place off in division and square roots"
+        ),
+    }
+    if found := [text for flag, text in departures.items() if not device.single_fp_config & flag]:
+        warn_user(
+            f"In float32, {_name(device)} {', and '.join(found)}. Where that matters, use float64 "
+            "or another backend, or choose another device with GORGO_OPENCL_DEVICE."
+        )
+
+
 class OpenCL:
     """See `gorgo.backends.gpu.driver.Driver`."""
 
     def __init__(self) -> None:
         self._device = device = _chosen_device()
+        _warn_of_inexact_arithmetic(device)
         threads = min(device.max_work_group_size, device.max_work_item_sizes[0])
         doubles = "cl_khr_fp64" in device.extensions.split()
         self.limits = Limits(_name(device), threads, device.local_mem_size, doubles, False)

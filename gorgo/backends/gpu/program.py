@@ -10,7 +10,7 @@ import numpy as np
 from gorgo.backends.gpu.driver import Limits
 from gorgo.backends.listing import FusedTape
 from gorgo.backends.registry import expansion
-from gorgo.backends.rules import wide_scatter
+from gorgo.backends.rules import needs_doubles, wide_scatter
 from gorgo.codegen.gpu.kernels import (
     MOST_BUFFERS,
     GroupKernel,
@@ -67,6 +67,9 @@ class _Gpu:
         if not self._doubles and (scalar or isinstance(node, Polygamma)):
             return False
         return expression is not None and suits_gpus(expression, dtype)
+
+    def can_scatter(self, node: Node) -> bool:
+        return self._doubles or not needs_doubles(node)
 
     def arranged(self, nest: Nest) -> list[Nest]:
         return [self.grouping.arranged(nest)]

@@ -39,6 +39,9 @@ class Processor:
             dtype.kind == "c" and unknown_calls(expression, dtype)
         )
 
+    def can_scatter(self, node: Node) -> bool:
+        return True
+
     def arranged(self, nest: Nest) -> list[Nest]:
         return self._packer.packed(nest) if nest.is_product else with_turned_operands(nest)
 

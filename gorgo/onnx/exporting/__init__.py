@@ -11,9 +11,11 @@ from gorgo import __version__
 from gorgo.compiler.tape import Tape
 from gorgo.errors import ArgumentError, UnsupportedError
 from gorgo.graph.nests import leaf_names
+from gorgo.graph.origins import warn_user
 from gorgo.onnx.exporting import control, elementwise, layout, products, reductions  # noqa: F401
 from gorgo.onnx.exporting.building import Inexpressible
 from gorgo.onnx.exporting.converting import Exporter
+from gorgo.onnx.exporting.size_checks import check_sizes
 from gorgo.replacing import replace_files
 from gorgo.vm import VM
 
@@ -53,7 +55,8 @@ def model_of(tape: Tape) -> ModelProto:
         if param in tape.updates:
             reason = "a model keeps no state between calls"
             graph.refuse(f"the update of {name}: {reason}", tape.updates[param])
-    for value, node, name in zip(graph.convert(tape.outputs), tape.outputs, names, strict=True):
+    values = check_sizes(graph, tape.signature, graph.convert(tape.outputs))
+    for value, node, name in zip(values, tape.outputs, names, strict=True):
         graph.output(value, node.shape, name)
     if graph.refusals:
         raise _refusal(graph.refusals)
@@ -85,4 +88,6 @@ def save(vm: VM, path: str | os.PathLike[str]) -> None:
     if not isinstance(path, str | bytes | os.PathLike):
         raise ArgumentError(f"onnx.save: the path must be a str or a Path, not {path!r:.60}.")
     contents = model_of(vm.portable_tape).SerializeToString()
+    if vm.check_finite:
+        warn_user("onnx.save: check_finite is left out, so the model may return NaN.")
     replace_files("onnx.save", {os.fsdecode(path): [contents]})

@@ -198,6 +198,10 @@ class Graph:
             self.arrays[made.name] = array
         return self._constants[key]
 
+    def define(self, result: Value, op: str, operands: Sequence[Value]) -> None:
+        """Make a fresh value the result of an ONNX op, whose node takes the value's name."""
+        self._scopes[-1].steps.append(Step(op, tuple(x.name for x in operands), (result.name,), {}))
+
     def several(
         self, op: str, operands: Sequence[Value | None], dtypes: Sequence[DType], **attrs: Any
     ) -> list[Value]:
