@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import gorgo as gg
 from gorgo.graph.bodies import Control, all_nodes
+from gorgo.ops.contraction import StrongContract
 from gorgo.ops.placing import Place
 from gorgo.ops.views import Region
 from gorgo.rewrite import EXACT, optimised, stable
@@ -27,9 +28,18 @@ def looped(step):
     return gg.scan(lambda carry, item: (step(carry, item), None), row, x)[0]
 
 
+def strong(vector, matrix=x):
+    return StrongContract(
+        gg.asarray(vector), gg.asarray(matrix), ((0,), (1, 0), (1,)), (True, False)
+    )
+
+
 three, doubled = gg.Constant(3.0), 2 * row
 EXACT_CASES = {  # rule: (graphs that it changes, graphs that it must leave)
     "fold": ([gg.exp(three) * x], [gg.Constant(np.ones(99)) * np.ones((99, 1))]),
+    "uniform_mask": ([(x > 0) & np.ones(4, bool)], [(x > 0) & np.array([True, False] * 2)]),
+    "weak_zeros": ([strong(np.ones(4)), strong(row, np.zeros((3, 4)))], [strong(np.eye(4)[0])]),
+    "any_before_broadcast": ([(wide > 0).any(0)], [(x > 0).any(0)]),
     "same_shape": ([gg.Reshape(x, (3, 4)), gg.concatenate([x])], [x.reshape(4, 3)]),
     "view_of_view": ([x.T.T, x.ravel().reshape(2, 6)], [x.T.ravel()]),
     "only_unit_axes_move": ([x[None].transpose(1, 0, 2)], [x[None].transpose(2, 0, 1)]),

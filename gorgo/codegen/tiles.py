@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from gorgo.codegen.writer import Writer
 
 FMA_LATENCY = 8  # independent sums that keep two FMA units busy
 PANEL_LOAD = 3  # FMAs in the time that a vector takes to come from the second-level cache
+STRONG_ROWS = 4  # at a time, which is enough to hide most of an FMA's latency
 
 
 class Depth(NamedTuple):
@@ -63,15 +64,29 @@ def tile_call(w: Writer, tile: Tile, left: str, right: str, result: str, onto: s
         result_pitch=given(tile.result_pitch),
         depths=depths,
     )
-    body = "\n".join("    " + line for line in _body(own, w.variant(tile.type_, tile.lanes)))
-    type_ = tile.type_
-    parameters = [f"const {type_} *a", f"const {type_} *b", f"{type_} *c", "int onto"]
-    parameters += [f"i64 {parameter}" for parameter in arguments.values()]
-    name = w.function("tile", f"({', '.join(parameters)}) {{\n{body}\n}}")
+    name = _define(w, "tile", tile.type_, arguments.values(), _body(w, own))
     return f"{name}({', '.join([left, right, result, onto, *arguments])});"
 
 
-def _body(tile: Tile, vector: str) -> list[str]:
+def _define(w: Writer, kind: str, type_: str, sizes: Iterable[str], lines: list[str]) -> str:
+    """The name of a function of two operands, a result, `onto` and some sizes."""
+    parameters = [f"const {type_} *a", f"const {type_} *b", f"{type_} *c", "int onto"]
+    parameters += [f"i64 {size}" for size in sizes]
+    body = "\n".join("    " + line for line in lines)
+    return w.function(kind, f"({', '.join(parameters)}) {{\n{body}\n}}")
+
+
+def _loops(depths: Sequence[Depth]) -> tuple[list[str], str, str]:
+    """The loops over the summed axes, and the left and the right operand's offsets within them."""
+    numbered = list(enumerate(depths))
+    loops = [f"for (i64 k{d} = 0; k{d} < {depth.length}; k{d}++)" for d, depth in numbered]
+    left = " + ".join(f"k{d} * {depth.left}" for d, depth in numbered) or "0"
+    right = " + ".join(f"k{d} * {depth.right}" for d, depth in numbered) or "0"
+    return loops, left, right
+
+
+def _body(w: Writer, tile: Tile) -> list[str]:
+    vector = w.variant(tile.type_, tile.lanes)
     rows, vectors, lanes = range(tile.rows), range(tile.vectors), tile.lanes
     fixed_rows, fixed_columns = tile.used_rows.isdigit(), tile.used_columns.isdigit()
 
@@ -85,10 +100,7 @@ def _body(tile: Tile, vector: str) -> list[str]:
     for i in rows:
         row = i if fixed_rows else f"gg_least({i}, {tile.used_rows} - 1)"
         lines.append(f"const {tile.type_} *a{i} = a + {row} * {tile.left_pitch};")
-    depths = list(enumerate(tile.depths))
-    loops = [f"for (i64 k{d} = 0; k{d} < {depth.length}; k{d}++)" for d, depth in depths]
-    left = " + ".join(f"k{d} * {depth.left}" for d, depth in depths) or "0"
-    right = " + ".join(f"k{d} * {depth.right}" for d, depth in depths) or "0"
+    loops, left, right = _loops(tile.depths)
     lines += [*loops, "{"]
     for j in vectors:
         lines.append(
@@ -98,8 +110,14 @@ def _body(tile: Tile, vector: str) -> list[str]:
         lines.append(f"    {vector} x{i} = gg_splat_{vector}(a{i}[{left}]);")
         lines += [f"    s{i}_{j} = gg_fma_{vector}(x{i}, b{j}, s{i}_{j});" for j in vectors]
     lines.append("}")
-    if any(tile.strong):
-        lines += _strong_retry(tile, vector, loops, left, right)
+    if any(tile.strong):  # strong zeros can matter only where a sum is NaN
+        lines += [
+            f"{vector} probe = {' + '.join(f's{i}_{j}' for i in rows for j in vectors)};",
+            f"if (GG_UNLIKELY(gg_any_{vector}(probe != probe))) {{",
+            f"    {_strong_call(w, tile)}",
+            "    return;",
+            "}",
+        ]
     adds, stores = [], []
     for i in rows:
         for j in vectors:
@@ -112,28 +130,45 @@ def _body(tile: Tile, vector: str) -> list[str]:
     return [*lines, "if (onto) {", *adds, "}", *stores]
 
 
-def _strong_retry(tile: Tile, vector: str, loops: list[str], left: str, right: str) -> list[str]:
-    """Strong zeros matter only where a sum is NaN, so only such a tile is summed again for them."""
-    sums = {f"s{i}_{j}": f"again[{i}][{j}]" for i in range(tile.rows) for j in range(tile.vectors)}
-    place, count = f"b + {right} + j * {tile.lanes}", f"{tile.used_columns} - j * {tile.lanes}"
-    load = f"gg_load_n_{vector}({place}, gg_least({tile.lanes}, {count}))"
-    row = f"gg_least(i, {tile.used_rows} - 1) * {tile.left_pitch}"
-    zero = " | ".join(f"({x} == 0)" for x, strong in zip("xy", tile.strong, strict=True) if strong)
-    return [
-        f"{vector} probe = {' + '.join(sums)};",
-        f"if (GG_UNLIKELY(gg_any_{vector}(probe != probe))) {{",
-        f"    {vector} again[{tile.rows}][{tile.vectors}];",
-        f"    for (i64 i = 0; i < {tile.rows}; i++)",
-        f"    for (i64 j = 0; j < {tile.vectors}; j++) {{",
-        f"        {vector} sum = {{0}};",
-        *(f"        {loop}" for loop in loops),
-        "        {",
-        f"            {vector} x = gg_splat_{vector}(a[{row} + {left}]);",
-        f"            {vector} y = {f'gg_load_{vector}({place})' if tile.padded else load};",
-        f"            sum = gg_select_{vector}({zero}, sum, gg_fma_{vector}(x, y, sum));",
-        "        }",
-        "        again[i][j] = sum;",
+def _strong_call(w: Writer, tile: Tile) -> str:
+    """A call that computes a tile again with strong zeros. One function serves every shape."""
+    vector, lanes, rows = w.variant(tile.type_, tile.lanes), tile.lanes, range(STRONG_ROWS)
+    depths = [Depth(f"length{d}", f"left{d}", f"right{d}") for d in range(len(tile.depths))]
+    loops, left, right = _loops(depths)
+    zero = f"({vector}){{0}}"
+    x = f"gg_select_{vector}(y == 0, {zero}, x)" if tile.strong[1] else "x"
+    y = f"gg_select_{vector}(x == 0, {zero}, y)" if tile.strong[0] else "y"
+    lines = [
+        f"for (i64 i = 0; i < rows; i += {STRONG_ROWS})",
+        f"for (i64 j = 0; j < columns; j += {lanes}) {{",
+        f"    const i64 count = gg_least({lanes}, columns - j);",
+        f"    {vector} {', '.join(f's{i} = {{0}}' for i in rows)};",
+        *(f"    {loop}" for loop in loops),
+        "    {",
+        f"        {vector} x, y = gg_load_n_{vector}(b + {right} + j, count);",
+    ]
+    for i in rows:
+        lines += [
+            f"        x = gg_splat_{vector}(a[gg_least(i + {i}, rows - 1) * pitch + {left}]);",
+            f"        s{i} = gg_fma_{vector}({x}, {y}, s{i});",
+        ]
+    lines += [
         "    }",
-        *(f"    {register} = {value};" for register, value in sums.items()),
+        f"    const {vector} sums[] = {{{', '.join(f's{i}' for i in rows)}}};",
+        f"    for (i64 k = 0; k < gg_least({STRONG_ROWS}, rows - i); k++) {{",
+        f"        {tile.type_} *place = c + (i + k) * result_pitch + j;",
+        f"        {vector} old = onto ? gg_load_n_{vector}(place, count) : {zero};",
+        f"        gg_store_n_{vector}(place, sums[k] + old, count);",
+        "    }",
         "}",
     ]
+    sizes = {
+        "rows": f"gg_least({tile.rows}, {tile.used_rows})",
+        "columns": tile.used_columns,
+        "pitch": tile.left_pitch,
+        "result_pitch": tile.result_pitch,
+    }
+    for names, depth in zip(depths, tile.depths, strict=True):
+        sizes.update(zip(names, depth, strict=True))
+    name = _define(w, "strong_tile", tile.type_, sizes, lines)
+    return f"{name}(a, b, c, onto, {', '.join(sizes.values())});"
