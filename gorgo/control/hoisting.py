@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from gorgo.autodiff.batching import vectorise, with_batch
+from gorgo.control.constant_masks import constant_masks
 from gorgo.control.scanning import Scan
 from gorgo.control.storing import (
     affordable,
@@ -34,7 +35,7 @@ def relieved(outputs: Sequence[Node]) -> list[Node]:
     """The outputs, with their scans doing only what has to be done step by step."""
     if not any(isinstance(node, Scan) for node in all_nodes(outputs)):
         return list(outputs)
-    return simplified(_hoisted(simplified(with_values_kept(outputs))))
+    return simplified(_hoisted(simplified(with_values_kept(outputs), [constant_masks])))
 
 
 def _hoisted(outputs: Sequence[Node]) -> list[Node]:
