@@ -3,8 +3,8 @@
 The last two axes hold the matrices, and the others broadcast. A matrix that cannot be factorised
 (it is singular, not positive definite or not finite) gives NaN, for that matrix alone.
 
-`cholesky`, `eigh` and `eigvalsh` read one triangle of a matrix that they take to be symmetric, and
-their gradients are symmetric: right for any change that keeps the matrix so.
+`cholesky`, `eigh` and `eigvalsh` read one triangle of a matrix that they take to be symmetric. The
+other triangle has gradient 0; for a symmetric gradient, pass `(a + a.mT) / 2`.
 """
 
 from __future__ import annotations
@@ -192,7 +192,7 @@ def matrix_power(a: Operand, n: int) -> Node:
 
 
 def det(a: Operand) -> Node:
-    """The determinant. Its gradient is right at singular matrices too."""
+    """The determinant. Its derivatives of every order are right at singular matrices too."""
     a = _square("det", a)
     return Det(a, *LU(a).results)
 
@@ -215,7 +215,8 @@ def eigh(a: Operand, UPLO: str = "L") -> EighResult:
     """The ascending eigenvalues of a symmetric matrix, and its eigenvectors as columns.
 
     In each vector, the first component within 10% of the largest in size is positive. Where
-    eigenvalues repeat, a gradient through the vectors is not finite, and nor is a Hessian.
+    eigenvalues repeat, if only to rounding, their own vectors have no finite derivative, and nor
+    have those eigenvalues a finite Hessian.
     """
     return _eigh("eigh", a, UPLO)
 
@@ -266,7 +267,7 @@ def _singular_values(a: Node) -> Node:
     *batch, rows, columns = a.shape
     corner = Region.box([*[0] * len(batch), columns, 0])
     lower = Place(a, shape=(*batch, rows + columns, rows + columns), regions=[corner])
-    return abs(eigvalsh(lower + lower.mT)[..., None, size_max(rows, columns) :])
+    return abs(eigvalsh(lower)[..., None, size_max(rows, columns) :])
 
 
 def _matrix_norm(x: Node, order: object, axes: tuple[int, ...]) -> Node:

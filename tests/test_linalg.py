@@ -212,14 +212,14 @@ def test_derivatives_and_batching(name, backend, rng):
     assert_allclose(hessian, second, rtol=1e-8, atol=1e-8)
 
 
-def test_symmetric_ops_have_symmetric_gradients(backend, rng):
+def test_symmetric_ops_have_gradients_in_the_triangle_that_they_read(backend, rng):
     a, s = gg.Input("a", (3, 3)), positive(rng, 3, 3)
     losses = [
         2 * gg.sum(gg.log(la.cholesky(a)[[0, 1, 2], [0, 1, 2]])),
         gg.log(la.eigvalsh(a)).sum(),
     ]
     found = gg.compile([a], [gg.grad(loss, a) for loss in losses], backend=backend)(s)
-    assert_allclose(found, [np.linalg.inv(s)] * 2, atol=1e-14)
+    assert_allclose(found, [np.tril(np.linalg.inv(s)) * (2 - np.eye(3))] * 2, atol=1e-14)
 
 
 def minors(a):
@@ -261,7 +261,7 @@ def test_repeated_and_extreme_eigenvalues(backend, rng):
     function = gg.compile([a], outputs, backend=backend)
     for point in np.eye(6), np.ones((6, 6)), np.zeros((6, 6)), 1 - np.eye(6):
         _, _, gradient, along = function(point)
-        assert_allclose(gradient, 2 * point, atol=1e-13)
+        assert_allclose(gradient, 2 * np.tril(point) * (2 - np.eye(6)), atol=1e-13)
         assert_allclose(along, 2 * np.sum(point**2), atol=1e-12)
     for scale in 1e-300, 1e300:
         point = positive(rng, 6, 6)

@@ -145,3 +145,24 @@ def cofactors(packed: Array, pivots: Array) -> Array:
         x[..., :m, :m] *= diagonal[..., m, None, None]
     _undo_elimination(x, packed, pivots)
     return _spoiled(x * _parities(pivots).prod(-1, "int8")[..., None, None], _finite(packed))
+
+
+def diagonalise(a: Array) -> tuple[Array, Array, Array]:
+    """Gaussian elimination with complete pivoting; see `Diagonalisation`."""
+    good, n = _finite(a), a.shape[-1]
+    rest = np.where(good[..., None, None], a, 0)
+    left, right = (np.broadcast_to(np.eye(n, dtype=a.dtype), a.shape).copy() for _ in range(2))
+    rows, columns = np.empty((2, *a.shape[:-1]), "int64")
+    for j in range(n):
+        best = abs(rest[..., j:, j:]).reshape(*a.shape[:-2], (n - j) ** 2).argmax(-1)
+        rows[..., j], columns[..., j] = j + best // (n - j), j + best % (n - j)
+        for x, others in (rest, rows), (left, rows), (rest.mT, columns), (right.mT, columns):
+            _exchange(x, j, others)
+        pivot = np.where(rest[..., j, j, None] == 0, 1, rest[..., j, j, None])
+        down, across = rest[..., j + 1 :, j] / pivot, rest[..., j, j + 1 :] / pivot
+        rest[..., j + 1 :, j + 1 :] -= down[..., None] * rest[..., j, None, j + 1 :]
+        left[..., j + 1 :, :] -= down[..., None] * left[..., j, None, :]
+        right[..., j + 1 :] -= right[..., j, None] * across[..., None, :]
+    signs, good = _parities(rows) * _parities(columns), good & _finite(rest)
+    left, pivots = left * signs[..., None], rest.diagonal(0, -2, -1) * signs
+    return _spoiled(left, good), _spoiled(pivots, good), _spoiled(right, good)

@@ -7,6 +7,7 @@ factorisation, and a loop over a fixed matrix factorises it once.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,18 +17,18 @@ import numpy as np
 from gorgo.errors import DTypeError, ShapeError
 from gorgo.graph.dims import Shape, Size, product
 from gorgo.graph.dtypes import Array, DType, as_dtype, real_dtype
-from gorgo.graph.leaves import Iota
+from gorgo.graph.leaves import Constant, Iota, SizeValue
 from gorgo.graph.node import Composite, Multiple, Node, Type
 from gorgo.ops import dense
 from gorgo.ops.arithmetic import DivNoNan, Sign, Sqrt
-from gorgo.ops.elementwise import Where
+from gorgo.ops.elementwise import StopGradient, Where
 from gorgo.ops.exponential import Exp, Log
 from gorgo.ops.normalising import Peak
 from gorgo.ops.operands import as_inexact
 from gorgo.ops.reductions import OverAxes, Prod, Sum
 from gorgo.ops.views import Broadcast, inverse_order, reshaped, stretched, transposed
 
-EXACT_MINORS = 8  # up to this size, det's second derivative spends n**4 operations to avoid inv
+TIE_ROUNDINGS = 4  # how often an element may have been rounded, in a matrix whose eigenvalues tie
 
 
 def offsets(n: Size) -> Node:
@@ -45,8 +46,19 @@ def _per_matrix(x: Node) -> Node:
     return reshaped(x, (*x.shape, 1, 1))
 
 
-def _symmetrised(x: Node) -> Node:
-    return (x + x.mT) * 0.5
+def _folded(grad: Node) -> Node:
+    """The gradient of a lower triangle, given that of the symmetric matrix which it stands for."""
+    below = offsets(grad.shape[-1])
+    return Where(below >= 0, (grad + grad.mT) * Where(below == 0, 0.5, 1).astype(grad.dtype), 0)
+
+
+def _product(x: Node) -> Node:
+    """The product along the last axis, even where a partial product leaves the range of floats."""
+    direct = Prod(x, -1)
+    if x.shape[-1] in (0, 1, 2):
+        return direct
+    in_range = (direct != 0) & (abs(direct) < math.inf)
+    return Where(in_range, direct, Prod(Sign(x), -1) * Exp(Sum(Log(abs(x)), -1)))
 
 
 def _check_square(op: Node, a: Node) -> None:
@@ -95,7 +107,7 @@ class Cholesky(PerMatrix):
         share: Node = Where(below >= 0, inner, inner.mT)
         for _ in range(2):
             share = SolveTriangular(share.mT, self, lower=True, transposed=True, unit=False)
-        return (_symmetrised(share) * 0.5,)
+        return (_folded(share * 0.5),)
 
 
 class Eigh(PerMatrix, Multiple):
@@ -111,14 +123,33 @@ class Eigh(PerMatrix, Multiple):
 
     numpy = staticmethod(dense.eigh)
 
+    def _tied(self) -> Node:
+        """Which pairs of eigenvalues differ by no more than rounding could have moved them.
+
+        The bound is each eigenvalue's own, so small ones that are known accurately stay distinct.
+        """
+        given, values, vectors = map(StopGradient, (*self.inputs, *self.results))
+        a = Where(offsets(values.shape[-1]) >= 0, given, given.mT)
+        of_solver = abs(Sum(vectors * (a @ vectors), -2) - values)
+        sizes, epsilon = abs(vectors), float(np.finfo(a.dtype).eps)
+        of_elements = Sum(sizes * ((abs(a) * (TIE_ROUNDINGS * epsilon / 2)) @ sizes), -2)
+        error = 2 * of_solver + of_elements
+        return (
+            abs(values[..., None, :] - values[..., None]) <= error[..., None, :] + error[..., None]
+        )
+
     def pullback(self, grads: Sequence[Node | None], wanted: Sequence[bool]) -> tuple[Node]:
         (values, vectors), (of_values, of_vectors) = self.results, grads
         terms = [] if of_values is None else [vectors * of_values[..., None, :]]
         if of_vectors is not None:  # only this part divides by the gaps between eigenvalues
             diagonal = offsets(values.shape[-1]) == 0
             gaps = Where(diagonal, 1, values[..., None, :] - values[..., None])
-            terms.append(vectors @ Where(diagonal, 0, vectors.mT @ of_vectors / gaps))
-        return (_symmetrised(sum(terms[1:], terms[0]) @ vectors.mT),)
+            # A gap that is only rounding would give a finite quotient that means nothing. Two more
+            # divisions make such a quotient infinite, unless it is exactly 0.
+            tiny = Where(self._tied() & ~diagonal, np.finfo(gaps.dtype).tiny, 1)
+            turns = vectors.mT @ of_vectors / gaps / tiny / tiny
+            terms.append(vectors @ Where(diagonal, 0, turns))
+        return (_folded(sum(terms[1:], terms[0]) @ vectors.mT),)
 
 
 class LU(PerMatrix, Multiple):
@@ -240,16 +271,106 @@ class Cofactors(PerMatrix):
         return dense.cofactors(factors[0], factors[1])
 
     def vjp(self, grad: Node) -> tuple[Node | None, ...]:
-        a, n = self.inputs[0], self.shape[-1]
-        if isinstance(n, int) and n <= EXACT_MINORS:
-            # sum(grad * self) adds up, over i, the determinant of `a` with row i of `grad` in it.
-            chosen = reshaped(offsets(n) == 0, (n, n, 1))
-            mixed = Where(chosen, grad[..., None, :, :], a[..., None, :, :])
-            share: Node = Sum(Where(chosen, 0, Cofactors(mixed, *LU(mixed).results)), -3)
-        else:
-            inverse = _transposed_inverse(*self.inputs)
-            share = Sum(grad * self, (-2, -1), True) * inverse - self @ grad.mT @ inverse
-        return share, None, None, None
+        a = self.inputs[0]
+        return CofactorDerivative(a, *Diagonalisation(a).results, grad), None, None, None
+
+
+class Diagonalisation(PerMatrix, Multiple):
+    """Gaussian elimination with complete pivoting. Its results carry no gradient.
+
+    They are `left`, `pivots` and `right`. `left @ a @ right` is diagonal and holds the pivots, and
+    the determinants of `left` and `right` multiply to 1. Each pivot was the largest element left,
+    so small ones come last. If anything is not finite, all three are NaN.
+    """
+
+    def __init__(self, a: Node) -> None:
+        _check_square(self, a)
+        Multiple.__init__(self, [a], [a.type, Type(a.shape[:-1], a.dtype), a.type])
+
+    numpy = staticmethod(dense.diagonalise)
+
+    def pullback(self, grads: Sequence[Node | None], wanted: Sequence[bool]) -> tuple[None]:
+        return (None,)
+
+
+class CofactorDerivative(PerMatrix, Composite):
+    """The derivative of the cofactors along each of some directions in turn, at any matrix.
+
+    The inputs are `a`, the results of `Diagonalisation(a)`, and the directions. `det(a + e)` is
+    `det(diag(pivots) + left @ e @ right)`, so only derivatives at a diagonal matrix are needed.
+    """
+
+    def __init__(self, a: Node, left: Node, pivots: Node, right: Node, *directions: Node) -> None:
+        _check_square(self, a)
+        matrices = {x.type for x in (left, right, *directions)}
+        if not directions or matrices != {a.type} or pivots.type != Type(a.shape[:-1], a.dtype):
+            raise ShapeError(f"{self.name}: the factors and directions must match {a.type}.")
+        super().__init__([a, left, pivots, right, *directions], a.type)
+
+    def expand(self) -> Node:
+        _, left, pivots, right, *directions = self.inputs
+        turned = [left @ direction @ right for direction in directions]
+        found = _second_order(pivots, *turned) if len(turned) == 1 else _any_order(pivots, turned)
+        return left.mT @ found @ right.mT
+
+    def vjp(self, grad: Node) -> tuple[Node | None, ...]:
+        fixed, directions = self.inputs[:4], self.inputs[4:]
+        of_directions = (  # a derivative is symmetric in its directions, and linear in each
+            CofactorDerivative(*fixed, *directions[:i], grad, *directions[i + 1 :])
+            for i in range(len(directions))
+        )
+        return CofactorDerivative(*self.inputs, grad), None, None, None, *of_directions
+
+
+def _from_end(pivots: Node) -> Node:
+    """How many pivots follow each."""
+    return pivots.shape[-1] - 1 - Iota(pivots.shape[-1])
+
+
+def _second_order(pivots: Node, direction: Node) -> Node:
+    """The Hessian of the determinant at `diag(pivots)`, times a direction.
+
+    Each term has the product of all the pivots but two. That is the product of all but the last
+    two, times ratios of those two to larger ones, so it never divides by a pivot that it leaves in.
+    """
+    place, below = _from_end(pivots), offsets(pivots.shape[-1])
+    last, second = (
+        Where(place == k, 1, DivNoNan(Sum(Where(place == k, pivots, 0), -1, True), pivots))
+        for k in (0, 1)
+    )
+    pairs = _product(Where(place < 2, 1, pivots))[..., None, None] * last[..., None]
+    pairs = Where(below > 0, pairs * second[..., None, :], 0)
+    pairs += pairs.mT
+    own = Sum(Where(below == 0, direction, 0), -2, keepdims=True)
+    return Where(below == 0, Sum(pairs * own, -1, keepdims=True), -pairs * direction.mT)
+
+
+def _any_order(pivots: Node, directions: Sequence[Node]) -> Node:
+    """The derivative of the cofactors at `diag(pivots)`, along each direction in turn.
+
+    Differentiating `a.mT @ cofactors == det * identity` gives each order from the one below, but
+    divides by the pivots. The result is linear in each pivot, so it is the mean of the results with
+    the smallest ones moved far enough from 0, up and down. If more than `order` are 0, it is 0.
+    """
+    order, n, place = len(directions) + 1, pivots.shape[-1], _from_end(pivots)
+    step = 2 * Peak(Where(place <= order, abs(pivots), 0), -1, keepdims=True)
+    step = Where(step > 0, step, 1)
+    signs = Constant([(*row, 0) for row in itertools.product((-1, 1), repeat=order)], pivots.dtype)
+    moves = Sum(Where(place[:, None] == Iota(order + 1), signs[:, None], 0), -1)
+    moved = (pivots / step)[..., None, :] + moves  # in units of the step, with an axis of cases
+    diagonal, reciprocals = offsets(n) == 0, DivNoNan(1, moved)[..., None]
+    along = [direction[..., None, :, :] for direction in directions]
+    found: dict[tuple[int, ...], Node] = {(): Where(diagonal, reciprocals, 0)}
+    for count in range(1, order):
+        for chosen in itertools.combinations(range(order - 1), count):
+            of_det = Sum(along[chosen[0]] * found[chosen[1:]], (-2, -1), keepdims=True)
+            total: Node = Where(diagonal, of_det, 0)
+            for k, i in enumerate(chosen):
+                total -= along[i].mT @ found[chosen[:k] + chosen[k + 1 :]]
+            found[chosen] = total * reciprocals
+    weights = _product(Where(place < order, moved, pivots[..., None, :])) / 2**order
+    weights *= SizeValue(n) >= order  # beyond the determinant's degree, only rounding is left
+    return Sum(_per_matrix(weights) * found[tuple(range(order - 1))], -3)
 
 
 class Determinant(PerMatrix, Composite):
@@ -279,11 +400,7 @@ class Det(Determinant):
     """The determinant."""
 
     def expand(self) -> Node:
-        direct = Prod(self.inputs[-1], -1)
-        if self.inputs[-1].shape[-1] in (0, 1, 2):  # there is no partial product to leave the range
-            return direct
-        in_range = (direct != 0) & (abs(direct) < math.inf)
-        return Where(in_range, direct, self.sign * Exp(LogAbsDet(*self.inputs).expand()))
+        return _product(self.inputs[-1])
 
     def vjp(self, grad: Node) -> tuple[Node | None, ...]:
         return _per_matrix(grad) * Cofactors(*self.inputs), None, None, None

@@ -10,7 +10,8 @@ from gorgo.graph.dtypes import BOOL
 from gorgo.graph.leaves import Iota
 from gorgo.graph.node import Node
 from gorgo.ops.arithmetic import Maximum, Sqrt, Sub, clip
-from gorgo.ops.elementwise import Where, astype
+from gorgo.ops.elementwise import StopGradient, Where, astype
+from gorgo.ops.linear import Norm
 from gorgo.ops.operands import as_inexact, as_node, has_shape, many_axes, promoted
 from gorgo.ops.reductions import All, Extreme, Max, Min, Prod, Reduce, Sum
 from gorgo.ops.shapes import concatenate, moveaxis, squeeze, with_rank
@@ -100,8 +101,14 @@ def std(
     ddof: float = 0,
     keepdims: bool = False,
 ) -> Node:
-    """The standard deviation along some axes: the square root of `var`."""
-    return Sqrt(var(x, axis, dtype, ddof=ddof, keepdims=keepdims))
+    """The square root of `var`. Where all the values are equal, it is 0 and so is its gradient."""
+    x = _averageable(x, dtype)
+    if x.dtype.kind in "fc":  # less the first, equal values are exactly 0, however a mean rounds
+        axes = many_axes("std", axis, x.ndim)
+        first = x[tuple(slice(1 if i in axes else None) for i in range(x.ndim))]
+        x = x - Sum(StopGradient(first), axes, keepdims=True)  # an empty axis has no first
+    length = Norm(x - mean(x, axis, keepdims=True), axis, keepdims)
+    return length / Sqrt(Maximum(Sub(length.count, ddof), 0).astype(length.dtype))
 
 
 def average(

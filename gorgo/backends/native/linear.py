@@ -20,7 +20,7 @@ from gorgo.compiler.routines import Routine
 from gorgo.graph.dims import Size
 from gorgo.graph.node import Node
 from gorgo.ops.dense import NEARLY_LARGEST, SMALL
-from gorgo.ops.linear import LU, Cholesky, Cofactors, Eigh, Solve, SolveTriangular
+from gorgo.ops.linear import LU, Cholesky, Cofactors, Diagonalisation, Eigh, Solve, SolveTriangular
 
 TINY = 4
 MAX_SWEEPS = 64  # Jacobi's method converges quadratically, and takes about ten
@@ -236,6 +236,48 @@ def _cofactors(node: Cofactors, limit: float) -> Routine:
     undone = _substitution(node, limit, "x1", lower=True, transposed=True, unit=True)
     code = _unless("x1[0] == x1[0]", y0="n * n") + adjugate + undone + _exchanges("x2", True)
     return _routine(node, code, passes=2)
+
+
+@_factorisation(Diagonalisation)
+def _diagonalisation(node: Diagonalisation, limit: float) -> Routine:
+    (a,) = node.inputs
+    code = f"""
+    T *a = scratch;
+    int good = 1;
+    for (i64 i = 0; i < n; i++)
+        for (i64 c = 0; c < n; c++) {{  /* y2 is transposed until the end */
+            a[i * n + c] = x0[i * n + c], y0[i * n + c] = y2[i * n + c] = i == c;
+            good &= a[i * n + c] - a[i * n + c] == 0;
+        }}
+    for (i64 j = 0; j < n && good; j++) {{
+        i64 row = j, column = j;
+        T held, peak = 0;
+        for (i64 i = j; i < n; i++)
+            for (i64 c = j; c < n; c++)
+                if (GG_UNLIKELY(abs(a[i * n + c]) > peak))
+                    peak = abs(a[i * n + c]), row = i, column = c;
+        good = peak < GG_INF;
+        for (i64 c = 0; c < n; c++) {{
+            held = a[j * n + c], a[j * n + c] = a[row * n + c], a[row * n + c] = held;
+            held = y0[j * n + c], y0[j * n + c] = y0[row * n + c], y0[row * n + c] = held;
+            held = y2[j * n + c], y2[j * n + c] = y2[column * n + c], y2[column * n + c] = held;
+        }}
+        for (i64 i = j; i < n; i++)
+            held = a[i * n + j], a[i * n + j] = a[i * n + column], a[i * n + column] = held;
+        T pivot = a[j * n + j], sign = (row == j) == (column == j) ? 1 : -1;
+        for (i64 i = j + 1; i < n && pivot != 0; i++) {{
+            T down = a[i * n + j] / pivot, across = a[j * n + i] / pivot;
+            for (i64 c = j + 1; c < n; c++) a[i * n + c] -= down * a[j * n + c];
+            for (i64 c = 0; c < n; c++) y0[i * n + c] -= down * y0[j * n + c];
+            for (i64 c = 0; c < n; c++) y2[i * n + c] -= across * y2[j * n + c];
+        }}
+        y1[j] = sign * pivot;
+        for (i64 c = 0; c < n; c++) y0[j * n + c] *= sign;
+    }}
+    {_unless("good", y0="n * n", y1="n", y2="n * n")}
+    {_TRANSPOSE.format("y2")}
+    """
+    return _routine(node, code, a.shape[-1] * a.shape[-1] * a.dtype.itemsize, passes=4)
 
 
 _JACOBI = """
