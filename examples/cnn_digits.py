@@ -39,7 +39,7 @@ def main(epochs=15, width=16, batch=32, out="out"):
     y = gg.Input("y", ("batch",), "int64")
     loss = nn.cross_entropy(network(x, training=True), y)
     rate = optim.cosine_schedule(0.01, epochs * (len(cuts) + 1))
-    step = gg.compile([x, y], loss, optim.adamw(loss, network.params, rate) | network.norm.updates)
+    step = gg.compile([x, y], loss, optim.adamw(loss, network.params, rate))
     predict = gg.compile([x], gg.argmax(network(x, training=False), axis=1))
 
     for _ in (progress := trange(epochs, desc="Training", unit="epoch")):

@@ -12,12 +12,14 @@ from typing import Any, NoReturn
 import numpy as np
 
 import gorgo as gg
+from gorgo.control.updating import without_implicit_updates
 from gorgo.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
+from gorgo.graph.conditions import SizeCondition
 from gorgo.graph.dims import Dim
 from gorgo.graph.feeding import by_name, inputs_for
 from gorgo.graph.node import Node
 from gorgo.ops.indexing import At, index
-from gorgo.ops.operands import as_node
+from gorgo.ops.operands import as_node, is_number
 
 _BINARY = {
     "add": "add",
@@ -53,6 +55,7 @@ _METHODS = (
     "astype conj round clip dot take repeat diagonal trace argsort"
 )
 _PROPERTIES = {"T": "transpose", "mT": "matrix_transpose", "real": "real", "imag": "imag"}
+_LOGIC = ("and", "or", "xor", "eq", "ne")
 _UFUNC_NAMES = {"expit": "sigmoid", "psi": "digamma", "fabs": "abs"}
 _ON_SIZES: dict[str, Callable[..., Any]] = {
     "add": operator.add,
@@ -131,7 +134,7 @@ def _eval(self: Node, inputs: Mapping[Any, Any] | None = None, /, **named: Any) 
     given = {x.name: inputs[x.name] for x in needed if x.name in inputs}
     if len(given) < len({x.name for x in needed}):
         given = inputs  # the call then names the misspelt or missing one
-    return gg.compile(needed, self, backend="numpy")(**given)
+    return gg.compile(needed, without_implicit_updates([self])[0], backend="numpy")(**given)
 
 
 def _counterpart(name: str, module: str) -> Callable[..., Any]:
@@ -187,7 +190,42 @@ def _array_function(
 
 
 def _as_value(operation: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
+    if isinstance(a, SizeCondition) or isinstance(b, SizeCondition):
+        return _with_conditions(operation, a, b)
     return operation(*(as_node(x) if isinstance(x, Dim) else x for x in (a, b)))
+
+
+def _with_conditions(operation: Callable[..., Any], *operands: Any) -> Any:
+    """As a bool would, a condition counts as 0 or 1 among numbers, and is boolean among arrays."""
+    numbers = all(is_number(x) or isinstance(x, bool | Dim | SizeCondition) for x in operands)
+    convert = operator.attrgetter("indicator") if numbers else as_node
+    return operation(*(convert(x) if isinstance(x, SizeCondition) else x for x in operands))
+
+
+def _condition_operator(name: str, reflected: bool = False) -> Callable[..., Any]:
+    operation = getattr(operator, f"__{name}__")
+
+    def method(self: SizeCondition, other: Any) -> Any:
+        if name in _LOGIC and (both := self.combined(operation, other)) is not None:
+            return both
+        if other is None or isinstance(other, str):
+            return NotImplemented
+        own = as_node(self) if name in ("and", "or", "xor") else self  # sizes have no bits
+        return _with_conditions(operation, *((other, own) if reflected else (own, other)))
+
+    return method
+
+
+def _bind_conditions() -> None:
+    members: dict[str, Any] = {"__array_ufunc__": _array_ufunc}
+    members["__array_function__"] = _array_function
+    for name in [*_BINARY, "eq", "ne", "lt", "le", "gt", "ge"]:
+        members[f"__{name}__"] = _condition_operator(name)
+    for name in _BINARY:
+        members[f"__r{name}__"] = _condition_operator(name, reflected=True)
+    members["__neg__"] = lambda self: -self.indicator
+    for name, member in members.items():
+        setattr(SizeCondition, name, member)
 
 
 def bind() -> None:
@@ -221,3 +259,4 @@ def bind() -> None:
     of_dim |= {"_as_value": staticmethod(_as_value), "__array_ufunc__": _size_ufunc}
     for name, member in of_dim.items():
         setattr(Dim, name, member)
+    _bind_conditions()

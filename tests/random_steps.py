@@ -170,6 +170,13 @@ def distance(g, x):
     return f"gg.sqrt((1.5 + gg.sin({x})) {_one_of(g, '*|@')} {data})"
 
 
+@step(1)
+def batch_norm(g, x):
+    if x.ndim < 2 or x.dtype.kind != "f" or not isinstance(x.shape[1], int):
+        return None
+    return f"gg.nn.BatchNorm({x.shape[1]}, 0.5, dtype='{x.dtype}')({x})"
+
+
 @step(2)
 def running(g, x):
     if x.real and g.rng.random() < 0.4:
@@ -389,6 +396,8 @@ def factorise(g, x):
         "slogdet({0})[1]|solve_triangular({0}, {1}, lower=True)|solve_triangular({0}, {1}, 'T')|"
         "eigvalsh({0} + gg.diag(gg.arange({2}) * 2).astype({0}.dtype))"
     )
+    if g.rng.random() < 0.15:
+        return f"gg.hvp(gg.sum(gg.linalg.det({a})), {a}, gg.sin({a}))"
     return "gg.linalg." + _one_of(g, options).format(a, x, n)
 
 

@@ -193,7 +193,7 @@ class _ProductWriter:
         right, strides = self._pointer(buffer, at), [at.strides[axis] for axis in summed]
         rows = self._span([self._row, *self._axes("m")])
         compact = magnitude(strides[-1]) <= 4 * self._lanes or rows <= FEW_ROWS
-        packs = at.strides[self._column] != 1 or not isinstance(columns, int) or not compact
+        packs = bool(at.strides[self._column] != 1) or not isinstance(columns, int) or not compact
         if packs:
             width = vectors * self._lanes
             source, panel = self._bound(right), self._scratch(product([most, *lengths[1:], width]))

@@ -156,7 +156,7 @@ class Writer:
 
     def position(self, at: Affine, indices: Sequence[str | None]) -> str:
         """C for an affine index, given the variable of each axis; None leaves an axis at 0."""
-        terms = [self.size(at.offset)] * (at.offset != 0)
+        terms = [self.size(at.offset)] if at.offset != 0 else []
         for stride, index in zip(at.strides, indices, strict=True):
             if stride != 0 and index:
                 terms.append(index if stride == 1 else f"{index} * {self.size(stride)}")
@@ -190,7 +190,9 @@ class Outlined(Writer):
         """A buffer that starts within one of the caller's."""
         own = Buffer(buffer.dtype, buffer.size)
         self._names[own] = name = self.fresh("b")
-        address = self._caller.operand(buffer) + f" + {self._caller.size(offset)}" * (offset != 0)
+        address = self._caller.operand(buffer) + f" + {self._caller.size(offset)}" * bool(
+            offset != 0
+        )
         self._parameters[f"{tag(buffer.dtype)} *const {name}"] = address
         return own
 

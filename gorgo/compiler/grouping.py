@@ -212,7 +212,7 @@ def _is_plain(nest: Nest) -> bool:
         return False
     operands = (load.at.strides for load in nest.loads if load.at)
     for strides, pair in zip(operands, ("mr", "rn"), strict=True):
-        near, far = sorted(map(roles.index, pair), key=lambda axis: strides[axis] != 1)
+        near, far = sorted(map(roles.index, pair), key=lambda axis: bool(strides[axis] != 1))
         if strides[near] != 1 or not never_negative(strides[far] - nest.shape[near]):
             return False
     return True

@@ -75,7 +75,7 @@ class Launch(Kernel):
         """How it goes through its work, in a few words."""
         over = "loops" if any(nest.shape for nest in self.nests) else "scalars"
         over = f"rows [{', '.join(map(str, self.rows))}]" if self.rows else over
-        return f"kernel over {over}" + f" in blocks of {self.block}" * (self.blocks != 1)
+        return f"kernel over {over}" + (f" in blocks of {self.block}" if self.blocks != 1 else "")
 
 
 TASK, START, COUNT = Dim("@task"), Dim("@start"), Dim("@count")

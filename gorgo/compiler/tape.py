@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from gorgo.compiler.signature import Signature
 from gorgo.control.ordering import chained
+from gorgo.control.updating import with_implicit_updates
 from gorgo.errors import ArgumentError, GraphError, ShapeError
 from gorgo.graph.bodies import Control, all_nodes
 from gorgo.graph.collectives import Collective
@@ -17,6 +18,7 @@ from gorgo.graph.leaves import Argument, Constant, Input, Param
 from gorgo.graph.nests import flatten, map_nest
 from gorgo.graph.node import Multiple, Node, Requirement
 from gorgo.graph.traversal import toposort
+from gorgo.ops.averaging import RunningStatistic, moves_statistics
 from gorgo.ops.operands import as_node, fitted
 from gorgo.rewrite import optimised
 
@@ -57,6 +59,15 @@ class Tape:
     @cached_property
     def instructions(self) -> list[Instruction]:
         return instructions_for([*self.inputs, *self.params.values()], self.results)
+
+    def with_fixed_statistics(self) -> Tape:
+        """The same outputs, with running statistics that stay as they are, as in an export."""
+        updates = {p: new for p, new in self.updates.items() if not isinstance(p, RunningStatistic)}
+        if len(updates) == len(self.updates):
+            return self
+        used = set(toposort([*self.outputs, *updates.values(), *updates]))
+        params = {name: param for name, param in self.params.items() if param in used}
+        return replace(self, updates=updates, params=params)
 
     def __len__(self) -> int:
         return len(self.instructions)
@@ -111,6 +122,9 @@ def lower(
     structure = map_nest(as_node, outputs)
     returned, new = flatten(structure), _checked_updates(updates)
     nodes = toposort([*returned, *new.values(), *new])
+    if moves_statistics(nodes):
+        returned, new = with_implicit_updates(returned, new)
+        nodes = toposort([*returned, *new.values(), *new])
     for param in [node for node in nodes if isinstance(node, Param) and node not in new]:
         if (advanced := param.default_update()) is not None:
             new[param] = advanced

@@ -19,6 +19,7 @@ from gorgo.graph.dtypes import BOOL
 from gorgo.graph.nests import flatten, flatten_like, unflatten
 from gorgo.graph.node import Node
 from gorgo.graph.traversal import rebound
+from gorgo.ops.averaging import guarded
 from gorgo.ops.elementwise import Where
 from gorgo.ops.operands import as_node, fitted, node_or_number, promoted, stays_weak, with_dtype
 from gorgo.ops.views import reshaped
@@ -134,8 +135,10 @@ def cond(pred: Operand, then_fn: Callable[[], Any], else_fn: Callable[[], Any]) 
         raise ArgumentError("cond: each branch must be a function, such as lambda: x + 1.")
     condition = as_condition("cond", pred)
     recording = Recording()
-    then = then_fn()
-    others = flatten_like(then, else_fn(), "cond: what else_fn returns")
+    with guarded(condition):
+        then = then_fn()
+    with guarded(condition, holds=False):
+        others = flatten_like(then, else_fn(), "cond: what else_fn returns")
     given = [[*map(node_or_number, pair)] for pair in zip(flatten(then), others, strict=True)]
     pairs = list(map(promoted, given))
     otherwise = [fitted(b, a.type, "cond: a result of else_fn, like then_fn's,") for a, b in pairs]

@@ -14,6 +14,7 @@ from gorgo.graph.dtypes import DType
 from gorgo.graph.nests import flatten, flatten_like, unflatten
 from gorgo.graph.node import Node, Type
 from gorgo.graph.traversal import dependents, toposort
+from gorgo.ops.averaging import MovingAverage
 from gorgo.ops.operands import as_node, fitted, node_or_number, promotable, promote, with_dtype
 from gorgo.ops.watching import Watch
 from gorgo.rewrite.driver import rewrite, rewritten
@@ -92,9 +93,10 @@ def part_of(body: Body, arguments: Sequence[int], outputs: Sequence[int]) -> Bod
 
 
 def unwatched(body: Body) -> Body:
-    """A body that prints nothing, for a derivative that runs it a second time."""
+    """A body that prints nothing and counts nothing twice, for a derivative that runs it again."""
     drop = rewrite(Watch)(lambda node: node.inputs[0])
-    return Body(body.arguments, tuple(rewritten(body.outputs, [drop])))
+    mark = rewrite(MovingAverage)(lambda op: None if op.replay else op.replayed(op.inputs[0]))
+    return Body(body.arguments, tuple(rewritten(body.outputs, [drop, mark])))
 
 
 def picked(items: Sequence[T], positions: Iterable[int]) -> list[T]:

@@ -31,7 +31,7 @@ def chained(results: Sequence[Node]) -> list[Node]:
     if all(node.total == len(found) for node in found):
         return list(results)
     *new, token = _Chain(found).through(results, Constant(0))
-    i = min(range(len(new)), key=lambda i: (new[i].size == 0, guess(new[i].size)))
+    i = min(range(len(new)), key=lambda i: (bool(new[i].size == 0), guess(new[i].size)))
     with Inheriting(new[i].origin):
         new[i] = Where(token >= 0, new[i], filled(new[i].type, 0))  # the condition always holds
     return new

@@ -29,6 +29,7 @@ from gorgo.graph.leaves import Argument, Constant
 from gorgo.graph.nests import unflatten
 from gorgo.graph.node import Node, Type
 from gorgo.graph.traversal import rebound
+from gorgo.ops.averaging import guarded, moves_statistics
 
 if TYPE_CHECKING:
     from gorgo.ops.operands import Operand
@@ -137,14 +138,15 @@ def while_loop(keep_going: Callable[[Any], Operand], body: Callable[[Any], Any],
     It differentiates in forward mode only (`jvp`, `jacobian`); for `grad`, use `scan`.
     """
 
-    def run(carry: Any) -> tuple[Any, Node]:
-        with counting(step := Argument(Type((), INDEX))):
-            return body(carry), step
+    def run(carry: Any) -> tuple[Any, tuple[Node, Node]]:
+        running, step = Argument(Type((), BOOL)), Argument(Type((), INDEX))
+        with counting(step), guarded(running):
+            return body(carry), (running, step)
 
-    first, recording, carry, new, step = trace_carry("while_loop", init, run)
+    first, recording, carry, new, (running, step) = trace_carry("while_loop", init, run)
     with counting(step):
         again = as_condition("while_loop", keep_going(unflatten(init, new)))
-    arguments, outputs = [Argument(Type((), BOOL)), step, *carry], [again, step + 1, *new]
+    arguments, outputs = [running, step, *carry], [again, step + 1, *new]
     start = as_condition("while_loop", keep_going(unflatten(init, first)))
     results = _built(recording, [start, Constant(0), *first], arguments, outputs)
     return unflatten(init, results[2:])

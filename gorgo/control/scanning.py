@@ -27,10 +27,11 @@ from gorgo.graph.bodies import Body, Control, Recording, arguments_like
 from gorgo.graph.dims import Size, SizeLike, as_shape
 from gorgo.graph.dtypes import INDEX
 from gorgo.graph.iteration import counting
-from gorgo.graph.leaves import Argument, Iota
+from gorgo.graph.leaves import Argument, Constant, Iota
 from gorgo.graph.nests import unflatten
 from gorgo.graph.node import Node, Type
-from gorgo.graph.traversal import rebound
+from gorgo.graph.traversal import rebound, toposort
+from gorgo.ops.averaging import moves_statistics
 from gorgo.ops.operands import common_size
 from gorgo.ops.shapes import swapaxes
 from gorgo.ops.views import reshaped
@@ -284,6 +285,10 @@ def scan(
 
     first, recording, carry, new, (elements, y) = trace_carry("scan", init, run)
     outputs = [*new, *node_leaves(y)]
+    if not first and moves_statistics(toposort(outputs, lambda x: x.serial < elements[-1].serial)):
+        # A gradient reads the carries, and so keeps this loop, whose steps are in the right order.
+        first, carry = [Constant(0)], [Argument(Type((), INDEX))]
+        outputs[:0] = carry
     sequences.append(Iota(count))
     results = _built(recording, first, sequences, carry + elements, outputs, count, bool(reverse))
     return unflatten(init, results), unflatten(y, results[len(first) :])

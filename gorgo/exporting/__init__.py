@@ -44,7 +44,7 @@ def export(
     place = Path(os.fsdecode(folder))
     if place.exists() and not place.is_dir():
         raise ArgumentError(f"export: {place} is a file. Give a folder to write into.")
-    files = TARGETS[target](vm.portable_tape, name, isa)
+    files = TARGETS[target](vm.portable_tape.with_fixed_statistics(), name, isa)
     if vm.check_finite:
         warn_user("export: check_finite is left out, so the exported function may return NaN.")
     place.mkdir(parents=True, exist_ok=True)

@@ -17,7 +17,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias
 import numpy as np
 
 from gorgo.errors import ShapeError
-from gorgo.graph.declarations import DimOperators, NodeOperators
+from gorgo.graph.conditions import SizeCondition
+from gorgo.graph.declarations import DimOperators
 
 if TYPE_CHECKING:
     from typing import SupportsIndex
@@ -48,8 +49,9 @@ Terms: TypeAlias = "dict[tuple[Factor, ...], int]"
 class Dim(DimOperators):
     """A size that depends on names. `Dim("n")` is a name; arithmetic builds the rest.
 
-    `+ - * // %` with integers and Dims give sizes; other arithmetic gives a node. `==` compares
-    the expressions, not their values at a call.
+    `+ - * // %` with integers and Dims give sizes; other arithmetic gives a node. In `cond`,
+    `where` or arithmetic, `==` and `!=` compare the values at the call. To Python's `if`, and
+    within shapes and dict keys, they compare the expressions.
     """
 
     __slots__ = ("_hash", "_names", "_text", "terms")
@@ -72,12 +74,26 @@ class Dim(DimOperators):
     def __hash__(self) -> int:
         return self._hash
 
+    def _compared(self, other: object, equal: bool) -> Any:
+        """`self == other`, or with `equal` false, `self != other`."""
+        if type(other) is not int:
+            if isinstance(other, Dim):
+                if self._hash == other._hash and self.terms == other.terms:
+                    return equal
+            elif isinstance(other, str):
+                if self.name == other:
+                    return equal
+            elif isinstance(other, np.ndarray) and other.ndim:
+                return self._as_value(operator.eq if equal else operator.ne, self, other)
+            elif not isinstance(other, _REAL):
+                return NotImplemented  # a node compares by element
+        return SizeCondition(not equal, _indicator, self, other, equal)
+
     def __eq__(self, other: object) -> bool:
-        if isinstance(other, str):
-            return self.name == other
-        if isinstance(other, NodeOperators):
-            return NotImplemented  # the node compares by element
-        return isinstance(other, Dim) and self._hash == other._hash and self.terms == other.terms
+        return self._compared(other, True)  # type: ignore[no-any-return]
+
+    def __ne__(self, other: object) -> bool:
+        return self._compared(other, False)  # type: ignore[no-any-return]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _polynomial, (self.terms,)  # string hashes differ between processes
@@ -148,6 +164,20 @@ class Dim(DimOperators):
 
     def __repr__(self) -> str:
         return repr(str(self))
+
+
+_REAL = (int, float, np.integer, np.floating, np.bool_, np.ndarray)
+
+
+def _indicator(size: Dim, other: Any, equal: bool) -> Size:
+    """1 where `size == other` and 0 elsewhere; with `equal` false, the reverse."""
+    if not isinstance(other, Dim | str):
+        if not abs(float(other)) < 2**62 or other != int(other):  # no size has this value
+            return int(not equal)
+        other = int(other)
+    gap = size - as_size(other)
+    same = size_max(1 - size_max(gap, -gap), 0)
+    return same if equal else 1 - same
 
 
 def _is_size(value: object) -> bool:

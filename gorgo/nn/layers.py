@@ -13,15 +13,16 @@ from gorgo.graph.dims import Shape, may_equal
 from gorgo.graph.dtypes import Array
 from gorgo.graph.leaves import Param
 from gorgo.graph.nests import flatten
-from gorgo.graph.node import Node, Type
+from gorgo.graph.node import Node, Type, next_serial
 from gorgo.nn.convolution import conv
 from gorgo.nn.initialisers import generator, glorot_uniform, weight_dtype
-from gorgo.nn.normalisation import batch_norm, layer_norm, running_statistics
-from gorgo.nn.settings import as_switch
+from gorgo.nn.normalisation import batch_norm, batch_statistics, layer_norm
+from gorgo.nn.settings import as_number, as_switch
 from gorgo.nn.windows import at_least, per_axis
+from gorgo.ops.averaging import MovingAverage, RunningStatistic, within_guards
 from gorgo.ops.elementwise import Where
 from gorgo.ops.exponential import Sigmoid
-from gorgo.ops.operands import as_node, fitted
+from gorgo.ops.operands import as_float, as_node, fitted
 from gorgo.ops.shapes import moveaxis
 from gorgo.ops.trigonometric import Tanh
 from gorgo.ops.views import filled, reshaped
@@ -34,12 +35,6 @@ if TYPE_CHECKING:
     from gorgo.ops.operands import Operand
 
     Initialiser = Callable[[Sequence[int], np.random.Generator, DTypeLike], Array]
-
-
-class RunningStatistic(Param):
-    """A Param that follows the data, and that no optimiser should move."""
-
-    trainable = False
 
 
 class Layer:
@@ -260,8 +255,11 @@ class LayerNorm(Layer):
 class BatchNorm(Layer):
     """`batch_norm` with running statistics, and a scale and an offset to learn.
 
-    A call for training leaves in `updates` what moves the statistics: give it to `compile`.
+    The statistics move in every compiled function that uses a call for training. `updates` holds
+    their values after the latest such call; giving it to `compile` as well changes nothing.
     """
+
+    _last_call = -1  # a copy in another process still numbers its calls after those before it
 
     def __init__(
         self,
@@ -288,18 +286,25 @@ class BatchNorm(Layer):
         """`x` normalised by the batch's statistics in training, else by the running ones."""
         training = as_switch("BatchNorm", training)
 
-        def normalised(**statistics: Any) -> Node:
+        def normalised(x: Operand, **statistics: Any) -> Node:
             return batch_norm(
                 x, self.scale, self.offset, eps=self.eps, axis=self.axis, **statistics
             )
 
-        inferred = normalised(mean=self.mean, variance=self.variance)
+        inferred = normalised(x, mean=self.mean, variance=self.variance)
         if training is False:
             return inferred
-        self.updates = running_statistics(
-            x, self.mean, self.variance, self.momentum, axis=self.axis
-        )
-        if training is True:
-            return normalised()
-        self.updates = {old: Where(training, new, old) for old, new in self.updates.items()}
-        return Where(training, normalised(), inferred)
+        trained = normalised(self._observed(as_float("BatchNorm", x), as_node(training)))
+        return trained if training is True else Where(training, trained, inferred)
+
+    def _observed(self, x: Node, training: Node) -> Node:
+        """`x`, whose use moves the statistics. An empty batch has none to give."""
+        momentum = as_number("BatchNorm", "momentum", self.momentum, high=1)
+        active = within_guards(training & (x.size != 0))
+        self._last_call = number = max(next_serial(), self._last_call + 1)
+        self.updates = {}
+        seen = batch_statistics("BatchNorm", x, self.mean, self.variance, self.axis)
+        for param, target in seen.items():
+            x = op = MovingAverage(x, param, active, target, momentum, number, replay=False)
+            self.updates[param] = op.replayed(op.update().applied_to(param))
+        return x

@@ -130,6 +130,21 @@ def batch_norm(
     return _affine(centred, (1 if scale is None else scale) / deviation, offset)
 
 
+def batch_statistics(
+    op: str, x: Node, mean: Param, variance: Param, axis: int
+) -> dict[Param, Node]:
+    """The batch's mean and unbiased variance by channel, with the types of the two Params."""
+    others = _other_axes(op, x, axis)
+    for what, param in (("mean", mean), ("variance", variance)):
+        if not isinstance(param, Param):
+            raise ArgumentError(f"{op}: the {what} must be a Param, not {param!r:.60}.")
+        _by_channel(op, what, param, x, axis)
+    centre, centred, _ = _moments(x, others)
+    squares = Sum(centred * centred, others, keepdims=True)
+    seen = {mean: centre, variance: squares / size_max(squares.count - 1, 1)}
+    return {p: reshaped(value, p.shape).astype(p.dtype) for p, value in seen.items()}
+
+
 def running_statistics(
     x: Operand, mean: Param, variance: Param, momentum: float = 0.1, *, axis: int = 1
 ) -> dict[Param, Node]:
@@ -139,15 +154,5 @@ def running_statistics(
     """
     op = "running_statistics"
     x, momentum = as_float(op, x), as_number(op, "momentum", momentum, high=1)
-    others = _other_axes(op, x, axis)
-    for what, param in (("mean", mean), ("variance", variance)):
-        if not isinstance(param, Param):
-            raise ArgumentError(f"{op}: the {what} must be a Param, not {param!r:.60}.")
-        _by_channel(op, what, param, x, axis)
-    centre, centred, _ = _moments(x, others)
-    squares = Sum(centred * centred, others, keepdims=True)
-    seen = {mean: centre, variance: squares / size_max(squares.count - 1, 1)}
-    return {
-        param: (1 - momentum) * param + momentum * reshaped(value, param.shape).astype(param.dtype)
-        for param, value in seen.items()
-    }
+    seen = batch_statistics(op, x, mean, variance, axis)
+    return {param: (1 - momentum) * param + momentum * value for param, value in seen.items()}

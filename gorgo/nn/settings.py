@@ -6,6 +6,7 @@ import math
 import numbers
 
 from gorgo.errors import ArgumentError, GraphError, ShapeError
+from gorgo.graph.conditions import SizeCondition
 from gorgo.graph.dtypes import BOOL
 from gorgo.graph.node import Node
 from gorgo.ops.operands import with_dtype
@@ -22,6 +23,8 @@ def as_number(op: str, what: str, value: object, high: float = math.inf) -> floa
 
 def as_switch(op: str, training: bool | Node) -> bool | Node:
     """`training` as a Python bool, or as a boolean scalar node if it is known only at the call."""
+    if isinstance(training, SizeCondition):
+        return with_dtype(training, BOOL)
     if not isinstance(training, Node):
         return bool(training)
     if training.shape != ():

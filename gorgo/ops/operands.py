@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from gorgo.errors import AxisError, DTypeError, RangeError, ShapeError
+from gorgo.graph.conditions import SizeCondition
 from gorgo.graph.dims import Dim, Shape, Size, may_equal, never_negative
-from gorgo.graph.dtypes import DType, as_array, cast_safely, inexact, widened
+from gorgo.graph.dtypes import BOOL, DType, as_array, cast_safely, inexact, widened
 from gorgo.graph.leaves import Constant, SizeValue
 from gorgo.graph.nests import flatten
 from gorgo.graph.node import Multiple, Node, Type
@@ -23,6 +24,7 @@ Axes: TypeAlias = "int | Sequence[int] | None"
 Promotable: TypeAlias = "DType | type"  # int, float and complex stand for weak numbers
 
 _WEAK: dict[str, type] = {"i": int, "f": float, "c": complex}
+_SYMBOLIC = (Node, Dim, SizeCondition)
 
 
 def as_node(value: Operand) -> Node:
@@ -33,7 +35,9 @@ def as_node(value: Operand) -> Node:
         return value
     if isinstance(value, Dim):
         return SizeValue(value)
-    if isinstance(value, list | tuple) and any(isinstance(x, Node | Dim) for x in flatten(value)):
+    if isinstance(value, SizeCondition):
+        return SizeValue(value.indicator).astype(BOOL)
+    if isinstance(value, list | tuple) and any(isinstance(x, _SYMBOLIC) for x in flatten(value)):
         from gorgo.ops.shapes import stack
 
         return stack(value)
@@ -159,7 +163,7 @@ def stretches(size: Size, to: Size) -> bool:
     """Whether broadcasting repeats an axis: one of length 1, or a slice like `[:1]` of a name."""
     if isinstance(size, int):
         return size == 1
-    return size != to and never_negative(1 - size) and not never_negative(1 - to)
+    return bool(size != to) and never_negative(1 - size) and not never_negative(1 - to)
 
 
 def common_shape(op: str, nodes: Sequence[Node]) -> Shape:

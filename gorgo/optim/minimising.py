@@ -16,6 +16,7 @@ from gorgo.autodiff.derivatives import (
     params as params_of,
     replace,
 )
+from gorgo.control.updating import without_implicit_updates
 from gorgo.errors import DTypeError, GraphError, ShapeError
 from gorgo.graph.dtypes import Array
 from gorgo.graph.feeding import by_name, fed
@@ -141,6 +142,7 @@ def minimize(
     if not isinstance(loss, Node) or loss.shape != () or loss.dtype.kind != "f":
         error = ShapeError if isinstance(loss, Node) and loss.shape else DTypeError
         raise error(f"minimize: the loss must be a real scalar node, not {loss!r:.60}.")
+    (loss,) = without_implicit_updates([loss])  # trial points are no data to learn from
     listed = distinct_params("minimize", params_of(loss) if params is None else params)
     used = set(toposort([loss]))
     for param in listed:

@@ -85,7 +85,7 @@ ATTRS: dict[str, Kind] = {
     **dict.fromkeys(["index", "carries", "sequences", "number", "level", "total"], _count),
     **dict.fromkeys(["length", "of", "groups"], _size),
     **dict.fromkeys(["shape", "starts"], _many(_size)),
-    **dict.fromkeys(["fill", "eps"], _number),
+    **dict.fromkeys(["fill", "eps", "momentum"], _number),
     "axis": lambda value: _count(value) or _many(_count)(value),
     "axes": _many(_count),
     "body": _of(Body),
@@ -96,6 +96,7 @@ ATTRS: dict[str, Kind] = {
     "moves": _moves,
     "needs": _many(_row(_size, _of(str))),
     "regions": _many(_row(_many(_size), _moves)),
+    "replay": _of(bool),
     "strong": _row(_of(bool), _of(bool)),
     "windows": _many(_row(_size, _step, _step, _size, _size, _step)),
 }

@@ -139,7 +139,7 @@ class _Sharing:
         loads = [load.at.strides for load in self.nest.loads if load.at and any(load.at.strides)]
         if not loads:
             return True
-        strides = max(loads, key=lambda own: sum(stride != 0 for stride in own))
+        strides = max(loads, key=lambda own: sum(1 for stride in own if stride != 0))
         moving = [axis for axis, stride in enumerate(strides) if stride != 0]
         return self.nest.roles[min(moving, key=lambda axis: magnitude(strides[axis]))] == "r"
 

@@ -47,6 +47,7 @@ def _refusal(refusals: Mapping[str, list[str]]) -> UnsupportedError:
 
 def model_of(tape: Tape) -> ModelProto:
     """The model that computes a tape's outputs, with its Params at their present values."""
+    tape = tape.with_fixed_statistics()
     names = _output_names(tape)
     if not names:
         raise UnsupportedError("onnx.save: the function has no outputs, and a model needs one.")

@@ -99,7 +99,7 @@ def _padded(graph: Exporter, node: Place, x: Value, shape: Shape, region: Region
     """One piece in an array of the fill, if its elements stay adjacent there."""
     movers = [_movers(region, shape, axis) for axis in range(node.ndim)]
     order = [i for own in movers for i, step in own if step == 1 and len(own) == 1]
-    if not node.ndim or len(order) != sum(size != 1 for size in shape):
+    if not node.ndim or len(order) != sum(1 for size in shape if size != 1):
         return None
     if order != sorted(order):
         ones = [i for i, size in enumerate(shape) if size == 1]
