@@ -152,6 +152,8 @@ def reduce(g, x):
 
 @step(4)
 def normalise(g, x):
+    if x.ndim > 1 and x.dtype.kind == "f" and isinstance(x.shape[1], int) and g.rng.random() < 0.2:
+        return f"gg.nn.BatchNorm({x.shape[1]}, 0.5, dtype='{x.dtype}')({x})"
     options = (
         "gg.softmax({0}, {1})|gg.log_softmax({0}, {1})|gg.log(gg.softmax({0}, {1}))|"
         "gg.exp({0}) / gg.sum(gg.exp({0}), {1}, keepdims=True)|gg.log(gg.sum(gg.exp({0}), {1}))|"
@@ -168,13 +170,6 @@ def distance(g, x):
         return None
     data = f"abs({g.leaf(x.shape[-1:], 'int8')} // 3).astype('{x.dtype}')"
     return f"gg.sqrt((1.5 + gg.sin({x})) {_one_of(g, '*|@')} {data})"
-
-
-@step(1)
-def batch_norm(g, x):
-    if x.ndim < 2 or x.dtype.kind != "f" or not isinstance(x.shape[1], int):
-        return None
-    return f"gg.nn.BatchNorm({x.shape[1]}, 0.5, dtype='{x.dtype}')({x})"
 
 
 @step(2)

@@ -61,6 +61,15 @@ class While(Control):
         new = self.changed(picked(self.inputs, arguments), [part_of(self.body, arguments, outputs)])
         return new, {old: i for i, old in enumerate(outputs)}
 
+    def _derived(self, step: Callable[[list[Node]], list[Node]], first: list[Node]) -> list[Node]:
+        """A derivative's loop, which runs this one's body again.
+
+        An idle carry keeps this loop in the graph if it moves statistics, so that its steps count,
+        and not those of each column of a Jacobian.
+        """
+        idle, end = self.results[:1] if moves_statistics([self]) else (), len(first)
+        return _loop(lambda carry: [*step(carry[:end]), *carry[end:]], [*first, *idle])[:end]
+
     def cotangents(
         self, given: Sequence[Masked | None], wanted: Sequence[bool], context: Context
     ) -> list[Masked | None]:
@@ -100,7 +109,7 @@ class While(Control):
             return rebound(outputs, arguments[count:], self.inputs[count:])
 
         results = masks.settled(
-            lambda: _loop(step, [*self.inputs[:count], *pack(first, masks.layouts)])
+            lambda: self._derived(step, [*self.inputs[:count], *pack(first, masks.layouts)])
         )
         return scattered(count, carried, unpack(iter(results[count:]), masks.layouts))
 
