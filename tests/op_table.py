@@ -11,7 +11,8 @@ import scipy.special as sp
 
 import gorgo as gg
 from gorgo.nn.activations import Relu
-from gorgo.ops.exponential import Softplus
+from gorgo.ops.exponential import Softplus, Xexpy
+from gorgo.ops.trigonometric import SechSquared
 
 ANY, POSITIVE, UNIT = (-3, 3), (0.5, 3), (-0.9, 0.9)
 
@@ -62,6 +63,14 @@ def _as_complex(z):
     return np.asarray(z, np.result_type(z, np.complex64))
 
 
+def _log1mexp(x):
+    return np.where(x < -1, np.log1p(-np.exp(x)), np.log(-np.expm1(x)))
+
+
+def _xexpy(x, y):
+    return np.where((x == 0) & (y == y), x, x * np.exp(y))
+
+
 def _sigmoid(x):
     return 1 / (1 + np.exp(-x)) if x.dtype.kind == "c" else np.exp(sp.log_expit(x))
 
@@ -96,6 +105,8 @@ ELEMENTWISE = rows(
     Row(gg.Log2, np.log2, math.log2, (POSITIVE,)),
     Row(gg.Log10, np.log10, math.log10, (POSITIVE,)),
     Row(gg.Log1p, np.log1p, math.log1p, ((-0.9, 9),)),
+    real(gg.Log1mexp, floating(_log1mexp), lambda x: math.log(1 - math.exp(x)), ((-3, -0.2),)),
+    real(Xexpy, floating(_xexpy), lambda x, y: x * math.exp(y), TWO),
     Row(gg.Sigmoid, floating(_sigmoid), lambda x: 1 / (1 + math.exp(-x))),
     real(Softplus, floating(lambda x: 0 - sp.log_expit(-x)), lambda x: math.log1p(math.exp(x))),
     real(gg.LogAddExp, np.logaddexp, lambda a, b: math.log(math.exp(a) + math.exp(b)), TWO),
@@ -109,6 +120,7 @@ ELEMENTWISE = rows(
     Row(gg.Sinh, np.sinh, math.sinh),
     Row(gg.Cosh, np.cosh, math.cosh),
     Row(gg.Tanh, np.tanh, math.tanh),
+    real(SechSquared, floating(lambda x: np.cosh(x) ** -2), lambda x: 1 - math.tanh(x) ** 2),
     Row(gg.Arcsinh, np.arcsinh, math.asinh),
     Row(gg.Arccosh, np.arccosh, math.acosh, ((1.2, 4),)),
     Row(gg.Arctanh, np.arctanh, math.atanh, (UNIT,)),
@@ -137,6 +149,7 @@ ELEMENTWISE = rows(
     real(gg.Complex, _complex, complex, TWO),
     real(gg.Erf, floating(sp.erf), math.erf),
     real(gg.Erfc, floating(sp.erfc), math.erfc),
+    real(gg.Erfcx, floating(sp.erfcx), lambda x: math.exp(x * x) * math.erfc(x), ((-1, 5),)),
     real(gg.Ndtr, floating(sp.ndtr), lambda x: math.erfc(-x / math.sqrt(2)) / 2),
     real(gg.LogNdtr, floating(sp.log_ndtr)),
     real(gg.Gammaln, floating(sp.gammaln), math.lgamma, ((2.5, 9),)),

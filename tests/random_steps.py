@@ -23,7 +23,17 @@ SPECIAL = (  # each kept inside its domain, and away from its poles and inexact 
     "gg.arccos(0.9 * gg.sin({}))|gg.arctanh(0.9 * gg.sin({}))|gg.arccosh(1.5 + {0} * {0})|"
     "gg.log2(1.5 + {0} * {0})|gg.log10(1.5 + {0} * {0})|gg.log1p({0} * {0})|gg.erf({})|gg.erfc({})|"
     "gg.ndtr({})|gg.log_ndtr({})|gg.gammaln(3.0 + {0} * {0})|gg.digamma(2.0 + {0} * {0})|"
-    "gg.polygamma(1, 1.0 + {0} * {0})|gg.nn.softplus({})|gg.nn.gelu({})|gg.nn.silu({})"
+    "gg.polygamma(1, 1.0 + {0} * {0})|gg.nn.softplus({})|gg.nn.gelu({})|gg.nn.silu({})|"
+    "gg.erfcx(gg.sin({}))|gg.log1mexp(-0.5 - {0} * {0})"
+)
+TEXTBOOK = (  # what the stabilising rules match, given two values from -1 to 1
+    "gg.log(1 - gg.sigmoid({0}))|gg.log(gg.ndtr({0}) * (1 - gg.ndtr({1})))|1 - gg.tanh({0}) ** 2|"
+    "gg.log(gg.exp({0} + 3) - gg.exp({1}))|gg.log(gg.ndtr({0} + 2) - gg.ndtr({1} - 1))|"
+    "gg.log((1.5 + {1}) * gg.exp({0}) + {0} * {0})|gg.log(gg.mean((1.5 + {1}) * gg.exp({0}), -1))|"
+    "gg.exp({0}) / (gg.exp({0}) + gg.exp({1}))|gg.log(gg.sigmoid({0}) ** {1} / gg.cosh({1}))|"
+    "gg.log(1 - gg.softmax(gg.stack([3 * {0}, -{0}]), 0))|gg.log1p({1} * {1} * gg.exp({0}))|"
+    "gg.log(gg.where({0} > 2, {1}, gg.sigmoid({1})).T)|gg.xlogy({0}, 0.5 * (1 + gg.erf({1})))|"
+    "(gg.hypot({0}, {1}) / 3) ** 2|gg.log2(gg.expm1({0} + 2) * gg.nn.softplus({1}))"
 )
 HOLOMORPHIC = "gg.exp({})|gg.sin({})|gg.cosh({})|{} ** 2|1 / (3j + {0} / (1 + abs({0}) ** 2))"
 LINEAR = (
@@ -81,6 +91,14 @@ def smooth(g, x):
 @step(4)
 def special(g, x):
     return _one_of(g, SPECIAL).format(x) if x.real else None
+
+
+@step(3)
+def textbook(g, x):
+    y = g.partner(x.shape, x.dtype)
+    if not (x.real and y.real):
+        return None
+    return _one_of(g, TEXTBOOK).format(*(f"gg.sin({value})" for value in (x, y)))
 
 
 @step(2)

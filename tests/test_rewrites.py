@@ -79,13 +79,17 @@ STABLE_CASES = {
             gg.exp(z) / gg.exp(z).sum(),
         ],
     ),
-    "log_of_softmax": ([gg.log(gg.softmax(x)), gg.log(e / e.sum())], [gg.log(2 * gg.softmax(x))]),
-    "log_of_summed_exp": ([gg.log(e.sum(1, keepdims=True))], [gg.log(e.prod()), gg.log(e.mean())]),
-    "log_of_one_plus": (
-        [gg.log(1 + x * x), gg.log(e + 1), gg.log1p(e)],
-        [gg.log(2 + e), gg.log(np.ones((3, 4)) + e), gg.log(1 + z)],
+    "sigmoid": ([1 / (1 + gg.exp(-x)), 2 / (e + 1), e / (3 + e)], [1 / (x + e), 1 / (1 - e)]),
+    "complement": ([1 - gg.sigmoid(x), e - 1, 1 - gg.ndtr(x).T], [2 - e, 1 + gg.erf(x), 1 - z]),
+    "normal_cdf": ([(1 + gg.erf(x)) / 2], [x * (1 + gg.erf(x)), 0.5 * (2 + gg.erf(x))]),
+    "log_of_exponentials": (
+        [gg.log(gg.softmax(x)), gg.log(e / e.sum()), gg.log(e.mean(1)), gg.log(e + 1), gg.log1p(e)],
+        [gg.log(gg.softmax(x) + 1e-9), gg.log(x * x), gg.log(gg.exp(z))],
     ),
-    "sigmoid": ([1 / (1 + gg.exp(-x)), 1 / (e + 1)], [2 / (1 + e), 1 / (1 - e)]),
+    "log_of_one_plus": ([gg.log(1 + x * x), gg.log2(1 - x / 3)], [gg.log(2 + x), gg.log(1 + z)]),
+    "weighted_log": ([gg.xlogy(x, gg.sigmoid(x))], [gg.xlogy(e, x)]),
+    "square_of_magnitude": ([abs(x) ** 2, abs(z) * abs(z)], [abs(x) ** 3, abs(x) * abs(x)[::-1]]),
+    "even_function_of_magnitude": ([gg.cos(abs(x)), gg.cosh(abs(z))], [gg.cos(1 + abs(x))]),
 }
 
 

@@ -72,11 +72,6 @@ def silu(x: Operand) -> Node:
     return _gated(x, Sigmoid(x))
 
 
-def log_sigmoid(x: Operand) -> Node:
-    """log(sigmoid(x)), without underflow."""
-    return -Softplus(-as_float("log_sigmoid", x))
-
-
 def leaky_relu(x: Operand, negative_slope: Operand = 0.01) -> Node:
     """x where it is positive, else `negative_slope * x`. The slope may be a Param."""
     x = as_float("leaky_relu", x)

@@ -9,21 +9,13 @@ from gorgo.errors import DTypeError, ShapeError
 from gorgo.graph.dims import may_equal, size_max
 from gorgo.graph.leaves import Iota
 from gorgo.graph.node import Node
-from gorgo.ops.elementwise import StopGradient, Where
-from gorgo.ops.normalising import Peak, Softmax
+from gorgo.ops.elementwise import Where
+from gorgo.ops.normalising import Softmax, SoftmaxOrZero
 from gorgo.ops.operands import as_float, as_node, with_dtype
 from gorgo.ops.shapes import matrix_transpose
 
 if TYPE_CHECKING:
     from gorgo.ops.operands import Operand
-
-
-class SoftmaxOrZero(Softmax):
-    """`Softmax`, but a row that is all -inf gives zeros, and so a gradient of zero."""
-
-    def expand(self) -> Node:
-        peak = Peak(StopGradient(self.inputs[0]), self.axis, keepdims=True)  # Softmax's own
-        return Where(peak == -math.inf, 0, super().expand())
 
 
 def _with_mask(scores: Node, mask: Node) -> Node:

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from gorgo.errors import DTypeError, GraphError, ShapeError
 from gorgo.graph.leaves import Iota
-from gorgo.graph.node import Node
+from gorgo.graph.node import Composite, Node, Type
 from gorgo.nn.settings import as_number
 from gorgo.ops.elementwise import Where
-from gorgo.ops.exponential import Softplus
+from gorgo.ops.exponential import Exp, Expm1, Log1p, Softplus
 from gorgo.ops.gathering import CheckLabel
-from gorgo.ops.normalising import LogSoftmax
+from gorgo.ops.normalising import Softmax, exponentials, softmax_vjp
 from gorgo.ops.operands import as_float, as_node, has_shape, is_number, with_dtype
 from gorgo.ops.reductions import Sum
 from gorgo.ops.statistics import mean
@@ -20,6 +21,52 @@ from gorgo.ops.views import reshaped
 
 if TYPE_CHECKING:
     from gorgo.ops.operands import Operand
+
+
+class Labelled(Composite):
+    """An op on rows of logits, with a checked int32 label for each row."""
+
+    def batched(self, *inputs: Node) -> Node:
+        op: Callable[..., Node] = type(self)
+        return op(*inputs)
+
+    def parts(self) -> tuple[Node, Node, Node, Node]:
+        """Where the labels are, the shifted exponentials, the label's exponent, and the sum of
+        the other exponentials."""
+        logits, labels = self.inputs
+        chosen = Iota(logits.shape[-1], "int32") == reshaped(labels, (*labels.shape, 1))
+        shift, terms, _ = exponentials(logits, (logits.ndim - 1,))
+        gap = Sum(Where(chosen, logits, 0), -1, keepdims=True) - shift
+        return chosen, terms, gap, Sum(Where(chosen, 0, terms), -1, keepdims=True)
+
+
+class CrossEntropy(Labelled):
+    """-log_softmax(logits) at each row's label, accurate when it is close to zero."""
+
+    def __init__(self, logits: Node, labels: Node) -> None:
+        super().__init__([logits, labels], Type(logits.shape[:-1], logits.dtype))
+
+    def expand(self) -> Node:
+        _, _, gap, others = self.parts()
+        return reshaped(Log1p(others + Expm1(gap)) - gap, self.shape)
+
+    def vjp(self, grad: Node) -> tuple[Node, None]:
+        return reshaped(grad, (*self.shape, 1)) * CrossEntropySlope(*self.inputs), None
+
+
+class CrossEntropySlope(Labelled):
+    """softmax(logits), less 1 at each row's label."""
+
+    def __init__(self, logits: Node, labels: Node) -> None:
+        super().__init__([logits, labels], logits.type)
+
+    def expand(self) -> Node:
+        chosen, terms, gap, others = self.parts()
+        return Where(chosen, -others, terms) * (1 / (others + Exp(gap)))
+
+    def vjp(self, grad: Node) -> tuple[Node, None]:
+        p = Softmax(self.inputs[0])
+        return softmax_vjp(p, grad, p.axis), None
 
 
 def _reduced(op: str, terms: Node, reduction: str) -> Node:
@@ -54,11 +101,8 @@ def cross_entropy(logits: Operand, labels: Operand, *, reduction: str = "mean") 
             f"cross_entropy: the logits {logits.shape} must have the shape of the labels "
             f"{labels.shape} and one more axis, the last, for the classes."
         )
-    *rows, classes = logits.shape
-    chosen = Iota(classes, "int32") == reshaped(
-        CheckLabel(labels, classes).astype("int32"), (*rows, 1)
-    )
-    return _reduced("cross_entropy", -Sum(Where(chosen, LogSoftmax(logits), 0), -1), reduction)
+    checked = reshaped(CheckLabel(labels, logits.shape[-1]).astype("int32"), logits.shape[:-1])
+    return _reduced("cross_entropy", CrossEntropy(logits, checked), reduction)
 
 
 def binary_cross_entropy(logits: Operand, targets: Operand, *, reduction: str = "mean") -> Node:

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import math
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from gorgo.graph.dtypes import Array
 from gorgo.graph.node import Node
 from gorgo.ops.elementwise import Elementwise, Where
+from gorgo.ops.operands import as_float
+
+if TYPE_CHECKING:
+    from gorgo.ops.operands import Operand
 
 __all__ = [
     "Exp",
@@ -25,8 +30,11 @@ __all__ = [
     "log10",
     "Log1p",
     "log1p",
+    "Log1mexp",
+    "log1mexp",
     "Sigmoid",
     "sigmoid",
+    "log_sigmoid",
     "LogAddExp",
     "logaddexp",
 ]
@@ -64,6 +72,20 @@ class Expm1(Elementwise):
     def vjp(self, grad: Node) -> tuple[Node]:
         (x,) = self.inputs
         return (grad * Exp(x),)
+
+
+class Xexpy(Elementwise):
+    """x * exp(y), and 0 where x is 0 even if exp(y) overflows."""
+
+    c = {"f": "{0} * exp(select(({0} == 0) & ({1} > 0), 0, {1}))"}
+    cost = 19
+
+    @staticmethod
+    def numpy(x: Array, y: Array) -> Array:
+        return np.asarray(x * np.exp(np.where((x == 0) & (y > 0), 0, y)))
+
+    def vjp(self, grad: Node) -> tuple[Node, Node]:
+        return grad * Exp(self.inputs[1]), grad * self
 
 
 class Log(Elementwise):
@@ -114,6 +136,21 @@ class Log1p(Elementwise):
         return (grad / (1 + x),)
 
 
+class Log1mexp(Elementwise):
+    """log(1 - exp(x)) for x <= 0, accurate both near zero and far from it."""
+
+    c = {"f": "log1mexp({0})"}
+    cost = 90
+
+    @staticmethod
+    def numpy(x: Array) -> Array:
+        return np.where(x > -math.log(2), np.log(-np.expm1(x)), np.log1p(-np.exp(x)))
+
+    def vjp(self, grad: Node) -> tuple[Node]:
+        (x,) = self.inputs
+        return (grad * -(Exp(x) / (0 - Expm1(x))),)  # 0 - keeps the slope at either zero -inf
+
+
 class Sigmoid(Elementwise):
     """1 / (1 + exp(-x)), without overflow."""
 
@@ -127,8 +164,12 @@ class Sigmoid(Elementwise):
         return np.asarray(np.where(negative, small, 1) / (1 + small))
 
     def vjp(self, grad: Node) -> tuple[Node]:
+        from gorgo.ops.trigonometric import SechSquared
+
         # 1 - sigmoid(x) would cancel to 0 for large x, long before the slope does.
-        return (grad * (self * Sigmoid(-self.inputs[0])),)
+        (x,) = self.inputs
+        slope = self * Sigmoid(-x) if x.dtype.kind == "c" else 0.25 * SechSquared(0.5 * x)
+        return (grad * slope,)
 
 
 class Softplus(Elementwise):
@@ -161,6 +202,11 @@ class LogAddExp(Elementwise):
         return grad * Sigmoid(gap), grad * Sigmoid(-gap)
 
 
+def log_sigmoid(x: Operand) -> Node:
+    """log(sigmoid(x)), without underflow."""
+    return -Softplus(-as_float("log_sigmoid", x))
+
+
 exp = Exp
 exp2 = Exp2
 expm1 = Expm1
@@ -168,5 +214,6 @@ log = Log
 log2 = Log2
 log10 = Log10
 log1p = Log1p
+log1mexp = Log1mexp
 sigmoid = Sigmoid
 logaddexp = LogAddExp

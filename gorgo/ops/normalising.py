@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from gorgo.graph.node import Composite, Node
 from gorgo.ops.elementwise import StopGradient, Where
-from gorgo.ops.exponential import Exp, Log
+from gorgo.ops.exponential import Exp, Log, Log1p, Xexpy
 from gorgo.ops.logic import IsFinite
 from gorgo.ops.operands import as_float, many_axes, promoted
 from gorgo.ops.reductions import Max, OverAxes, Sum
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 __all__ = ["Softmax", "softmax", "LogSoftmax", "log_softmax", "LogSumExp", "logsumexp"]
 
+DOMINANT = 0.75  # at most one probability of a row is above this, however they are rounded
+
 
 class Peak(Max):
     """`Max`, with -inf for no elements."""
@@ -29,12 +31,38 @@ class Peak(Max):
     needs_elements = False
 
 
-def _exponentials(x: Node, axis: tuple[int, ...]) -> tuple[Node, Node, Node]:
+def finite_or_zero(peak: Node) -> Node:
+    """The shift to subtract from exponents whose largest is `peak`."""
+    return Where(IsFinite(peak), peak, 0)
+
+
+def peak_of(x: Node, axis: tuple[int, ...]) -> Node:
+    """The largest element along some axes, which stay. No gradient passes through it."""
+    return Peak(StopGradient(x), axis, keepdims=True)
+
+
+def exponentials(x: Node, axis: tuple[int, ...]) -> tuple[Node, Node, Node]:
     """A shift that keeps exp(x - shift) finite, those exponentials, and their sum."""
-    peak = Peak(StopGradient(x), axis, keepdims=True)
-    shift = Where(IsFinite(peak), peak, 0)
+    shift = finite_or_zero(peak_of(x, axis))
     terms = Exp(x - shift)
     return shift, terms, Sum(terms, axis, keepdims=True)
+
+
+def _log_total(terms: Node, total: Node, axis: tuple[int, ...]) -> Node:
+    """log(total). Where one term is 1 and the rest are small, it comes from the rest alone."""
+    rest = Sum(Where(terms < 1, terms, 0), axis, keepdims=True)
+    excess = total - 1
+    return Log1p(Where(abs(excess) < DOMINANT, rest, excess))
+
+
+def softmax_vjp(p: Node, grad: Node, axis: tuple[int, ...]) -> Node:
+    """The gradient of the logits, given that of their softmax `p`.
+
+    A number added to a whole row of `grad` changes nothing. Taking off the dominant element's
+    leaves that element's slope as a sum of small terms, rather than a difference of large ones.
+    """
+    grad = grad - Sum(grad * (p > DOMINANT).astype(p.dtype), axis, keepdims=True)
+    return p * (grad - Sum(grad * p, axis, keepdims=True))
 
 
 class Normalised(Composite):
@@ -54,24 +82,34 @@ class Softmax(Normalised):
     """exp(x) / sum(exp(x)) along some axes; by default, the last."""
 
     def expand(self) -> Node:
-        _, terms, total = _exponentials(self.inputs[0], self.axis)
+        _, terms, total = exponentials(self.inputs[0], self.axis)
         # The total is at least 1, so its reciprocal is safe; an infinite one makes the row NaN.
         return terms * Where(total < math.inf, 1 / total, math.nan)
 
     def vjp(self, grad: Node) -> tuple[Node]:
-        return (self * (grad - Sum(grad * self, self.axis, keepdims=True)),)
+        return (softmax_vjp(self, grad, self.axis),)
+
+
+class SoftmaxOrZero(Softmax):
+    """`Softmax`, but a row that is all -inf gives zeros, and so a gradient of zero."""
+
+    def expand(self) -> Node:
+        _, terms, total = exponentials(self.inputs[0], self.axis)
+        return terms * Where(total == 0, 0, 1 / total)
 
 
 class LogSoftmax(Normalised):
     """x - logsumexp(x) along some axes; by default, the last."""
 
     def expand(self) -> Node:
-        shift, _, total = _exponentials(self.inputs[0], self.axis)
-        return (self.inputs[0] - shift) - Log(total)
+        shift, terms, total = exponentials(self.inputs[0], self.axis)
+        return (self.inputs[0] - shift) - _log_total(terms, total, self.axis)
 
     def vjp(self, grad: Node) -> tuple[Node]:
-        _, terms, total = _exponentials(self.inputs[0], self.axis)
-        return (grad - terms * (Sum(grad, self.axis, keepdims=True) / total),)
+        p = Softmax(self.inputs[0], self.axis)
+        rough = grad - p * Sum(grad, self.axis, keepdims=True)
+        # Each row sums to 0. What is left over is the dominant element's rounding error.
+        return (Where(p > DOMINANT, rough - Sum(rough, self.axis, keepdims=True), rough),)
 
 
 class LogSumExp(OverAxes, Composite):
@@ -81,12 +119,13 @@ class LogSumExp(OverAxes, Composite):
         return as_float(self.name, x)
 
     def expand(self) -> Node:
-        shift, _, total = _exponentials(self.inputs[0], self.axis)
-        return reshaped(Log(total) + shift, self.shape)
+        shift, terms, total = exponentials(self.inputs[0], self.axis)
+        return reshaped(_log_total(terms, total, self.axis) + shift, self.shape)
 
     def vjp(self, grad: Node) -> tuple[Node]:
-        _, terms, total = _exponentials(self.inputs[0], self.axis)
-        return (terms * Where(total == 0, 0, reshaped(grad, total.shape) / total),)
+        (x,) = self.inputs
+        empty = peak_of(x, self.axis) == -math.inf
+        return (SoftmaxOrZero(x, self.axis) * Where(empty, 0, reshaped(grad, empty.shape)),)
 
 
 def logsumexp(
@@ -96,12 +135,17 @@ def logsumexp(
     if b is None:
         return LogSumExp(a, axis, keepdims)
     a, b = broadcast_arrays(*promoted([a, b]))
-    total = LogSumExp(Where(b == 0, -math.inf, a), axis, keepdims)
-    shift, _, _ = _exponentials(total.inputs[0], total.axis)
-    terms = Exp(a - shift)
-    # A zero weight hides even an infinite term, but where the term is finite it has a gradient.
-    weighted = Sum(b * Where((b == 0) & ~IsFinite(terms), 0, terms), total.axis, keepdims=True)
-    return reshaped(Log(weighted) + shift, total.shape)
+    plain = LogSumExp(Where(b == 0, -math.inf, a), axis, keepdims)
+    axes = plain.axis
+    shift = finite_or_zero(peak_of(plain.inputs[0], axes))
+    # A zero weight hides even a NaN, but it has a gradient.
+    gaps = Where((b == 0) & (a != a), -math.inf, a - shift)
+    terms = Xexpy(b, gaps)
+    total = Sum(terms, axes, keepdims=True)
+    # What rounding took from the total when the small terms met the largest.
+    top, rest = (Sum(Where(part, terms, 0), axes, keepdims=True) for part in (gaps == 0, gaps != 0))
+    lost = StopGradient(finite_or_zero(((top - total) + rest) / total))
+    return reshaped(Log(total) + lost + shift, plain.shape)
 
 
 softmax = Softmax

@@ -23,6 +23,8 @@ __all__ = [
     "erf",
     "Erfc",
     "erfc",
+    "Erfcx",
+    "erfcx",
     "Ndtr",
     "ndtr",
     "LogNdtr",
@@ -89,6 +91,24 @@ class Erfc(Elementwise):
         return (grad * (Exp(-x * x) * (-2 / math.sqrt(math.pi))),)
 
 
+class Erfcx(Elementwise):
+    """exp(x**2) * erfc(x), which does not underflow when x is large."""
+
+    c = {"f": "erfcx({0})"}
+    cost = 65
+
+    @staticmethod
+    def numpy(x: Array) -> Array:
+        return _scipy("erfcx", x)
+
+    def vjp(self, grad: Node) -> tuple[Node]:
+        (x,) = self.inputs
+        root = math.sqrt(2)
+        far = x > MILLS_TAIL / root  # where the two terms of the plain formula cancel
+        tail = -root * _tail_excess(Where(far, root * x, MILLS_TAIL)) * self
+        return (grad * Where(far, tail, 2 * x * self - 2 / math.sqrt(math.pi)),)
+
+
 class Ndtr(Elementwise):
     """The probability that a standard normal value is below x."""
 
@@ -117,12 +137,12 @@ class LogNdtr(Elementwise):
         (x,) = self.inputs
         far = x < -MILLS_TAIL
         near = Where(far, 0, x)
-        tail = _tail_slope(Where(far, -x, MILLS_TAIL))
-        return (grad * Where(far, tail, _density(near) / Ndtr(near)),)
+        depth = Where(far, -x, MILLS_TAIL)
+        return (grad * Where(far, depth + _tail_excess(depth), _density(near) / Ndtr(near)),)
 
 
-def _tail_slope(a: Node) -> Node:
-    """density(a) / ndtr(-a) = a + 1 / (a + 2 / (a + 3 / ...)), Laplace's continued fraction.
+def _tail_excess(a: Node) -> Node:
+    """density(a) / ndtr(-a) - a = 1 / (a + 2 / (a + 3 / ...)), Laplace's continued fraction.
 
     It is multiplied out into polynomials in 1 / a**2, whose terms are all positive. With the
     leading `a` kept apart, nothing cancels in its derivatives either.
@@ -134,7 +154,7 @@ def _tail_slope(a: Node) -> Node:
     inverse = 1 / a
     square = inverse * inverse
     above, below = (horner(map(float, part[::-1]), square) for part in (top, bottom))
-    return a + inverse * (above / below)
+    return inverse * (above / below)
 
 
 class Gammaln(Elementwise):
@@ -242,6 +262,7 @@ def _stirling(x: Node) -> Node:
 
 erf = Erf
 erfc = Erfc
+erfcx = Erfcx
 ndtr = Ndtr
 log_ndtr = LogNdtr
 gammaln = Gammaln

@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from gorgo.graph.dtypes import Array
 from gorgo.graph.node import Node
 from gorgo.ops.arithmetic import Hypot, Sqrt
-from gorgo.ops.elementwise import Elementwise
+from gorgo.ops.elementwise import Elementwise, Where
+from gorgo.ops.exponential import Sigmoid
 from gorgo.ops.operands import as_float
 
 if TYPE_CHECKING:
@@ -56,6 +58,12 @@ __all__ = [
 ]
 
 
+def _one_minus_square(x: Node) -> Node:
+    """1 - x**2. The factors keep its digits near 1, and the square those of its slope near 0."""
+    factored = (1 - x) * (1 + x)
+    return factored if x.dtype.kind == "c" else Where(abs(x) < 0.5, 1 - x * x, factored)
+
+
 class Sin(Elementwise):
     """The sine."""
 
@@ -100,7 +108,7 @@ class Arcsin(Elementwise):
 
     def vjp(self, grad: Node) -> tuple[Node]:
         (x,) = self.inputs
-        return (grad / Sqrt((1 - x) * (1 + x)),)
+        return (grad / Sqrt(_one_minus_square(x)),)
 
 
 class Arccos(Elementwise):
@@ -112,7 +120,7 @@ class Arccos(Elementwise):
 
     def vjp(self, grad: Node) -> tuple[Node]:
         (x,) = self.inputs
-        return (-grad / Sqrt((1 - x) * (1 + x)),)
+        return (-grad / Sqrt(_one_minus_square(x)),)
 
 
 class Arctan(Elementwise):
@@ -159,7 +167,25 @@ class Tanh(Elementwise):
     cost = 28
 
     def vjp(self, grad: Node) -> tuple[Node]:
-        return (grad * ((1 - self) * (1 + self)),)
+        # 1 - tanh(x)**2 would cancel to 0 for large x, long before the slope does.
+        (x,) = self.inputs
+        slope = 4 * Sigmoid(2 * x) * Sigmoid(-2 * x) if x.dtype.kind == "c" else SechSquared(x)
+        return (grad * slope,)
+
+
+class SechSquared(Elementwise):
+    """1 / cosh(x)**2, the slope of tanh."""
+
+    c = {"f": "sech_squared({0})"}
+    cost = 27
+
+    @staticmethod
+    def numpy(x: Array) -> Array:
+        small = np.exp(-2 * np.abs(x))
+        return np.asarray(4 * small / (1 + small * (2 + small)))
+
+    def vjp(self, grad: Node) -> tuple[Node]:
+        return (grad * (-2 * self * Tanh(self.inputs[0])),)
 
 
 class Arcsinh(Elementwise):
@@ -195,7 +221,7 @@ class Arctanh(Elementwise):
 
     def vjp(self, grad: Node) -> tuple[Node]:
         (x,) = self.inputs
-        return (grad / ((1 - x) * (1 + x)),)
+        return (grad / _one_minus_square(x),)
 
 
 class Arctan2(Elementwise):

@@ -79,7 +79,13 @@ GG_INLINE V FN(sigmoid)(V x) {
     return numerator / (1 + e);
 }
 
-/* exp(-rate a^2), as a factor that `scale` finishes, for rate 1 or 1/2 and a below 40.
+/* 1 / cosh(x)^2 = 4 e / (1 + e)^2 with e = exp(-2 |x|). */
+GG_INLINE V FN(sech_squared)(V x) {
+    V e = HELPER(exp_bounded)(-FN(abs)(x + x));
+    return e / FMA(e, FMA(e, K(0.25), K(0.5)), K(0.25));
+}
+
+/* exp(-rate a^2), as a factor that `scale` finishes, for rate 1, 1/2 or -1 and a below 40.
    a^2 is never rounded, since exp would magnify that error a^2 times. */
 GG_INLINE V HELPER(gaussian)(V a, S rate, V *rounded) {
     V b = a * -rate;

@@ -92,6 +92,11 @@ GG_INLINE V HELPER(log1p_exp)(V a) {
 
 GG_INLINE V FN(softplus)(V x) { return HELPER(larger)(K(0), x) + HELPER(log1p_exp)(FN(abs)(x)); }
 
+/* log(1 - exp(x)). Whichever of exp(x) and 1 - exp(x) is the smaller keeps its digits. */
+GG_STATIC V FN(log1mexp)(V x) {
+    return SELECT(x > (S)-GG_LN2, FN(log)(0 - FN(expm1)(x)), FN(log1p)(-FN(exp)(x)));
+}
+
 GG_INLINE V FN(logaddexp)(V a, V b) {
     V gap = SELECT(a == b, K(0), FN(abs)(a - b)); /* equal infinities are 0 apart */
     return HELPER(larger)(a, b) + HELPER(log1p_exp)(gap);

@@ -27,6 +27,20 @@ GG_INLINE V FN(erfc)(V x) {
     return SELECT(x < 0, 2 - tail, tail);
 }
 
+/* exp(x^2) erfc(x). Left of 0 it is 2 exp(x^2) - erfcx(-x). */
+GG_STATIC V FN(erfcx)(V x) {
+    V a = FN(abs)(x), y = 1 / HELPER(erfc_divisor)(a);
+    if (GG_UNLIKELY(FN(any)(a > ERFC_LIMIT))) {
+        /* The asymptotic series. The first term left out is below 1e-17, or 1e-11 for f32. */
+        V z = (S)-0.5 / a / a, lead = (S)0.5641895835477563 / a;
+        V series = z * (1 + z * (3 + z * (15 + z * (105 + z * (945 + z * 10395)))));
+        y = SELECT(a > ERFC_LIMIT, FMA(lead, series, lead), y);
+    }
+    V rounded, capped = HELPER(smaller)(K(BY_WIDTH(9.5, 27)), a); /* it has overflowed by then */
+    V twice = 2 * HELPER(gaussian)(capped, -1, &rounded);
+    return SELECT(x < 0, HELPER(scale)(twice, rounded, a, 0) - y, y);
+}
+
 GG_INLINE V FN(ndtr)(V x) {
     V rounded, a = FN(abs)(x);
     V tail = HELPER(gaussian)(a, 0.5, &rounded) / HELPER(ndtr_divisor)(a);

@@ -43,6 +43,17 @@ def exact_log_ndtr(x):
     return mp.log(mp.ncdf(x)) if x < 0 else mp.log1p(-exact_ndtr(-x))
 
 
+def exact_erfcx(x):
+    if x > 1e9:
+        return (1 - 1 / (2 * x * x)) / (x * mp.sqrt(mp.pi))
+    with mp.workprec(200):
+        return mp.exp(max(x, -30) ** 2) * mp.erfc(max(x, -30))
+
+
+def log1mexp(x):
+    return np.where(x < -1, np.log1p(-np.exp(x)), np.log(-np.expm1(x)))
+
+
 EXP = [(-1, 1), (-10, 10), (-106, 90), (-750, 712)]
 LOG = [(0.5, 2), (0.99, 1.01), (0, 20)]
 ANGLES = [(-4, 4), (-400, 400), (-1e5, 1e5), (-1e6, 1e6), (-1e9, 1e9)]
@@ -61,11 +72,14 @@ UNARY = {
     "tanh": Case(3, np.tanh, TAILS),
     "sigmoid": Case(3, lambda x: 1 / (1 + np.exp(-x)), EXP),
     "softplus": Case(3, lambda x: np.logaddexp(0, x), EXP),
+    "log1mexp": Case(3, log1mexp, [*EXP, (-1, 0)]),
+    "sech_squared": Case(5, lambda x: np.cosh(x) ** -2, [*TAILS, (40, 55), (350, 375)]),
     "sin": Case(2.5, np.sin, ANGLES),
     "cos": Case(2.5, np.cos, ANGLES),
     "atan": Case(2, np.arctan, [(-2, 2), (-20, 20)]),
     "erf": Case(2, special.erf, TAILS, mp.erf),
     "erfc": Case(4, special.erfc, TAILS, lambda x: mp.erfc(max(min(x, 50), -50))),
+    "erfcx": Case(4, special.erfcx, TAILS, exact_erfcx),
     "ndtr": Case(4, special.ndtr, TAILS, exact_ndtr),
     "log_ndtr": Case(4, special.log_ndtr, TAILS, exact_log_ndtr),
     "gammaln": Case(4, special.gammaln, GAMMA, mp.loggamma),

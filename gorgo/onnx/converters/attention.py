@@ -10,9 +10,9 @@ import gorgo as gg
 from gorgo.errors import FormatError
 from gorgo.graph.dims import size_max
 from gorgo.graph.node import Node
-from gorgo.nn.attending import SoftmaxOrZero
 from gorgo.onnx.registry import converter
 from gorgo.onnx.values import broadcast, conformed, dtype_of, require
+from gorgo.ops.normalising import SoftmaxOrZero
 from gorgo.ops.operands import with_dtype
 from gorgo.ops.views import reshaped
 

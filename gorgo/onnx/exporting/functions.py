@@ -63,6 +63,19 @@ def softplus(x: Value) -> Value:
     return where(x <= 0, 0, x) + log1p(exp(-abs(x)))
 
 
+def log1mexp(x: Value) -> Value:
+    return where(x > -math.log(2), log(-expm1(x)), log1p(-exp(x)))
+
+
+def xexpy(x: Value, y: Value) -> Value:
+    return x * exp(where(x.equals(0) & (y > 0), 0, y))
+
+
+def sech_squared(x: Value) -> Value:
+    small = exp(-2 * abs(x))
+    return 4 * small / (1 + small * (2 + small))
+
+
 def logaddexp(a: Value, b: Value) -> Value:
     gap = where(a.equals(b), 0, abs(a - b))  # equal infinities have no difference
     return a.apply("Max", b) + log1p(exp(-gap))
@@ -191,6 +204,10 @@ def erf(x: Value) -> Value:
 def erfc(x: Value) -> Value:
     tail = _erfc_tail(x)
     return where(abs(x) < ERF_SERIES_BELOW, 1 - _erf_series(x), where(x < 0, 2 - tail, tail))
+
+
+def erfcx(x: Value) -> Value:
+    return where(x >= ERF_SERIES_BELOW, _erfc_scaled(x), exp(x * x) * erfc(x))
 
 
 def ndtr(x: Value) -> Value:
