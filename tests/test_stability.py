@@ -25,8 +25,11 @@ def _exact_weighted(x, b=1):
 
 
 _SCALAR = {
-    **{name: getattr(mp, name) for name in "exp expm1 log log1p log10 sqrt erf erfc".split()},
-    **{name: getattr(mp, name) for name in "cos cosh sinh tanh".split()},
+    **{
+        name: getattr(mp, name)
+        for name in ["exp", "expm1", "log", "log1p", "log10", "sqrt", "erf", "erfc"]
+    },
+    **{name: getattr(mp, name) for name in ["cos", "cosh", "sinh", "tanh"]},
     "arctanh": mp.atanh,
     "arcsin": mp.asin,
     "log2": lambda x: mp.log(x, 2),
@@ -40,7 +43,7 @@ _SCALAR = {
 }
 EXACT = SimpleNamespace(
     **{name: np.frompyfunc(function, 1, 1) for name, function in _SCALAR.items()},
-    **{name: getattr(np, name) for name in "stack take_along_axis concatenate diff".split()},
+    **{name: getattr(np, name) for name in ["stack", "take_along_axis", "concatenate", "diff"]},
     where=lambda test, a, b: np.where(test, a, b)[()],
     cumprod=np.cumprod,
     softmax=_softmax,

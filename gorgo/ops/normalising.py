@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from gorgo.graph.node import Composite, Node
 from gorgo.ops.elementwise import StopGradient, Where
-from gorgo.ops.exponential import Exp, Log, Log1p, Xexpy
+from gorgo.ops.exponential import Exp, Log, Log1p
 from gorgo.ops.logic import IsFinite
 from gorgo.ops.operands import as_float, many_axes, promoted
 from gorgo.ops.reductions import Max, OverAxes, Sum
@@ -138,9 +138,10 @@ def logsumexp(
     plain = LogSumExp(Where(b == 0, -math.inf, a), axis, keepdims)
     axes = plain.axis
     shift = finite_or_zero(peak_of(plain.inputs[0], axes))
-    # A zero weight hides even a NaN, but it has a gradient.
-    gaps = Where((b == 0) & (a != a), -math.inf, a - shift)
-    terms = Xexpy(b, gaps)
+    gaps = a - shift
+    terms = Exp(gaps)
+    # A zero weight hides even an infinite term, but where the term is finite it has a gradient.
+    terms = b * Where((b == 0) & ~IsFinite(terms), 0, terms)
     total = Sum(terms, axes, keepdims=True)
     # What rounding took from the total when the small terms met the largest.
     top, rest = (Sum(Where(part, terms, 0), axes, keepdims=True) for part in (gaps == 0, gaps != 0))

@@ -163,8 +163,8 @@ class Factoring:
             return None
         p, q, not_q, not_p = (x.power() for x in ends)
         right = q > not_p
-        high, low = Where(right, not_q, p), Where(right, not_p, q)
-        return Scaled(p.type, None, high), Scaled(p.type, None, low, -1)
+        p, q = Where(right, not_q, p), Where(right, not_p, q)
+        return Scaled(p.type, None, p), Scaled(p.type, None, q, -1)
 
     def _unary(self, node: Node, operand: Node, summed: bool) -> Scaled | None:
         if isinstance(node, Cast | Abs) and operand.dtype.kind != "f":

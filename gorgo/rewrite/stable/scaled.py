@@ -140,8 +140,8 @@ def add(a: Scaled, b: Scaled, summed: bool) -> Scaled:
         a, b = replace(a, offset=0), replace(b, offset=0)
     if a.sign == b.sign:
         one = [y for x, y in ((a, b), (b, a)) if x.constant and not x.offset]
-        exponent = Softplus(one[0].power()) if one else LogAddExp(a.power(), b.power())
-        return derived([a, b], None, exponent, a.sign, offset)
+        total = Softplus(one[0].power()) if one else LogAddExp(a.power(), b.power())
+        return derived([a, b], None, total, a.sign, offset)
     x, y = a.power(), b.power()
     gap = Where(y == -math.inf, math.inf, Where(x == -math.inf, -math.inf, x - y))
     if summed:  # exp(x) - exp(y) = (exp(x) + exp(y)) * tanh((x - y) / 2)
