@@ -184,6 +184,8 @@ class Factoring:
         operands = self.matcher.operands(node)
         number = 0.5 if isinstance(node, Sqrt) else self.matcher.number(operands[1])
         base = self.factor(operands[0], summed)
+        if base.zero:
+            return None
         if number is None:
             found = scaled.raise_to(base, operands[1])
             return replace(found, large=found.large or base.constant, dense=True)

@@ -9,16 +9,17 @@ import numpy as np
 from gorgo.graph.node import Node
 from gorgo.ops.arithmetic import Add, Sub
 from gorgo.ops.elementwise import Where
-from gorgo.ops.exponential import Expm1, Log, Log1mexp, Log1p, Log2, Log10, Softplus
+from gorgo.ops.exponential import Expm1, Log, Log1mexp, Log1p, Log2, Log10, Sigmoid, Softplus
 from gorgo.ops.logic import IsFinite
-from gorgo.ops.special import Xlogy
+from gorgo.ops.special import Erf, Erfc, Xlogy
+from gorgo.ops.trigonometric import Tanh
 from gorgo.rewrite.stable.factoring import Factoring, may_factor
-from gorgo.rewrite.stable.matching import Matcher, opaque, pattern, times
+from gorgo.rewrite.stable.matching import Matcher, opaque, pattern, selected, times
 from gorgo.rewrite.stable.scaled import Scaled, add
 from gorgo.rewrite.stable.spellings import affine, recognised, subtracted_from
 
 LOG_OF_BASE: dict[type[Node], float] = {Log2: math.log(2), Log10: math.log(10)}
-NEAR_ONE = 0.25  # further from 1, log2 and log10 stay, so that they are exact at whole powers
+NEAR_ONE = 0.25  # within this of 1, a logarithm comes from log1p; no whole power of 2 is as near
 
 
 def _log(x: Scaled) -> Node:
@@ -38,6 +39,18 @@ def _log_of_sum(a: Scaled, b: Scaled) -> Node:
     return x + Log1mexp(Where(y == -math.inf, -math.inf, y - x))
 
 
+def _excess(factor: float, node: Node, matcher: Matcher) -> Node | None:
+    """factor * node - 1, for the forms of 1 + tanh(x) and 1 + erf(x), which pass through 1."""
+    if (factor, type(node)) == (2, Sigmoid):
+        return Tanh(0.5 * matcher.operand(node))
+    return -Erf(matcher.operand(node)) if (factor, type(node)) == (1, Erfc) else None
+
+
+def _or_log1p(logarithm: Node, excess: Node) -> Node:
+    """A form of log(1 + excess), replaced near 0, where it would cancel."""
+    return Where(abs(excess) < NEAR_ONE, Log1p(opaque(excess)), logarithm)
+
+
 def _log_of(x: Node, matcher: Matcher) -> Node | None:
     """log(x), if there are exponentials to take out of x."""
     if not may_factor(x):
@@ -46,25 +59,25 @@ def _log_of(x: Node, matcher: Matcher) -> Node | None:
     if (parts := affine(x, matcher)) and not parts[0]:
         x = times(*parts[1:])
     factor, inner = matcher.multiple(x)
-    if (
-        type(inner) in (Add, Sub, Expm1)
-        and abs(factor) == 1
-        and recognised(inner, matcher) is inner
-    ):
-        if not (terms := factoring.terms(inner)):
-            return None
-        return _log_of_sum(*(term if factor > 0 else term.negated() for term in terms))
-    found = factoring.factor(x, summed=False)
-    return None if found.plain else _log(found)
+    is_sum = type(inner) in (Add, Sub, Expm1) and recognised(inner, matcher) is inner
+    if is_sum and abs(factor) == 1:
+        terms = factoring.terms(inner)
+        return terms and _log_of_sum(*(term if factor > 0 else term.negated() for term in terms))
+    if (found := factoring.factor(x, summed=False)).plain:
+        return None
+    excess = _excess(factor, inner, matcher)
+    return _log(found) if excess is None else _or_log1p(_log(found), excess)
 
 
 def _log1p_of(x: Node, matcher: Matcher) -> Node | None:
     """log(1 + x), if there are exponentials to take out of x."""
     if not may_factor(x):
         return None
-    if rest := subtracted_from(-1, x, matcher):
-        return _log_of(times(-rest[0], rest[1]), matcher)
     found = Factoring(matcher).factor(x, summed=True)
+    if rest := subtracted_from(-1, x, matcher):
+        logarithm = _log_of(times(-rest[0], rest[1]), matcher)
+        picked = found.plain and selected(rest[1])  # from tanh or erf, where `_excess` cannot see
+        return _or_log1p(logarithm, x) if picked and logarithm is not None else logarithm
     if found.plain:
         return None
     if found.mantissa is None and found.sign < 0:
