@@ -4,7 +4,7 @@ Each loss is a mean, or with `reduction` "sum" or "none", the sum or every term.
 give NumPy arrays: a matrix is (inputs, outputs), and a kernel is (filters, channels, window...).
 """
 
-from gorgo.nn.activations import elu, gelu, leaky_relu, relu, selu, silu, softplus
+from gorgo.nn.activations import elu, gelu, leaky_relu, log_sigmoid, relu, selu, silu, softplus
 from gorgo.nn.attending import attention
 from gorgo.nn.convolution import conv, conv_transpose
 from gorgo.nn.dropping import dropout
@@ -13,7 +13,7 @@ from gorgo.nn.layers import LSTM, BatchNorm, Conv, Embedding, Layer, LayerNorm, 
 from gorgo.nn.losses import binary_cross_entropy, cross_entropy, huber, mae, mse
 from gorgo.nn.normalisation import batch_norm, layer_norm, running_statistics
 from gorgo.nn.pooling import avg_pool, max_pool
-from gorgo.ops.exponential import log_sigmoid, sigmoid
+from gorgo.ops.exponential import sigmoid
 from gorgo.ops.normalising import log_softmax, softmax
 from gorgo.ops.trigonometric import tanh
 

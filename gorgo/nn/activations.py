@@ -12,6 +12,7 @@ from gorgo.errors import GraphError
 from gorgo.graph.dtypes import Array, DType
 from gorgo.graph.node import Node
 from gorgo.graph.regularity import Regularity
+from gorgo.ops import exponential
 from gorgo.ops.elementwise import Elementwise, Where
 from gorgo.ops.exponential import Expm1, Sigmoid, Softplus
 from gorgo.ops.operands import as_float, promote
@@ -48,6 +49,7 @@ class Relu(Elementwise):
 
 relu = Relu
 softplus = Softplus
+log_sigmoid = exponential.log_sigmoid
 
 
 def _gated(x: Node, gate: Node) -> Node:

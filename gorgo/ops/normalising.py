@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from gorgo.graph.node import Composite, Node
 from gorgo.ops.elementwise import StopGradient, Where
-from gorgo.ops.exponential import Exp, Log, Log1p
+from gorgo.ops.exponential import Exp, Log
 from gorgo.ops.logic import IsFinite
 from gorgo.ops.operands import as_float, many_axes, promoted
 from gorgo.ops.reductions import Max, OverAxes, Sum
@@ -48,11 +48,14 @@ def exponentials(x: Node, axis: tuple[int, ...]) -> tuple[Node, Node, Node]:
     return shift, terms, Sum(terms, axis, keepdims=True)
 
 
-def _log_total(terms: Node, total: Node, axis: tuple[int, ...]) -> Node:
-    """log(total). Where one term is 1 and the rest are small, it comes from the rest alone."""
+def _lost(terms: Node, total: Node, axis: tuple[int, ...]) -> Node:
+    """What rounding took from a total in which one term is 1 and the rest are small.
+
+    Added to log(total), it gives log1p of the rest to within a rounding, for less than log1p costs.
+    """
     rest = Sum(Where(terms < 1, terms, 0), axis, keepdims=True)
     excess = total - 1
-    return Log1p(Where(abs(excess) < DOMINANT, rest, excess))
+    return Where(abs(excess) < DOMINANT, rest - excess, 0)
 
 
 def softmax_vjp(p: Node, grad: Node, axis: tuple[int, ...]) -> Node:
@@ -103,7 +106,7 @@ class LogSoftmax(Normalised):
 
     def expand(self) -> Node:
         shift, terms, total = exponentials(self.inputs[0], self.axis)
-        return (self.inputs[0] - shift) - _log_total(terms, total, self.axis)
+        return (self.inputs[0] - shift) - (Log(total) + _lost(terms, total, self.axis))
 
     def vjp(self, grad: Node) -> tuple[Node]:
         p = Softmax(self.inputs[0], self.axis)
@@ -120,7 +123,7 @@ class LogSumExp(OverAxes, Composite):
 
     def expand(self) -> Node:
         shift, terms, total = exponentials(self.inputs[0], self.axis)
-        return reshaped(_log_total(terms, total, self.axis) + shift, self.shape)
+        return reshaped(Log(total) + (shift + _lost(terms, total, self.axis)), self.shape)
 
     def vjp(self, grad: Node) -> tuple[Node]:
         (x,) = self.inputs

@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gorgo.graph.leaves import Constant
 from gorgo.graph.node import Node
 from gorgo.ops.arithmetic import Div, Mul, Neg, Pow
@@ -88,6 +90,10 @@ class Matcher:
                 return float(first) if value.size == 1 or (value == first).all() else None
             if type(node) not in VIEWS and not (type(node) is Cast and node.dtype.kind == "f"):
                 break
+            if node.dtype.itemsize < node.inputs[0].dtype.itemsize and type(node) is Cast:
+                inner = self.number(node.inputs[0])
+                with np.errstate(over="ignore"):
+                    return None if inner is None else float(node.dtype.type(inner))
             node = node.inputs[0]
         return None
 
