@@ -48,14 +48,16 @@ def exponentials(x: Node, axis: tuple[int, ...]) -> tuple[Node, Node, Node]:
     return shift, terms, Sum(terms, axis, keepdims=True)
 
 
-def _lost(terms: Node, total: Node, axis: tuple[int, ...]) -> Node:
-    """What rounding took from a total in which one term is 1 and the rest are small.
+def _log_parts(x: Node, axis: tuple[int, ...]) -> tuple[Node, Node, Node]:
+    """Three terms that add up to logsumexp(x): the shift, log(total), and a correction.
 
-    Added to log(total), it gives log1p of the rest to within a rounding, for less than log1p costs.
+    Where one exponential is 1 and the rest are small, the correction is what rounding took from
+    their total. It gives log1p of the rest to within a rounding, for less than log1p costs.
     """
-    rest = Sum(Where(terms < 1, terms, 0), axis, keepdims=True)
+    shift, terms, total = exponentials(x, axis)
+    rest = Sum(Where(x < shift, terms, 0), axis, keepdims=True)
     excess = total - 1
-    return Where(abs(excess) < DOMINANT, rest - excess, 0)
+    return shift, Log(total), Where(abs(excess) < DOMINANT, rest - excess, 0)
 
 
 def softmax_vjp(p: Node, grad: Node, axis: tuple[int, ...]) -> Node:
@@ -105,8 +107,8 @@ class LogSoftmax(Normalised):
     """x - logsumexp(x) along some axes; by default, the last."""
 
     def expand(self) -> Node:
-        shift, terms, total = exponentials(self.inputs[0], self.axis)
-        return (self.inputs[0] - shift) - (Log(total) + _lost(terms, total, self.axis))
+        shift, logarithm, lost = _log_parts(self.inputs[0], self.axis)
+        return (self.inputs[0] - shift) - (logarithm + lost)
 
     def vjp(self, grad: Node) -> tuple[Node]:
         p = Softmax(self.inputs[0], self.axis)
@@ -122,12 +124,12 @@ class LogSumExp(OverAxes, Composite):
         return as_float(self.name, x)
 
     def expand(self) -> Node:
-        shift, terms, total = exponentials(self.inputs[0], self.axis)
-        return reshaped(Log(total) + (shift + _lost(terms, total, self.axis)), self.shape)
+        shift, logarithm, lost = _log_parts(self.inputs[0], self.axis)
+        return reshaped(logarithm + (shift + lost), self.shape)
 
     def vjp(self, grad: Node) -> tuple[Node]:
         (x,) = self.inputs
-        empty = peak_of(x, self.axis) == -math.inf
+        empty = exponentials(x, self.axis)[2] == 0
         return (SoftmaxOrZero(x, self.axis) * Where(empty, 0, reshaped(grad, empty.shape)),)
 
 
