@@ -188,6 +188,8 @@ CASES = {  # name: (function of the variable and the data, variable, data, gradi
     ),
     # Zeros and infinities in the data
     "a dose of zero": (hill, 3, [[0.0, 2]], hill_slope(3, 2)),
+    "and as a divisor": (lambda k, d: hill(d, k), 3, [[0.0, 2]], -hill_slope(3, 2)),
+    "a time of zero": (lambda k, t: gg.exp(-k / t), 1, [[0.0, 1]], -1 / np.e),
     "a kernel's diagonal": (lambda s, d: gg.sqrt(d / s**2), 1, [[0.0, 4]], -2),
     "a scale for each axis": (
         lambda s, d: gg.sqrt((d / s**2).sum(-1)),

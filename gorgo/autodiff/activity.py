@@ -17,16 +17,19 @@ import numpy as np
 
 from gorgo.autodiff.masks import Masked, both, compact, uniform, union
 from gorgo.autodiff.sparsity import MOVING, data_operands, moved_mask, product_mask
+from gorgo.graph.bodies import Control
 from gorgo.graph.leaves import Argument, Constant, Input, Iota, Param
 from gorgo.graph.node import Multiple, Node
+from gorgo.graph.origins import Inheriting
 from gorgo.graph.regularity import Regularity
-from gorgo.graph.traversal import toposort
+from gorgo.graph.traversal import dependents, toposort
 from gorgo.ops.arithmetic import Neg, Sub
 from gorgo.ops.contraction import Contract
 from gorgo.ops.elementwise import Cast, Elementwise, Flat
 from gorgo.ops.logic import IsFinite, IsInf
 from gorgo.ops.reductions import Reduce
 from gorgo.ops.views import Broadcast, View, reshaped, unstretched
+from gorgo.rewrite.stable import stable_form
 
 LINEAR, POLYNOMIAL, SMOOTH, SINGULAR = Regularity
 
@@ -74,38 +77,81 @@ def may_hold(source: Node, size: float) -> bool:
 class Activity:
     """The active nodes between some variables and outputs, and the slopes on either side of each.
 
-    `before[node]` is the wildest slope on the way from a variable to the node, and `after[node]`
-    from the node to an output.
+    `order` has them in topological order. `stable[node]` is the equal that derivatives pass to
+    in place of a formula that is not stable. `before[node]` is the wildest slope on the way from a
+    variable to the node, and `after[node]` that from the node to an output.
     """
 
     def __init__(self, outputs: Iterable[Node], variables: Iterable[Node], context: Context):
         self.variables, self.context = set(variables), context
-        oldest = min((node.serial for node in self.variables), default=0)
-        self.order = toposort(outputs, lambda node: node.serial <= oldest)
+        self.stable: dict[Node, Node] = {}
         self.before = dict.fromkeys(self.variables, context.before)
         self.after: dict[Node, Regularity] = {}
-        self._known: set[Node] = set()
+        self._of_bodies: dict[Node, Regularity] = {}
+        order = self._stabilised(list(outputs))
+        self._known = set(order)
+        self._find_slopes(filter(differentiable, order))
+        self.order = [node for node in order if node in self]
+        self._unvisited = iter(self.order)
         self._moving: dict[Node, Node | None] = dict.fromkeys(self.variables)
         self._infinite: set[Node] = set()  # some elements may stand still at an infinity
-        self.add(self.order, context.after)
 
     def __contains__(self, node: Node) -> bool:
         return node in self.before
 
-    def add(self, order: Sequence[Node], after: Regularity) -> None:
-        """Take in more nodes, in topological order, whose last ones have this slope after them."""
-        before, slopes = self.before, []
-        self._known.update(order)
-        for node in filter(differentiable, order):
-            edges = [(x, node.regularity_in(i)) for i, x in enumerate(node.inputs) if x in before]
+    def _stabilised(self, outputs: Sequence[Node]) -> list[Node]:
+        """The nodes that the outputs need, in order, when they go through the stable forms."""
+        oldest = min((node.serial for node in self.variables), default=0)
+        stack = toposort(outputs, lambda node: node.serial <= oldest)
+        active = dependents(filter(differentiable, stack), self.variables)
+        needed, order = set(outputs), []
+        while stack:
+            if (node := stack.pop()) not in needed:
+                continue
+            order.append(node)
+            if self.context.masks and node in active and not active.isdisjoint(node.inputs):
+                with Inheriting(node.origin):
+                    steps = stable_form(node, self.variables)
+                if steps:
+                    self.stable[node] = steps[-1]
+                    stack += steps
+                    for step in filter(differentiable, steps):
+                        active.update([] if active.isdisjoint(step.inputs) else [step])
+            needed.update([self.stable[node]] if node in self.stable else node.inputs)
+        return order[::-1]
+
+    def _find_slopes(self, order: Iterable[Node]) -> None:
+        before, after, slopes = self.before, self.after, []
+        for node in order:
+            if node in self.stable:
+                edges = [(self.stable[node], LINEAR)] if self.stable[node] in before else []
+            else:
+                edges = [
+                    (x, self._slope(node, i)) for i, x in enumerate(node.inputs) if x in before
+                ]
             if edges:
                 slopes.append((node, edges))
                 wildest = max(max(before[x], slope) for x, slope in edges)
                 before[node] = max(wildest, before.get(node, LINEAR))
         for node, edges in reversed(slopes):
-            own = self.after.setdefault(node, after)
+            own = self.slope_after(node)
             for x, slope in edges:
-                self.after[x] = max(self.after.get(x, after), own, slope)
+                after[x] = max(self.slope_after(x), own, slope)
+
+    def _slope(self, node: Node, position: int) -> Regularity:
+        if not isinstance(node, Control):
+            return node.regularity_in(position)
+        if node not in self._of_bodies:
+            arguments, outputs = (
+                node.bodies[0].arguments,
+                [y for b in node.bodies for y in b.outputs],
+            )
+            captured = zip(arguments[::-1][: node.captures], node.inputs[::-1], strict=False)
+            fixed = {argument for argument, value in captured if value not in self}
+            varying = (x for x in arguments if differentiable(x) and x not in fixed)
+            inner = Activity(outputs, varying, Context(masks=self.context.masks))
+            self._of_bodies[node] = max(map(inner.slope_before, outputs), default=LINEAR)
+        return self._of_bodies[node]
 
     def slope_before(self, node: Node) -> Regularity:
         """The wildest slope between the variables and a node, its own included."""
@@ -117,7 +163,7 @@ class Activity:
 
     def around(self, node: Node) -> Context:
         """The context of the bodies of a loop or a branch."""
-        after = max(self.slope_after(node), node.regularity_in(0))
+        after = max(self.slope_after(node), self._slope(node, 0))
         return self.context._replace(before=self.slope_before(node), after=after)
 
     def is_data(self, x: Node) -> bool:
@@ -153,7 +199,7 @@ class Activity:
         absorbed = []
         for i, (x, values) in enumerate(zip(node.inputs, table, strict=False)):
             others = [y for k, y in enumerate(node.inputs) if k != i and y is not x] or [x]
-            sizes = [size for size in values if (infinities if size else zeros)]
+            sizes = [size for size in values if (infinities if values[size] == math.inf else zeros)]
             if not sizes or not any(y in self for y in others):
                 continue
             moving = self.moving(x) if x in self else None
@@ -171,11 +217,16 @@ class Activity:
 
     def moving(self, node: Node) -> Node | None:
         """Where an active node may move with the variables."""
-        for x in toposort([node], lambda x: x in self._moving or x not in self):
-            if x in self and x not in self._moving:
+        while node not in self._moving:
+            if (x := next(self._unvisited)) in self.variables:
+                continue
+            if x in self.stable:
+                self._moving[x] = self._moving[self.stable[x]]
+                infinite = self.stable[x] in self._infinite
+            else:
                 self._moving[x] = both(self._passed_on(x), self._unabsorbed(x, zeros=True))
-                if self._moving[x] is not None and self._makes_infinities(x):
-                    self._infinite.add(x)
+                infinite = self._moving[x] is not None and self._makes_infinities(x)
+            self._infinite.update([x] if infinite else [])
         return self._moving[node]
 
     def _may_rest_at(self, x: Node, size: float) -> bool:
@@ -188,7 +239,7 @@ class Activity:
         """Whether an op may be infinite where it stands still: from its operands, or at a pole."""
         return any(
             self._may_rest_at(x, math.inf)
-            or (node.regularity_in(i) == SINGULAR and self._may_rest_at(x, 0))
+            or (self._slope(node, i) == SINGULAR and self._may_rest_at(x, 0))
             for i, x in enumerate(node.inputs)
         )
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from gorgo.autodiff.activity import LINEAR, SMOOTH, WHOLE, Activity, Context
 from gorgo.autodiff.linear_maps import LinearMap, input_gradients, times_slope
 from gorgo.autodiff.masks import Masked, total
-from gorgo.autodiff.reverse import elementwise_vjp, stabilised, transpose
+from gorgo.autodiff.reverse import elementwise_vjp, transpose
 from gorgo.graph.bodies import Control
 from gorgo.graph.leaves import Argument
 from gorgo.graph.node import Multiple, Node, Result
@@ -24,23 +24,21 @@ def push_forward(
     activity = Activity(outputs, seeds, context)
     tangents: dict[Node, Masked | None] = {}
     of_results: dict[Node, Sequence[Masked | None]] = {}
-    for node in filter(activity.__contains__, activity.order):
-        steps = stabilised(node, activity) or [node]
+    for node in activity.order:
+        given, own = [tangents.get(x) for x in node.inputs], None
         with Inheriting(node.origin._replace(gradient=True)):
-            for step in filter(activity.__contains__, steps):
-                given = [tangents.get(x) for x in step.inputs]
-                if isinstance(step, Result):
-                    known = of_results.get(step.inputs[0])
-                    tangents[step] = known[step.index] if known else None
-                elif not any(given):
-                    tangents[step] = None
-                elif isinstance(step, Control):
-                    of_results[step] = step.tangents(given, activity.around(step))
-                elif isinstance(step, Multiple):
-                    of_results[step] = _transposed(step, given, activity)
-                else:
-                    tangents[step] = _tangent(step, given, activity)
-            parts = [part for part in (tangents.get(steps[-1]), seeds.get(node)) if part]
+            if node in activity.stable:
+                own = tangents.get(activity.stable[node])
+            elif isinstance(node, Result):
+                known = of_results.get(node.inputs[0])
+                own = known[node.index] if known else None
+            elif any(given) and isinstance(node, Control):
+                of_results[node] = node.tangents(given, activity.around(node))
+            elif any(given) and isinstance(node, Multiple):
+                of_results[node] = _transposed(node, given, activity)
+            elif any(given):
+                own = _tangent(node, given, activity)
+            parts = [part for part in (own, seeds.get(node)) if part]
             tangents[node] = total(parts) if parts else None
     return [tangents.get(node) for node in outputs]
 

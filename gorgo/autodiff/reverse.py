@@ -14,7 +14,6 @@ from gorgo.graph.node import Multiple, Node, Result
 from gorgo.graph.origins import Inheriting
 from gorgo.ops.elementwise import Elementwise
 from gorgo.ops.views import filled
-from gorgo.rewrite.stable import stable_form
 
 
 def backpropagate(
@@ -27,10 +26,8 @@ def backpropagate(
     activity = Activity(parts, wrt, context)
     of_results: dict[Node, dict[int, list[Masked]]] = defaultdict(lambda: defaultdict(list))
     found: dict[Node, Masked] = {}
-    order = list(activity.order)
-    while order:
-        node = order.pop()
-        if node not in activity or not (node in parts or node in of_results):
+    for node in reversed(activity.order):
+        if node not in parts and node not in of_results:
             continue
         wanted = [x in activity for x in node.inputs]
         with Inheriting(node.origin._replace(gradient=True)):
@@ -43,14 +40,13 @@ def backpropagate(
                 cotangent = total(parts.pop(node))
                 if node in activity.variables:
                     found[node] = cotangent.applied()
+                if node in activity.stable:
+                    parts[activity.stable[node]].append(cotangent)
+                    continue
                 if not any(wanted):
                     continue
                 if isinstance(node, Result):
                     of_results[node.inputs[0]][node.index].append(cotangent)
-                    continue
-                if stable := stabilised(node, activity):
-                    order += stable
-                    parts[stable[-1]].append(cotangent)
                     continue
                 shares = _through(node, cotangent.within(activity.unabsorbed(node)), activity)
         for x, share, needed in zip(node.inputs, shares, wanted, strict=True):
@@ -70,15 +66,6 @@ def pull_back(y: Node, x: Node, grad: Node) -> Node:
     """For a `vjp` that is written as the transpose of a linear graph from `x` to `y`."""
     (found,) = transpose([(y, grad)], [x])
     return filled(x.type, 0) if found is None else found
-
-
-def stabilised(node: Node, activity: Activity) -> list[Node]:
-    """The nodes of a stable equal of `node`, in order, if it has one. They join the analysis."""
-    with Inheriting(node.origin):
-        steps = stable_form(node, activity.variables)
-    if steps:
-        activity.add(steps, activity.slope_after(node))
-    return steps
 
 
 def elementwise_vjp(node: Elementwise, grad: Node) -> list[Node | None]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
+from fractions import Fraction
 
 from gorgo.control.branching import Cond
 from gorgo.control.repeating import While
@@ -25,7 +26,8 @@ from gorgo.rewrite.loops import pruned
 
 Scope = Mapping[Node, Param]  # the statistic that each of some leaves stands for
 Call = tuple[Param, int]  # a statistic, and the number of an op that moves it
-Turn = tuple[int, int]  # an op's number and serial; a copy that `replace` made follows its original
+# An op's number and serial. A copy that `replace` made follows its original.
+Turn = tuple[int, int | Fraction]
 Updates = dict[Param, tuple[Turn, AffineUpdate]]  # each with the first turn that went into it
 
 

@@ -17,6 +17,7 @@ from gorgo.graph.dtypes import INDEX, Array, DType, as_dtype
 from gorgo.graph.leaves import Constant
 from gorgo.graph.nests import flatten, unflatten
 from gorgo.graph.node import Node, Type
+from gorgo.graph.regularity import Regularity
 from gorgo.ops.operands import as_node, with_dtype
 from gorgo.ops.views import filled
 from gorgo.ops.watching import is_quiet
@@ -34,6 +35,7 @@ class AllReduce(Collective):
 
     average: bool
     label: str
+    regularity = Regularity.LINEAR
 
     def __init__(
         self, token: Node, *xs: Node, average: bool, label: str, number: int, level: int, total: int

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Self
 
 from gorgo.graph.leaves import Argument, Input, Param
 from gorgo.graph.node import Multiple, Node, Result, next_serial
-from gorgo.graph.regularity import Regularity
-from gorgo.graph.traversal import dependents, substituted, toposort
+from gorgo.graph.traversal import substituted, toposort
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,15 +25,6 @@ class Body:
             if node not in new:
                 new[node] = node.copied(new[x] for x in node.inputs)
         return [new[node] for node in self.outputs]
-
-    @cached_property
-    def regularity(self) -> Regularity:
-        """The wildest slope between an argument and an output."""
-        order = toposort(self.outputs)
-        floats = (x for x in order if x.dtype.kind in "fc" or isinstance(x, Multiple))
-        varying = dependents(floats, (x for x in self.arguments if x.dtype.kind in "fc"))
-        edges = ((y, i) for y in varying for i, x in enumerate(y.inputs) if x in varying)
-        return max((y.regularity_in(i) for y, i in edges), default=Regularity.LINEAR)
 
     def needed(self, outputs: Iterable[int]) -> set[int]:
         """The positions of the arguments that some outputs depend on."""
@@ -96,9 +85,6 @@ class Control(Multiple):
     def pruned(self, used: Set[int]) -> tuple[Control, dict[int, int]]:
         """An op that computes only what the used results need, and their new positions."""
         raise NotImplementedError
-
-    def regularity_in(self, position: int) -> Regularity:
-        return max(body.regularity for body in self.bodies)
 
     def cotangents(self, given: Sequence[Any], wanted: Sequence[bool], context: Any) -> list[Any]:
         """The `wanted` inputs' masked cotangents, given the results'; None stands for zero."""

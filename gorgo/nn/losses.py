@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from gorgo.errors import DTypeError, GraphError, ShapeError
 from gorgo.graph.leaves import Iota
 from gorgo.graph.node import Composite, Node, Type
+from gorgo.graph.regularity import Regularity
 from gorgo.nn.settings import as_number
 from gorgo.ops.elementwise import Where
 from gorgo.ops.exponential import Exp, Expm1, Log1p, Softplus
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 
 class Labelled(Composite):
     """An op on rows of logits, with a checked int32 label for each row."""
+
+    regularity = Regularity.SMOOTH
 
     def batched(self, *inputs: Node) -> Node:
         op: Callable[..., Node] = type(self)

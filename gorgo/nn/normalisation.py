@@ -8,6 +8,7 @@ from gorgo.errors import ArgumentError, ShapeError
 from gorgo.graph.dims import may_equal, size_max
 from gorgo.graph.leaves import Param
 from gorgo.graph.node import Composite, Node
+from gorgo.graph.regularity import Regularity
 from gorgo.nn.settings import as_number
 from gorgo.ops.arithmetic import Sqrt
 from gorgo.ops.operands import (
@@ -42,6 +43,9 @@ class Standardise(Composite):
 
     def __init__(self, x: Node, axis: tuple[int, ...], eps: float) -> None:
         super().__init__([x], x.type, axis=tuple(sorted(axis)), eps=eps)
+
+    def regularity_in(self, position: int) -> Regularity:
+        return Regularity.SMOOTH if self.eps else Regularity.SINGULAR
 
     def _factors(self) -> tuple[Node, Node]:
         _, centred, variance = _moments(self.inputs[0], self.axis)

@@ -81,7 +81,7 @@ class Add(Elementwise):
     numpy = np.add
     c = {"iufc": "{0} + {1}", "b": "{0} | {1}"}
     regularity = Regularity.LINEAR
-    absorbing_values = ((inf,), (inf,))
+    absorbing_values = ({inf: inf}, {inf: inf})
 
     def vjp(self, grad: Node) -> tuple[Node, Node]:
         return grad, grad
@@ -93,7 +93,7 @@ class Sub(Elementwise):
     numpy = np.subtract
     c = "{0} - {1}"
     regularity = Regularity.LINEAR
-    absorbing_values = ((inf,), (inf,))
+    absorbing_values = ({inf: inf}, {inf: inf})
 
     def vjp(self, grad: Node) -> tuple[Node, Node]:
         return grad, -grad
@@ -105,7 +105,7 @@ class Mul(Elementwise):
     numpy = np.multiply
     c = {"iuf": "{0} * {1}", "b": "{0} & {1}", "c": "mul({0}, {1})"}
     regularity = Regularity.POLYNOMIAL
-    absorbing_values = ((0, inf), (0, inf))
+    absorbing_values = ({0: 0, inf: inf}, {0: 0, inf: inf})
 
     def vjp(self, grad: Node) -> tuple[Node, Node]:
         a, b = self.inputs
@@ -118,7 +118,7 @@ class Div(Elementwise):
     numpy = np.divide
     c = {"f": "{0} / {1}", "c": "div({0}, {1})"}
     cost = 8
-    absorbing_values = ((0, inf), (inf,))
+    absorbing_values = ({0: 0, inf: inf}, {0: inf, inf: 0})
 
     def regularity_in(self, position: int) -> Regularity:
         return Regularity.SINGULAR if position else Regularity.POLYNOMIAL
@@ -133,7 +133,7 @@ class DivNoNan(Elementwise):
 
     c = "div_no_nan({0}, {1})"
     cost = 8
-    absorbing_values = Div.absorbing_values
+    absorbing_values = ({0: 0, inf: inf}, {inf: 0})
 
     @staticmethod
     def numpy(a: Array, b: Array) -> Array:
@@ -167,7 +167,7 @@ class Pow(Elementwise):
 
     c = "pow({0}, {1})"
     cost = 60
-    absorbing_values = ((0, inf), (0,))
+    absorbing_values = ({0: 0, inf: inf}, {0: 1})
 
     def __init__(self, *operands: Operand) -> None:
         super().__init__(*operands)
@@ -219,6 +219,7 @@ class Remainder(Elementwise):
     numpy = np.remainder
     c = "remainder({0}, {1})"
     cost = 30
+    regularity = Regularity.SMOOTH
 
     def vjp(self, grad: Node) -> tuple[Node, Node]:
         return grad, -grad * FloorDiv(*self.inputs)
@@ -230,6 +231,7 @@ class Fmod(Elementwise):
     numpy = np.fmod
     c = "fmod({0}, {1})"
     cost = 30
+    regularity = Regularity.SMOOTH
 
     def vjp(self, grad: Node) -> tuple[Node, Node]:
         a, b = self.inputs
@@ -242,7 +244,7 @@ class SquaredDifference(Elementwise):
     c = {"iuf": "({0} - {1}) * ({0} - {1})", "c": "mul({0} - {1}, {0} - {1})"}
     cost = 2
     regularity = Regularity.POLYNOMIAL
-    absorbing_values = ((inf,), (inf,))
+    absorbing_values = ({inf: inf}, {inf: inf})
 
     @staticmethod
     def numpy(a: Array, b: Array) -> Array:
@@ -277,6 +279,9 @@ class Sign(Elementwise):
     cost = 3
     holomorphic = False
 
+    def regularity_in(self, position: int) -> Regularity:
+        return Regularity.SMOOTH if self.dtype.kind == "c" else Regularity.LINEAR
+
     def vjp(self, grad: Node) -> tuple[Node | None]:
         if self.dtype.kind != "c":
             return (None,)
@@ -301,7 +306,7 @@ class Hypot(Elementwise):
     c = "hypot({0}, {1})"
     cost = 40
     regularity = Regularity.SMOOTH
-    absorbing_values = ((inf,), (inf,))
+    absorbing_values = ({inf: inf}, {inf: inf})
 
     def vjp(self, grad: Node) -> list[Node]:
         return [grad * DivNoNan(x, self) for x in self.inputs]

@@ -15,6 +15,7 @@ from gorgo.graph.bodies import Control, all_nodes
 from gorgo.graph.dtypes import BOOL
 from gorgo.graph.leaves import Constant, Param
 from gorgo.graph.node import Composite, Node, Type
+from gorgo.graph.regularity import Regularity
 from gorgo.ops.cumulative import Cumsum
 from gorgo.ops.elementwise import Where
 from gorgo.ops.operands import with_dtype
@@ -75,6 +76,7 @@ class MovingAverage(Composite):
     momentum: float
     number: int
     replay: bool
+    regularity = Regularity.LINEAR
 
     def __init__(
         self,

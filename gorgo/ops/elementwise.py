@@ -57,8 +57,9 @@ class Elementwise(Node):
     c: ClassVar[str | Mapping[str, str] | None] = None
     cost: ClassVar[int] = 1  # in additions, roughly; only cheap ops are ever computed twice
     holomorphic: ClassVar[bool] = True
-    # For each operand, the sizes (0 or inf) at which it fixes the result whatever the others are.
-    absorbing_values: ClassVar[tuple[tuple[float, ...], ...]] = ()
+    # For each operand, the sizes (0 or inf) at which it fixes the result whatever the others are,
+    # each with the size of that result.
+    absorbing_values: ClassVar[tuple[Mapping[float, float], ...]] = ()
 
     def __init__(self, *operands: Operand, **attrs: Any) -> None:
         op = type(self).__name__

@@ -9,6 +9,7 @@ import numpy as np
 
 from gorgo.graph.dtypes import Array
 from gorgo.graph.node import Node
+from gorgo.graph.regularity import Regularity
 from gorgo.ops.elementwise import Elementwise, Where
 from gorgo.ops.operands import as_float
 
@@ -46,6 +47,7 @@ class Exp(Elementwise):
     numpy = np.exp
     c = "exp({0})"
     cost = 16
+    regularity = Regularity.SMOOTH
 
     def vjp(self, grad: Node) -> tuple[Node]:
         return (grad * self,)
@@ -57,6 +59,7 @@ class Exp2(Elementwise):
     numpy = np.exp2
     c = "exp2({0})"
     cost = 16
+    regularity = Regularity.SMOOTH
 
     def vjp(self, grad: Node) -> tuple[Node]:
         return (grad * (self * math.log(2)),)
@@ -68,6 +71,7 @@ class Expm1(Elementwise):
     numpy = np.expm1
     c = "expm1({0})"
     cost = 20
+    regularity = Regularity.SMOOTH
 
     def vjp(self, grad: Node) -> tuple[Node]:
         (x,) = self.inputs
@@ -79,6 +83,8 @@ class Xexpy(Elementwise):
 
     c = {"f": "{0} * exp(select(({0} == 0) & ({1} > 0), 0, {1}))"}
     cost = 19
+    regularity = Regularity.SMOOTH
+    absorbing_values = ({0: 0}, {math.inf: math.inf})
 
     @staticmethod
     def numpy(x: Array, y: Array) -> Array:
@@ -156,6 +162,7 @@ class Sigmoid(Elementwise):
 
     c = "sigmoid({0})"
     cost = 26
+    regularity = Regularity.SMOOTH
 
     @staticmethod
     def numpy(x: Array) -> Array:
@@ -177,6 +184,7 @@ class Softplus(Elementwise):
 
     c = {"f": "softplus({0})"}
     cost = 46
+    regularity = Regularity.SMOOTH
 
     @staticmethod
     def numpy(x: Array) -> Array:
@@ -192,6 +200,7 @@ class LogAddExp(Elementwise):
     numpy = np.logaddexp
     c = "logaddexp({0}, {1})"
     cost = 50
+    regularity = Regularity.SMOOTH
 
     def operand_masks(self) -> list[Node]:
         return [x != -math.inf for x in self.inputs]

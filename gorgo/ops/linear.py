@@ -19,6 +19,7 @@ from gorgo.graph.dims import Shape, Size, product
 from gorgo.graph.dtypes import Array, DType, as_dtype, real_dtype
 from gorgo.graph.leaves import Constant, Iota, SizeValue
 from gorgo.graph.node import Composite, Multiple, Node, Type
+from gorgo.graph.regularity import Regularity
 from gorgo.ops import dense
 from gorgo.ops.arithmetic import DivNoNan, Sign, Sqrt
 from gorgo.ops.elementwise import StopGradient, Where
@@ -95,6 +96,8 @@ class PerMatrix(Node):
 class Cholesky(PerMatrix):
     """The lower triangular `L` with `L @ L.mT == a`. It reads the lower triangle of `a`."""
 
+    regularity = Regularity.SMOOTH
+
     def __init__(self, a: Node) -> None:
         _check_square(self, a)
         super().__init__([a], a.type)
@@ -162,6 +165,8 @@ class LU(PerMatrix, Multiple):
     A singular matrix has a 0 on that diagonal. If anything is not finite, all of it is NaN.
     """
 
+    regularity = Regularity.LINEAR
+
     def __init__(self, a: Node) -> None:
         _check_square(self, a)
         Multiple.__init__(self, [a], _factor_types(a))
@@ -191,6 +196,7 @@ class System(PerMatrix):
     """The solution of `a @ x = b`, or with `transposed` of `a.mT @ x = b`. `b` comes first."""
 
     transposed: bool
+    regularity = Regularity.SMOOTH
 
     def _solved(self, b: Node, **changes: Any) -> Node:
         op: Callable[..., Node] = type(self)
@@ -262,6 +268,8 @@ class Cofactors(PerMatrix):
     Horner's rule gives. Times the other pivots, it is an element of that factor's adjugate.
     """
 
+    regularity = Regularity.POLYNOMIAL
+
     def __init__(self, a: Node, *factors: Node) -> None:
         _check_factors(self, a, factors)
         super().__init__([a, *factors], a.type)
@@ -283,6 +291,8 @@ class Diagonalisation(PerMatrix, Multiple):
     so small ones come last. If anything is not finite, all three are NaN.
     """
 
+    regularity = Regularity.LINEAR
+
     def __init__(self, a: Node) -> None:
         _check_square(self, a)
         Multiple.__init__(self, [a], [a.type, Type(a.shape[:-1], a.dtype), a.type])
@@ -299,6 +309,8 @@ class CofactorDerivative(PerMatrix, Composite):
     The inputs are `a`, the results of `Diagonalisation(a)`, and the directions. `det(a + e)` is
     `det(diag(pivots) + left @ e @ right)`, so only derivatives at a diagonal matrix are needed.
     """
+
+    regularity = Regularity.POLYNOMIAL
 
     def __init__(self, a: Node, left: Node, pivots: Node, right: Node, *directions: Node) -> None:
         _check_square(self, a)
@@ -399,6 +411,8 @@ class LogAbsDet(Determinant):
 class Det(Determinant):
     """The determinant."""
 
+    regularity = Regularity.POLYNOMIAL
+
     def expand(self) -> Node:
         return _product(self.inputs[-1])
 
@@ -408,6 +422,8 @@ class Det(Determinant):
 
 class Norm(OverAxes, Composite):
     """sqrt(sum(abs(x) ** 2)) along some axes, without overflow or underflow on the way."""
+
+    regularity = Regularity.SMOOTH
 
     def operand(self, x: Node) -> Node:
         return as_inexact(x)

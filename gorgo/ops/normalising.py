@@ -9,6 +9,7 @@ import math
 from typing import TYPE_CHECKING
 
 from gorgo.graph.node import Composite, Node
+from gorgo.graph.regularity import Regularity
 from gorgo.ops.elementwise import StopGradient, Where
 from gorgo.ops.exponential import Exp, Log
 from gorgo.ops.logic import IsFinite
@@ -74,6 +75,7 @@ class Normalised(Composite):
     """An op that rescales its input along some axes."""
 
     axis: tuple[int, ...]
+    regularity = Regularity.SMOOTH
 
     def __init__(self, x: Operand, axis: Axes = -1) -> None:
         x = as_float(self.name, x)
@@ -120,6 +122,8 @@ class LogSoftmax(Normalised):
 class LogSumExp(OverAxes, Composite):
     """log(sum(exp(x))) along some axes; by default, all. Where it is -inf, its gradient is 0."""
 
+    regularity = Regularity.SMOOTH
+
     def operand(self, x: Node) -> Node:
         return as_float(self.name, x)
 
@@ -129,8 +133,7 @@ class LogSumExp(OverAxes, Composite):
 
     def vjp(self, grad: Node) -> tuple[Node]:
         (x,) = self.inputs
-        empty = exponentials(x, self.axis)[2] == 0
-        return (SoftmaxOrZero(x, self.axis) * Where(empty, 0, reshaped(grad, empty.shape)),)
+        return (SoftmaxOrZero(x, self.axis) * reshaped(grad, self.kept_shape),)
 
 
 def logsumexp(
@@ -144,7 +147,7 @@ def logsumexp(
     axes = plain.axis
     shift = finite_or_zero(peak_of(plain.inputs[0], axes))
     gaps = a - shift
-    terms = Exp(gaps)
+    terms: Node = Exp(gaps)
     # A zero weight hides even an infinite term, but where the term is finite it has a gradient.
     terms = b * Where((b == 0) & ~IsFinite(terms), 0, terms)
     total = Sum(terms, axes, keepdims=True)

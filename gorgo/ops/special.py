@@ -10,6 +10,7 @@ import numpy as np
 from gorgo.errors import DTypeError, GraphError
 from gorgo.graph.dtypes import Array, inexact
 from gorgo.graph.node import Node
+from gorgo.graph.regularity import Regularity
 from gorgo.ops.elementwise import Elementwise, Where, astype
 from gorgo.ops.exponential import Exp, Log, Log1p, Sigmoid
 from gorgo.ops.numerics import horner
@@ -66,6 +67,7 @@ class Erf(Elementwise):
 
     c = {"f": "erf({0})"}
     cost = 40
+    regularity = Regularity.SMOOTH
 
     @staticmethod
     def numpy(x: Array) -> Array:
@@ -81,6 +83,7 @@ class Erfc(Elementwise):
 
     c = {"f": "erfc({0})"}
     cost = 55
+    regularity = Regularity.SMOOTH
 
     @staticmethod
     def numpy(x: Array) -> Array:
@@ -96,6 +99,7 @@ class Erfcx(Elementwise):
 
     c = {"f": "erfcx({0})"}
     cost = 65
+    regularity = Regularity.SMOOTH
 
     @staticmethod
     def numpy(x: Array) -> Array:
@@ -114,6 +118,7 @@ class Ndtr(Elementwise):
 
     c = {"f": "ndtr({0})"}
     cost = 55
+    regularity = Regularity.SMOOTH
 
     @staticmethod
     def numpy(x: Array) -> Array:
@@ -128,6 +133,7 @@ class LogNdtr(Elementwise):
 
     c = {"f": "log_ndtr({0})"}
     cost = 130
+    regularity = Regularity.SMOOTH
 
     @staticmethod
     def numpy(x: Array) -> Array:
@@ -212,6 +218,7 @@ class Xlogy(Elementwise):
 
     c = {"f": "xlogy({0}, {1})"}
     cost = 28
+    absorbing_values = ({0: 0}, {})
 
     @staticmethod
     def numpy(x: Array, y: Array) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 
 from gorgo.graph.dtypes import Array
 from gorgo.graph.node import Node
+from gorgo.graph.regularity import Regularity
 from gorgo.ops.arithmetic import Hypot, Sqrt
 from gorgo.ops.elementwise import Elementwise, Where
 from gorgo.ops.exponential import Sigmoid
@@ -70,6 +71,7 @@ class Sin(Elementwise):
     numpy = np.sin
     c = "sin({0})"
     cost = 24
+    regularity = Regularity.SMOOTH
 
     def vjp(self, grad: Node) -> tuple[Node]:
         (x,) = self.inputs
@@ -82,6 +84,7 @@ class Cos(Elementwise):
     numpy = np.cos
     c = "cos({0})"
     cost = 24
+    regularity = Regularity.SMOOTH
 
     def vjp(self, grad: Node) -> tuple[Node]:
         (x,) = self.inputs
@@ -94,6 +97,7 @@ class Tan(Elementwise):
     numpy = np.tan
     c = "tan({0})"
     cost = 60
+    regularity = Regularity.SMOOTH
 
     def vjp(self, grad: Node) -> tuple[Node]:
         return (grad * (1 + self * self),)
@@ -129,6 +133,7 @@ class Arctan(Elementwise):
     numpy = np.arctan
     c = "atan({0})"
     cost = 60
+    regularity = Regularity.SMOOTH
 
     def vjp(self, grad: Node) -> tuple[Node]:
         (x,) = self.inputs
@@ -141,6 +146,7 @@ class Sinh(Elementwise):
     numpy = np.sinh
     c = "sinh({0})"
     cost = 60
+    regularity = Regularity.SMOOTH
 
     def vjp(self, grad: Node) -> tuple[Node]:
         (x,) = self.inputs
@@ -153,6 +159,7 @@ class Cosh(Elementwise):
     numpy = np.cosh
     c = "cosh({0})"
     cost = 60
+    regularity = Regularity.SMOOTH
 
     def vjp(self, grad: Node) -> tuple[Node]:
         (x,) = self.inputs
@@ -165,6 +172,7 @@ class Tanh(Elementwise):
     numpy = np.tanh
     c = "tanh({0})"
     cost = 28
+    regularity = Regularity.SMOOTH
 
     def vjp(self, grad: Node) -> tuple[Node]:
         # 1 - tanh(x)**2 would cancel to 0 for large x, long before the slope does.
@@ -178,6 +186,7 @@ class SechSquared(Elementwise):
 
     c = {"f": "sech_squared({0})"}
     cost = 27
+    regularity = Regularity.SMOOTH
 
     @staticmethod
     def numpy(x: Array) -> Array:
@@ -194,6 +203,7 @@ class Arcsinh(Elementwise):
     numpy = np.arcsinh
     c = "asinh({0})"
     cost = 60
+    regularity = Regularity.SMOOTH
 
     def vjp(self, grad: Node) -> tuple[Node]:
         (x,) = self.inputs
