@@ -91,7 +91,7 @@ def test_bodies_are_shown(renderer):
 
 
 def test_large_graphs_fold_their_scopes():
-    svg = gg.draw(network(30))
+    svg = gg.draw(network(45))
     assert "Tanh" not in texts(svg) and "left out" not in svg
     assert ["layer29", "2 ops: MatMul, Tanh", "params: w29"] in parts(svg, "forward")
     assert "Tanh" in texts(gg.draw(network(2), max_nodes=50))
