@@ -147,9 +147,9 @@ def logsumexp(
     axes = plain.axis
     shift = finite_or_zero(peak_of(plain.inputs[0], axes))
     gaps = a - shift
-    terms: Node = Exp(gaps)
+    powers = Exp(gaps)
     # A zero weight hides even an infinite term, but where the term is finite it has a gradient.
-    terms = b * Where((b == 0) & ~IsFinite(terms), 0, terms)
+    terms = b * Where((b == 0) & ~IsFinite(powers), 0, powers)
     total = Sum(terms, axes, keepdims=True)
     # What rounding took from the total when the small terms met the largest.
     top, rest = (Sum(Where(part, terms, 0), axes, keepdims=True) for part in (gaps == 0, gaps != 0))
