@@ -218,7 +218,20 @@ class Lanes:
             variant = self.w.variant(tag(dtype), self.lanes)
             lanes = range(int(self.count or self.lanes))
             text = f"({variant}){{{', '.join(place(str(lane)) for lane in lanes)}}}"
-        return self._as_mask(text + test, np.dtype("u1"), inward=True) if dtype == BOOL else text
+        return self._widened(text) if dtype == BOOL else text
+
+    def _widened(self, text: str) -> str:
+        """The mask of a vector of bytes.
+
+        If they all fit in one lane, each lane gets them all and keeps its own. That takes three
+        instructions, where gcc's conversions take twenty.
+        """
+        if 8 * self.lanes > int(self._mask[1:]):
+            return self._as_mask(f"{text} != 0", np.dtype("u1"), inward=True)
+        mask, packed = self.type(BOOL), f"(u{8 * self.lanes})"
+        bytes_ = self.w.variant("u8", self.lanes)
+        own = ", ".join(f"{packed}({bytes_}){{{'0, ' * lane}255}}" for lane in range(self.lanes))
+        return f"({mask})((gg_splat_{mask}({packed}{text}) & ({mask}){{{own}}}) != 0)"
 
     def store(
         self, pointer: str, term: Term, stride: str | None, extra: Sequence[tuple[Term, str]]
