@@ -8,15 +8,18 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from gorgo.graph.leaves import Constant
 from gorgo.graph.node import Composite, Node
 from gorgo.graph.regularity import Regularity
-from gorgo.ops.elementwise import StopGradient, Where
+from gorgo.ops.elementwise import NanGuard, StopGradient, Where
 from gorgo.ops.exponential import Exp, Log
 from gorgo.ops.logic import IsFinite
 from gorgo.ops.operands import as_float, many_axes, promoted
 from gorgo.ops.reductions import Max, OverAxes, Sum
 from gorgo.ops.shapes import broadcast_arrays
-from gorgo.ops.views import reshaped
+from gorgo.ops.views import reshaped, unstretched
 
 if TYPE_CHECKING:
     from gorgo.ops.operands import Axes, Operand
@@ -57,8 +60,7 @@ def _log_parts(x: Node, axis: tuple[int, ...]) -> tuple[Node, Node, Node]:
     """
     shift, terms, total = exponentials(x, axis)
     rest = Sum(Where(x < shift, terms, 0), axis, keepdims=True)
-    excess = total - 1
-    return shift, Log(total), Where(abs(excess) < DOMINANT, rest - excess, 0)
+    return shift, Log(total), Where(total < 1 + DOMINANT, rest - (total - 1), 0)
 
 
 def softmax_vjp(p: Node, grad: Node, axis: tuple[int, ...]) -> Node:
@@ -133,7 +135,10 @@ class LogSumExp(OverAxes, Composite):
 
     def vjp(self, grad: Node) -> tuple[Node]:
         (x,) = self.inputs
-        return (SoftmaxOrZero(x, self.axis) * reshaped(grad, self.kept_shape),)
+        source, grad = unstretched(grad), reshaped(grad, self.kept_shape)
+        if not (isinstance(source, Constant) and np.isfinite(source.value).all()):
+            grad = NanGuard(exponentials(x, self.axis)[2] != 0, grad, 0)
+        return (SoftmaxOrZero(x, self.axis) * grad,)
 
 
 def logsumexp(
