@@ -1,7 +1,7 @@
 """gorgo's public names, as the reference shows them and as the pinned list holds them.
 
-`python tests/public_api.py` rewrites docs/reference.md, and adds new names to the pinned list. It
-never takes a line out of that list.
+`python tests/public_api.py` rewrites docs/reference.md and the list. The list makes sure that no
+name changes by accident: its line goes only once the changelog's newest section mentions the name.
 """
 
 import inspect
@@ -16,12 +16,14 @@ from gorgo.ops.indexing import At
 from gorgo.profiling import Profile
 
 REFERENCE = Path(__file__).parents[1] / "docs" / "reference.md"
+CHANGELOG = Path(__file__).parents[1] / "CHANGELOG.md"
 PINNED = Path(__file__).with_name("public_names.txt")
 INTRODUCTION = """# Reference
 
-Every public name, from its docstring; `python tests/public_api.py` writes this page. Later versions
-keep these names and signatures. Anything else that you can import, and any other attribute, is
-internal.
+Every public name, from its docstring; `python tests/public_api.py` writes this page. A program that
+follows this manual keeps working in later versions, except where a change is worth it to users: the
+[changelog](../CHANGELOG.md) then gives the upgrade step. Anything that the manual does not show is
+internal, and so is which ops a graph, a derivative or a tape is made of.
 
 An operand is a node, a dimension, a number, an array or a list of them. A nest is made of lists,
 tuples and dicts. A capitalised op, such as `Exp`, is the class of the nodes that it makes. What
@@ -172,6 +174,13 @@ def pinned():
     return set(PINNED.read_text("utf-8").splitlines())
 
 
+def unannounced(old, changelog):
+    """Those lines whose names the newest section of a changelog does not give as code."""
+    code = " ".join(changelog.split("\n## ")[1].split("`")[1::2])
+    mentioned = set(re.findall(r"\w+", code))
+    return {line for line in old if line.partition("(")[0].rpartition(".")[2] not in mentioned}
+
+
 def markdown(text):
     """A docstring as one paragraph, with no formula read as markup."""
     parts = re.sub(r"\n- ", " • ", text).split("`")
@@ -198,4 +207,5 @@ def reference():
 
 if __name__ == "__main__":
     REFERENCE.write_text(reference(), "utf-8")
-    PINNED.write_text("".join(f"{line}\n" for line in sorted(pinned() | lines())), "utf-8")
+    kept = lines() | unannounced(pinned(), CHANGELOG.read_text("utf-8"))
+    PINNED.write_text("".join(f"{line}\n" for line in sorted(kept)), "utf-8")

@@ -10,6 +10,7 @@ from numpy import inf, nan
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gorgo as gg
+from gorgo.control.hoisting import relieved
 from gorgo.graph.bodies import all_nodes
 from gorgo.ops.contraction import Contract, StrongContract
 from gorgo.ops.elementwise import NanGuard
@@ -429,6 +430,33 @@ def test_a_variable_outside_the_graph_is_refused():
             with pytest.raises(gg.GraphError, match="does not use"):
                 call()
             assert not call(allow_unused=True).eval(x=[1, 2, 3]).any()
+
+
+def test_a_custom_gradient_refuses_a_second_copy_of_a_node():
+    x = gg.Input("x")
+    with pytest.raises(gg.GraphError, match="does not use"):
+        gg.custom_gradient(gg.sin(2 * x), 2 * x, lambda g: g)
+    surrogate = gg.custom_gradient(gg.floor(x), 2 * x, lambda g: g)
+    assert gg.grad(surrogate, x).eval(x=0.5) == 2
+
+
+def test_an_empty_row_of_logsumexp_has_no_gradient(backend):
+    x, seed = gg.Input("x", (2, 3)), gg.Input("seed", 2)
+    f = gg.compile([x, seed], gg.vjp(gg.logsumexp(x, 1), x, seed), backend=backend)
+    assert_array_equal(f([[-inf] * 3, [0, 0, -inf]], [inf, 4]), [[0, 0, 0], [2, 2, 0]])
+
+
+def test_a_loop_of_fixed_length_sheds_masks_that_are_always_true():
+    slopes, masks = [], []
+    for length in (6, "n"):
+        x, ys = gg.Input("x", 2), gg.Input("ys", (length, 2))
+        steps = gg.scan(lambda c, y: (gg.sqrt(c[::-1] + y),) * 2, x, ys)[1]
+        slope = gg.grad(gg.sum(gg.log(steps[1::2])), x)
+        slopes.append(gg.compile([x, ys], slope)([1, 2], np.arange(12.0).reshape(6, 2)))
+        nodes = all_nodes(relieved(gg.lower([x, ys], slope).outputs))
+        masks.append(sum(isinstance(node, gg.Where) for node in nodes))
+    assert_allclose(*slopes, 1e-14)
+    assert masks[0] < masks[1]
 
 
 def test_an_unrelated_variable_has_zero_derivatives():

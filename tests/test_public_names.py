@@ -1,4 +1,4 @@
-"""Public names never break, and the reference shows all of them as they are."""
+"""Public names change only through the changelog, and the reference shows all of them as they are."""
 
 import pytest
 
@@ -9,17 +9,23 @@ import public_api
 COMMAND = "python tests/public_api.py"
 
 
-def test_no_name_is_removed_or_changed():
+def test_no_name_changes_unannounced():
     broken = sorted(public_api.pinned() - public_api.lines())
     assert not broken, (
-        "Released names and signatures must keep working. If a signature has only gained an "
-        f"optional argument, edit its line in {public_api.PINNED.name} by hand."
+        "Programs may use these. If users gain by the change, give it and any upgrade step in "
+        f"CHANGELOG.md, then run `{COMMAND}`."
     )
+
+
+def test_only_the_newest_section_announces_a_change():
+    changelog = "# Changelog\n\n## New\n`nn.relu(x)` and sum changed.\n\n## Old\n`exp` changed."
+    old = {"nn.relu(x, /)", "sum(a)", "exp(x, /)"}
+    assert public_api.unannounced(old, changelog) == {"sum(a)", "exp(x, /)"}
 
 
 def test_every_name_is_pinned():
     new = sorted(public_api.lines() - public_api.pinned())
-    assert not new, f"If these are to be public for good, record them with `{COMMAND}`."
+    assert not new, f"If these are meant to be public, record them with `{COMMAND}`."
 
 
 def test_the_reference_is_current():

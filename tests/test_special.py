@@ -124,6 +124,17 @@ def test_dtypes_and_errors():
         gg.polygamma(0.5, x)
 
 
+@pytest.mark.parametrize("op", [gg.logsumexp, gg.softmax, gg.log_softmax])
+def test_a_pair_agrees_with_a_longer_row(op, backend):
+    numbers = [np.nan, np.inf, -np.inf, 0, 1e-20, -50, 3, 800, -800]
+    pairs = np.array([[a, b] for a in numbers for b in numbers])
+    x = gg.Input("x", pairs.shape)
+    padded = gg.concatenate([x, gg.full((len(pairs), 1), -np.inf)], 1)
+    ys = [op(x, 1), op(padded, 1)[:, :2] if op is not gg.logsumexp else op(padded, 1)]
+    short, long = gg.compile([x], ys, backend=backend)(pairs)
+    np.testing.assert_allclose(short, long, rtol=1e-15, equal_nan=True)
+
+
 def test_weighted_logsumexp(backend):
     a, b = gg.Input("a", (2, 3)), gg.Input("b", (3,))
     values, weights = np.array([[1000.0, 1001, 999], [1, 2, np.inf]]), np.array([2, -0.5, 0])

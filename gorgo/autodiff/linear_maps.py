@@ -134,8 +134,9 @@ def _chosen(node: Where, operands: Sequence[Masked | None]) -> Masked | None:
     sides = list(zip(node.inputs, operands, node.operand_masks(), strict=True))[1:]
     if operands[0] is not None or not all(given or _is_zero(x) for x, given, _ in sides):
         return None
-    if isinstance(node, NanGuard):
-        return None
+    if isinstance(node, NanGuard):  # it keeps the zeros that it is given, and makes no strong ones
+        kept = operands[1]
+        return kept and kept._replace(value=_with_operand(node, 1, kept.value))
     return total([given.where(mask) for _, given, mask in sides if given is not None])
 
 

@@ -7,15 +7,16 @@ from typing import Any
 
 from gorgo.autodiff.derivatives import nodes_of
 from gorgo.control.branching import mapped_call
-from gorgo.errors import ArgumentError
+from gorgo.errors import ArgumentError, GraphError
 from gorgo.graph.bodies import Body, Recording, arguments_like
 from gorgo.graph.leaves import Argument
 from gorgo.graph.nests import flatten_like
 from gorgo.graph.node import Composite, Node
 from gorgo.graph.origins import Inheriting, current_origin
-from gorgo.graph.traversal import substituted
+from gorgo.graph.traversal import substituted, toposort
 from gorgo.ops.elementwise import StopGradient
 from gorgo.ops.operands import fitted
+from gorgo.rewrite.stable.matching import Matcher
 
 
 class CustomGradient(Composite):
@@ -42,6 +43,17 @@ class CustomGradient(Composite):
         return CustomGradient(*inputs, body=Body(tuple(arguments), tuple(outputs)))
 
 
+def _check_not_rewritten(y: Node, variables: Sequence[Node]) -> None:
+    """Refuse a second copy of a node of `y`. The first would keep its gradient, and add it."""
+    used, matcher = set(toposort([y])), Matcher()
+    for x in variables:
+        if x not in used and any(matcher.equivalent(x, node) for node in used):
+            raise GraphError(
+                f"custom_gradient: y does not use {x.name} (made at {x.origin}). Writing an "
+                "expression again makes a new node: pass the one that y was built from."
+            )
+
+
 def custom_gradient(y: Node, x: Any, vjp: Callable[[Node], Any]) -> Node:
     """`y`, whose gradient with respect to `x` (a node or a nest) is `vjp(gradient of y)`.
 
@@ -53,6 +65,7 @@ def custom_gradient(y: Node, x: Any, vjp: Callable[[Node], Any]) -> Node:
             "custom_gradient takes a node y, the nodes x, and a function vjp(grad)."
         )
     variables = nodes_of(x, "custom_gradient: x")
+    _check_not_rewritten(y, variables)
     cut = substituted([y], {variable: StopGradient(variable) for variable in variables})[0]
     recording = Recording()
     with Inheriting(current_origin()._replace(gradient=True)):  # so its zeros are not data

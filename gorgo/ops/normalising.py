@@ -13,11 +13,12 @@ import numpy as np
 from gorgo.graph.leaves import Constant
 from gorgo.graph.node import Composite, Node
 from gorgo.graph.regularity import Regularity
+from gorgo.ops.arithmetic import Maximum
 from gorgo.ops.elementwise import NanGuard, StopGradient, Where
 from gorgo.ops.exponential import Exp, Log
 from gorgo.ops.logic import IsFinite
 from gorgo.ops.operands import as_float, many_axes, promoted
-from gorgo.ops.reductions import Max, OverAxes, Sum
+from gorgo.ops.reductions import Max, Min, OverAxes, Sum
 from gorgo.ops.shapes import broadcast_arrays
 from gorgo.ops.views import reshaped, unstretched
 
@@ -47,8 +48,12 @@ def peak_of(x: Node, axis: tuple[int, ...]) -> Node:
 
 def exponentials(x: Node, axis: tuple[int, ...]) -> tuple[Node, Node, Node]:
     """A shift that keeps exp(x - shift) finite, those exponentials, and their sum."""
-    shift = finite_or_zero(peak_of(x, axis))
-    terms = Exp(x - shift)
+    peak = peak_of(x, axis)
+    shift = finite_or_zero(peak)
+    terms: Node = Exp(x - shift)
+    if [x.shape[i] for i in axis] == [2]:  # the peak's is known, which halves the work of a pair
+        lesser = Exp(Min(x, axis, keepdims=True) - shift)
+        terms = Where(x == peak, Where(IsFinite(peak), 1, Maximum(peak, 0)), lesser)
     return shift, terms, Sum(terms, axis, keepdims=True)
 
 

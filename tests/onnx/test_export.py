@@ -83,6 +83,15 @@ def test_a_branch_reads_a_value_that_was_cast_and_cast_back():
     assert model([1, 2, 3], False)[0].tolist() == [-1, -2, -3]
 
 
+def test_a_masked_gradient_keeps_its_strong_zeros():
+    w, rows, ok = gg.Input("w", 2), gg.Input("rows", ("n", 2)), gg.Input("ok", "n", "bool")
+    losses = [gg.sum(gg.where(ok, rows @ w, 0) ** 2), gg.sum(gg.sqrt(rows[0] / w**2))]
+    model = Exported([w, rows, ok], [gg.grad(loss, w) for loss in losses])
+    found = model([1, 2], [[0, 4], [np.nan, np.inf]], [True, False])
+    np.testing.assert_allclose(found, [[0, 64], [0, -0.5]])
+    model.check([1, 2], [[0, 4], [np.nan, np.inf]], [True, True])
+
+
 def test_a_reverse_scan_of_named_length():
     x = gg.Input("x", "n")
     model = Exported([x], [gg.scan(lambda c, a: (c + a, c), 0.0, x, reverse=True)[1]])
