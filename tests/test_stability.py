@@ -414,6 +414,7 @@ KINKS = {  # a function of three numbers, and its Hessian at 0
     "abs(x * (1 + 2j)) ** 2": 10 * EYE,
     "norm(x) ** 2": 2 * EYE,
     "norm(x) * norm(x)": 2 * EYE,
+    "gg.std(x) ** 2": 2 / 3 * CENTRING,
     "norm(abs(x)) ** 2": 2 * EYE,
     "norm(x * 1j) ** 2": 2 * EYE,
     "(norm(x) / (2 + x[0])) ** 2": EYE / 2,
