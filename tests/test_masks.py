@@ -3,6 +3,8 @@
 Each case is differentiated in both modes, with its data as constants and as arguments.
 """
 
+import copy
+
 import numpy as np
 import pytest
 import scipy.special as sp
@@ -432,6 +434,19 @@ def test_a_variable_outside_the_graph_is_refused():
             assert not call(allow_unused=True).eval(x=[1, 2, 3]).any()
 
 
+@pytest.mark.parametrize("name", ["w", None])
+def test_the_original_of_a_copy_is_refused(name):
+    w = gg.Param([1.0, 2], name)
+    copied = copy.deepcopy(w**2)
+    for call in (
+        lambda: gg.jacobian(copied, w),
+        lambda: gg.replace(copied, {w: [0, 0]}),
+        lambda: gg.jacobian(gg.linspace(0, 1, 3) ** 2, gg.linspace(0, 1, 3)),
+    ):
+        with pytest.raises(gg.GraphError, match="does not use"):
+            call()
+
+
 def test_a_custom_gradient_refuses_a_second_copy_of_a_node():
     x = gg.Input("x")
     with pytest.raises(gg.GraphError, match="does not use"):
@@ -462,7 +477,9 @@ def test_a_loop_of_fixed_length_sheds_masks_that_are_always_true():
 def test_an_unrelated_variable_has_zero_derivatives():
     x, other = gg.Input("x", 2), gg.Input("other", 2)
     scaled = 2 * x
+    first, second = (gg.Param([1.0, 2]) for _ in range(2))
     for zeros in (
+        gg.jacobian(first**2, [first, second])[1],
         gg.jacobian(x**2, other),
         gg.jacobian(x**2, 2 * other),
         gg.hessian(scaled.sum(), scaled),

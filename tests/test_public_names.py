@@ -1,4 +1,4 @@
-"""Public names change only through the changelog, and the reference shows all of them as they are."""
+"""Public names change only through the changelog, and the reference shows them as they are."""
 
 import pytest
 

@@ -188,8 +188,22 @@ def test_tools_leave_them_alone():
     loss.eval(x=DATA)
     gg.check_grad(loss, x=DATA)
     gg.compile([x], loss, backend="numpy").profile(DATA)
-    gg.optim.minimize(loss, layer.params, x=DATA, backend="numpy", options={"maxiter": 2})
     assert_array_equal(statistics(layer), after([]))
+
+
+def test_minimize_settles_them_at_its_result():
+    layer, gain = new_layer(), gg.Param(0.5)
+    loss = gg.mean(layer(gain * DATA[0]) ** 2) + (gain - 2) ** 2
+    gg.optim.minimize(loss, gain, backend="numpy")
+    seen = gain.value * DATA[0]
+    assert_allclose(statistics(layer), [seen.mean(0), seen.var(0, ddof=1)], 1e-12)
+
+
+@pytest.mark.parametrize("rows", [1, "n"])
+def test_a_batch_of_one_leaves_the_variance(rows, backend):
+    layer, x = new_layer(), gg.Input("x", (rows, 2))
+    gg.compile([x], layer(x), backend=backend)(DATA[0, :1])
+    assert_allclose(statistics(layer), [layer.momentum * DATA[0, 0], [1, 1]], 1e-15)
 
 
 @pytest.mark.parametrize("copied", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])

@@ -73,3 +73,25 @@ def test_python_still_compares_the_expressions():
 def test_python_cannot_count_with_a_condition(use):
     with pytest.raises(gg.ShapeError, match="no value until"):
         use(gg.Dim("n") == 1)
+
+
+def test_a_comparison_that_python_settled_is_refused():
+    x, y = gg.Input("x", "n"), gg.Input("y", "m")
+    (n,), branches = x.shape, (lambda: 0.0, lambda: 1.0)
+    for call in (
+        lambda: gg.cond(x.shape == (1,), *branches),
+        lambda: gg.cond(n == 1 or n == 0, *branches),
+        lambda: gg.cond(n in (0, 1), *branches),
+        lambda: gg.where(any([n == 1, n == 2]), x, -x),
+        lambda: gg.where(x.shape != y.shape, x, -x),
+    ):
+        with pytest.raises(gg.ShapeError, match="compared named sizes as expressions"):
+            call()
+
+
+def test_python_may_compare_shapes_elsewhere():
+    x = gg.Input("x", "n")
+    for flag in (True, False):
+        chosen = gg.cond(flag, lambda: 1.0, lambda: 0.0)
+        assert x.shape != (1,)
+        assert chosen.eval() == flag == gg.where(flag, 1, 0).eval()

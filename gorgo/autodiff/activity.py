@@ -16,11 +16,11 @@ from typing import NamedTuple
 import numpy as np
 
 from gorgo.autodiff.masks import Masked, both, compact, uniform, union
+from gorgo.autodiff.skipping import marked_stable_form
 from gorgo.autodiff.sparsity import MOVING, data_operands, moved_mask, product_mask
 from gorgo.graph.bodies import Control
 from gorgo.graph.leaves import Argument, Constant, Input, Iota, Param
 from gorgo.graph.node import Multiple, Node
-from gorgo.graph.origins import Inheriting
 from gorgo.graph.regularity import Regularity
 from gorgo.graph.traversal import dependents, toposort
 from gorgo.ops.arithmetic import Neg, Sub
@@ -29,7 +29,6 @@ from gorgo.ops.elementwise import Cast, Elementwise, Flat
 from gorgo.ops.logic import IsFinite, IsInf
 from gorgo.ops.reductions import Reduce
 from gorgo.ops.views import Broadcast, View, reshaped, unstretched
-from gorgo.rewrite.stable import stable_form
 
 LINEAR, POLYNOMIAL, SMOOTH, SINGULAR = Regularity
 
@@ -38,13 +37,15 @@ class Context(NamedTuple):
     """The wildest slopes around the graph in hand: before its variables, and after its outputs.
 
     With `masks` false, the graph is a linear map that is only being transposed. `outer` has, for
-    an argument of a body, the node that its values come from.
+    an argument of a body, the node that its values come from. No stable form looks into a
+    `protected` node.
     """
 
     before: Regularity = LINEAR
     after: Regularity = LINEAR
     masks: bool = True
     outer: Mapping[Node, Node] = {}
+    protected: frozenset[Node] = frozenset()
 
     def given(self, arguments: Sequence[Node], values: Sequence[Node]) -> Context:
         """The context of a body, some of whose arguments take their elements from outer values."""
@@ -104,19 +105,17 @@ class Activity:
         oldest = min((node.serial for node in self.variables), default=0)
         stack = toposort(outputs, lambda node: node.serial <= oldest)
         active = dependents(filter(differentiable, stack), self.variables)
-        needed, order = set(outputs), []
+        needed, order, protected = set(outputs), [], self.variables | self.context.protected
         while stack:
             if (node := stack.pop()) not in needed:
                 continue
             order.append(node)
-            if self.context.masks and node in active and not active.isdisjoint(node.inputs):
-                with Inheriting(node.origin):
-                    steps = stable_form(node, self.variables)
-                if steps:
-                    self.stable[node] = steps[-1]
-                    stack += steps
-                    for step in filter(differentiable, steps):
-                        active.update([] if active.isdisjoint(step.inputs) else [step])
+            moves = self.context.masks and node in active and not active.isdisjoint(node.inputs)
+            if moves and (steps := marked_stable_form(node, protected)):
+                self.stable[node] = steps[-1]
+                stack += steps
+                for step in filter(differentiable, steps):
+                    active.update([] if active.isdisjoint(step.inputs) else [step])
             needed.update([self.stable[node]] if node in self.stable else node.inputs)
         return order[::-1]
 

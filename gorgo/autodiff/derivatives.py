@@ -6,16 +6,17 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from gorgo.autodiff.activity import SINGULAR, WHOLE, Activity, masked_seed
+from gorgo.autodiff.activity import SINGULAR, Activity, Context, masked_seed, source_of
 from gorgo.autodiff.batching import vectorise, with_batch
 from gorgo.autodiff.forward import push_forward
 from gorgo.autodiff.masks import Masked, total
 from gorgo.autodiff.reverse import backpropagate
 from gorgo.autodiff.sharing import crossings, shared
+from gorgo.autodiff.skipping import derived, exposing
 from gorgo.errors import ArgumentError, DTypeError, GraphError, ShapeError, UnsupportedError
 from gorgo.graph.dims import guess
 from gorgo.graph.dtypes import BOOL
-from gorgo.graph.leaves import Argument, Input, Iota, Param
+from gorgo.graph.leaves import Argument, Constant, Input, Iota, Param
 from gorgo.graph.nests import flatten, flatten_like, map_nest, unflatten
 from gorgo.graph.node import Node, Type
 from gorgo.graph.origins import Inheriting, current_origin
@@ -23,6 +24,7 @@ from gorgo.graph.traversal import substituted, toposort
 from gorgo.ops.operands import as_node, fitted
 from gorgo.ops.shapes import moveaxis
 from gorgo.ops.views import filled, reshaped
+from gorgo.rewrite.stable.matching import Matcher
 
 
 def nodes_of(nest: Any, what: str) -> list[Node]:
@@ -56,53 +58,89 @@ def _or_zeros(found: Sequence[Node | None], like: Sequence[Node]) -> list[Node]:
         return [filled(x.type, 0) if g is None else g for g, x in zip(found, like, strict=True)]
 
 
+def _likeness(leaf: Node) -> object:
+    """What an Input or a Param has in common with its copies."""
+    if isinstance(leaf, Param) and leaf.given_name is None:
+        return leaf.origin, leaf.type
+    return leaf.name
+
+
+def written_again(x: Node, used: Collection[Node]) -> bool:
+    """Whether a node is not one of some others, but was written as one of them was."""
+    return x not in used and any(map(partial(Matcher().equivalent, x), used))
+
+
 def _check_used(op: str, outputs: Sequence[Node], nodes: Collection[Node], advice: str) -> None:
     """Refuse a node that the outputs lack, where they may have been meant to have it.
 
-    That is so if it was computed from what they use, or is a second Input of one name. Any other
-    node is unrelated to them.
+    That is so if it was computed from what they use, or from a twin of that: a copy, or something
+    written again. Any other node is unrelated to them.
     """
     oldest = min((x.serial for x in nodes), default=0)
     if set(toposort(outputs, lambda node: node.serial <= oldest)).issuperset(nodes):
         return
     used = set(toposort(outputs))
-    names = {x.name for x in used if isinstance(x, Input)}
+    # Params from one line look alike, so they count as copies only if no variable is used at all.
+    kinds = Input | Param if used.isdisjoint(nodes) else Input
+    known = {_likeness(x) for x in used if isinstance(x, kinds)}
     for x in nodes:
         sources = [] if x in used else toposort([x], used.__contains__)
-        if any(y in used or (isinstance(y, Input) and y.name in names) for y in sources):
+        telling = [y for y in sources if isinstance(y, Input | Param)]
+        twins = any(_likeness(y) in known for y in telling) if telling else written_again(x, used)
+        if x not in used and (twins or not used.isdisjoint(sources)):
             raise GraphError(
-                f"{op}: the graph does not use {x.name} (made at {x.origin}). Writing an "
-                f"expression again makes a new node: pass the one in the graph. {advice}"
+                f"{op}: the graph does not use {x.name} (made at {x.origin}). Copying a node, "
+                f"or writing its expression again, makes a new one: pass the one in the graph. "
+                f" {advice}"
             )
 
 
 def _check_variables(op: str, y: Any, x: Any, allow_unused: bool) -> tuple[list[Node], list[Node]]:
     """The outputs and the variables of a derivative."""
-    variables, outputs = _variables(op, x), nodes_of(y, f"{op}: y")
+    variables = _variables(op, x)
+    outputs, variables = exposing(op, nodes_of(y, f"{op}: y"), variables)
     if not allow_unused:
         _check_used(op, outputs, variables, "Pass allow_unused=True to get zeros.")
     return outputs, variables
 
 
 def _pulled_back(
-    seeds: Sequence[tuple[Node, Masked]], variables: Sequence[Node]
-) -> list[Node | None]:
-    return shared([y for y, _ in seeds], variables, _cleaned(backpropagate(seeds, variables)))
+    seeds: Sequence[tuple[Node, Masked]], variables: Sequence[Node], context: Context
+) -> list[Node]:
+    found = _cleaned(backpropagate(seeds, variables, context))
+    return _or_zeros(shared([y for y, _ in seeds], variables, found), variables)
 
 
-def _seeds(
-    op: str, what: str, nest: Any, given: Any, activity: Activity
-) -> list[tuple[Node, Masked]]:
-    """Each node of a nest, with the tangent or the cotangent that the user gave for it."""
-    singular, seeds = SINGULAR in activity.before.values(), []
-    for node, value in zip(
-        flatten(nest), flatten_like(nest, given, f"{op}: the {what}"), strict=True
-    ):
-        seed = fitted(value, node.type, f"{op}: the {what} of {node.name}")
-        of_nodes = any(isinstance(leaf, Node) for leaf in flatten(value))
+def _seeded(op: str, y: Any, x: Any, given: Any, allow_unused: bool, forward: bool) -> list[Node]:
+    """The derivatives for a tangent or a cotangent that the user gave."""
+    outputs, variables = _check_variables(op, y, x, allow_unused)
+    what, nest = (f"{op}: the tangent", x) if forward else (f"{op}: the cotangent", y)
+    pairs = list(zip(flatten(nest), flatten_like(nest, given, what), strict=True))
+    values = [fitted(value, node.type, f"{what} of {node.name}") for node, value in pairs]
+    of_nodes = [any(isinstance(leaf, Node) for leaf in flatten(value)) for _, value in pairs]
+    first, second = len(outputs), len(outputs) + len(variables)
+
+    def derive(sources: Sequence[Node], protected: frozenset[Node]) -> list[Node]:
+        ys, xs, context = sources[:first], sources[first:second], Context(protected=protected)
+        singular = SINGULAR in Activity(ys, xs, context).before.values()
         with _differentiating():
-            seeds.append((node, masked_seed(seed, of_nodes, singular)))
-    return seeds
+            seeds = list(map(partial(masked_seed, singular=singular), sources[second:], of_nodes))
+        if not forward:
+            return _pulled_back(list(zip(ys, seeds, strict=True)), xs, context)
+        tangents: dict[Node, Masked] = {}
+        for node, seed in zip(xs, seeds, strict=True):
+            tangents[node] = total([tangents[node], seed]) if node in tangents else seed
+        return _or_zeros(_cleaned(push_forward(ys, tangents, context)), ys)
+
+    return derived(derive, [*outputs, *variables, *values])
+
+
+def _gradients(sources: Sequence[Node], protected: frozenset[Node]) -> list[Node]:
+    """The gradients of the first node by the others."""
+    loss, *variables = sources
+    with Inheriting(loss.origin._replace(gradient=True)):
+        seed = filled(loss.type, 1)
+    return _pulled_back([(loss, Masked(seed))], variables, Context(protected=protected))
 
 
 def grad(loss: Node, params: Any = None, *, allow_unused: bool = False) -> Any:
@@ -124,11 +162,9 @@ def grad(loss: Node, params: Any = None, *, allow_unused: bool = False) -> Any:
         )
     if loss.dtype.kind != "f":
         raise DTypeError(f"grad: the loss must be a real float, but {loss.name} is {loss.dtype}.")
-    variables = _variables("grad", params)
-    with Inheriting(loss.origin._replace(gradient=True)):
-        seed = filled(loss.type, 1)
-    found = _pulled_back([(loss, Masked(seed))], variables)
-    if not allow_unused and any(g is None for g in found):
+    (loss,), variables = exposing("grad", [loss], _variables("grad", params))
+    found = derived(_gradients, [loss, *variables])
+    if not allow_unused and any(isinstance(source_of(g), Constant) for g in found):
         used = set(toposort([loss]))
         if unused := [f"{x.name} (made at {x.origin})" for x in variables if x not in used]:
             computed = any(x.inputs and x not in used for x in variables)
@@ -136,23 +172,17 @@ def grad(loss: Node, params: Any = None, *, allow_unused: bool = False) -> Any:
             if computed:
                 advice = "Writing an expression again makes a new node: pass the one in the loss."
             raise GraphError(f"grad: the loss does not use {', '.join(unused)}. {advice}")
-    return unflatten(params, _or_zeros(found, variables))
+    return unflatten(params, found)
 
 
 def vjp(y: Any, x: Any, cotangent: Any, *, allow_unused: bool = False) -> Any:
     """The gradient of `sum(y * cotangent)` with respect to `x`, the cotangent being held fixed."""
-    outputs, variables = _check_variables("vjp", y, x, allow_unused)
-    seeds = _seeds("vjp", "cotangent", y, cotangent, Activity(outputs, variables, WHOLE))
-    return unflatten(x, _or_zeros(_pulled_back(seeds, variables), variables))
+    return unflatten(x, _seeded("vjp", y, x, cotangent, allow_unused, forward=False))
 
 
 def jvp(y: Any, x: Any, tangent: Any, *, allow_unused: bool = False) -> Any:
     """How fast `y` changes as `x` moves along `tangent`."""
-    outputs, variables = _check_variables("jvp", y, x, allow_unused)
-    seeds: dict[Node, Masked] = {}
-    for node, seed in _seeds("jvp", "tangent", x, tangent, Activity(outputs, variables, WHOLE)):
-        seeds[node] = total([seeds[node], seed]) if node in seeds else seed
-    return unflatten(y, _or_zeros(_cleaned(push_forward(outputs, seeds)), outputs))
+    return unflatten(y, _seeded("jvp", y, x, tangent, allow_unused, forward=True))
 
 
 def _over_basis(like: Node, derive: Callable[[Masked], list[Node]]) -> list[Node]:
@@ -165,15 +195,17 @@ def _over_basis(like: Node, derive: Callable[[Masked], list[Node]]) -> list[Node
     return [with_batch(x, flag, like.size) for x, flag in zip(stacked, flags, strict=True)]
 
 
-def _jacobians(y: Node, variables: Sequence[Node]) -> list[Node]:
+def _jacobians(sources: Sequence[Node], protected: frozenset[Node]) -> list[Node]:
+    """The Jacobians of the first node by the others."""
+    (y, *variables), context = sources, Context(protected=protected)
     if any(x.dtype.kind == "c" for x in variables):
         raise DTypeError("jacobian: x must be real. Build the complex value from two real parts.")
 
     def row(seed: Masked) -> list[Node]:
-        return _or_zeros(_pulled_back([(y, seed)], variables), variables)
+        return _pulled_back([(y, seed)], variables, context)
 
     def column(x: Node, seed: Masked) -> list[Node]:
-        return _or_zeros(_cleaned(push_forward([y], {x: seed})), [y])
+        return _or_zeros(_cleaned(push_forward([y], {x: seed}, context)), [y])
 
     fewer_rows = guess(y.size) < sum(guess(x.size) for x in variables)
     # Across ranks the two modes answer different questions, so sizes must not choose.
@@ -201,7 +233,8 @@ def jacobian(y: Any, x: Any, *, allow_unused: bool = False) -> Any:
     With nests, the result is `y`'s nest of `x`'s nests.
     """
     outputs, variables = _check_variables("jacobian", y, x, allow_unused)
-    return unflatten(y, [unflatten(x, _jacobians(output, variables)) for output in outputs])
+    found = (derived(_jacobians, [output, *variables]) for output in outputs)
+    return unflatten(y, [unflatten(x, own) for own in found])
 
 
 def hessian(loss: Node, x: Any) -> Any:
@@ -231,7 +264,8 @@ def replace(outputs: Any, replacements: Mapping[Node, Any], *, allow_unused: boo
         old: fitted(replacements[old], old.type, f"replace: the replacement of {old.name}")
         for old in nodes_of(list(replacements), "replace: the keys")
     }
-    nodes = flatten(map_nest(as_node, outputs))
+    nodes, old = exposing("replace", flatten(map_nest(as_node, outputs)), list(new))
+    new = dict(zip(old, new.values(), strict=True))
     if not allow_unused:
         _check_used("replace", nodes, new, "Pass allow_unused=True to skip it.")
     return unflatten(outputs, substituted(nodes, new))

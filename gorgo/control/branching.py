@@ -15,6 +15,7 @@ from gorgo.control.carrying import or_zeros, part_of, picked, scattered, unwatch
 from gorgo.control.mask_layouts import MaskLayout, layouts_of, pack, unpack
 from gorgo.errors import ArgumentError, ShapeError
 from gorgo.graph.bodies import Body, Control, Recording, arguments_like
+from gorgo.graph.conditions import check_not_decided
 from gorgo.graph.dtypes import BOOL
 from gorgo.graph.nests import flatten, flatten_like, unflatten
 from gorgo.graph.node import Node
@@ -117,6 +118,7 @@ def chosen(condition: Node, a: Node, b: Node) -> Node:
 
 def as_condition(op: str, value: Operand) -> Node:
     """A single truth value."""
+    check_not_decided(op, value)
     node = as_node(value)
     if node.size != 1:
         raise ShapeError(

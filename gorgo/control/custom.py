@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gorgo.autodiff.derivatives import nodes_of
+from gorgo.autodiff.derivatives import nodes_of, written_again
+from gorgo.autodiff.skipping import exposing
 from gorgo.control.branching import mapped_call
 from gorgo.errors import ArgumentError, GraphError
 from gorgo.graph.bodies import Body, Recording, arguments_like
@@ -16,7 +17,6 @@ from gorgo.graph.origins import Inheriting, current_origin
 from gorgo.graph.traversal import substituted, toposort
 from gorgo.ops.elementwise import StopGradient
 from gorgo.ops.operands import fitted
-from gorgo.rewrite.stable.matching import Matcher
 
 
 class CustomGradient(Composite):
@@ -45,9 +45,9 @@ class CustomGradient(Composite):
 
 def _check_not_rewritten(y: Node, variables: Sequence[Node]) -> None:
     """Refuse a second copy of a node of `y`. The first would keep its gradient, and add it."""
-    used, matcher = set(toposort([y])), Matcher()
+    used = set(toposort([y]))
     for x in variables:
-        if x not in used and any(matcher.equivalent(x, node) for node in used):
+        if written_again(x, used):
             raise GraphError(
                 f"custom_gradient: y does not use {x.name} (made at {x.origin}). Writing an "
                 "expression again makes a new node: pass the one that y was built from."
@@ -66,7 +66,8 @@ def custom_gradient(y: Node, x: Any, vjp: Callable[[Node], Any]) -> Node:
         )
     variables = nodes_of(x, "custom_gradient: x")
     _check_not_rewritten(y, variables)
-    cut = substituted([y], {variable: StopGradient(variable) for variable in variables})[0]
+    exposed, held = exposing("custom_gradient", [y], variables)
+    (cut,) = substituted(exposed, {variable: StopGradient(variable) for variable in held})
     recording = Recording()
     with Inheriting(current_origin()._replace(gradient=True)):  # so its zeros are not data
         grad = Argument(y.type)

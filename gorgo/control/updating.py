@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from fractions import Fraction
 
 from gorgo.control.branching import Cond
@@ -32,7 +32,9 @@ Updates = dict[Param, tuple[Turn, AffineUpdate]]  # each with the first turn tha
 
 
 def with_implicit_updates(
-    outputs: Sequence[Node], updates: Mapping[Param, Node]
+    outputs: Sequence[Node],
+    updates: Mapping[Param, Node],
+    effect: Callable[[AffineUpdate, Node], Node] = AffineUpdate.applied_to,
 ) -> tuple[list[Node], dict[Param, Node]]:
     """The outputs and the updates without their `MovingAverage` ops, and with what those do.
 
@@ -57,7 +59,7 @@ def with_implicit_updates(
     found = dict(zip(explicit, new[len(outputs) :], strict=False))
     for param, (_, update) in implicit.items():
         with Inheriting(update.added.origin):
-            found[param] = update.applied_to(param)
+            found[param] = effect(update, param)
     return new[: len(outputs)], found
 
 

@@ -14,6 +14,7 @@ from gorgo.drawing.picture import Arrow, Box, Group, Kind, Path, Picture
 from gorgo.graph.bodies import Body, Control
 from gorgo.graph.leaves import Constant, Input, Param, SizeValue
 from gorgo.graph.node import Multiple, Node, Result
+from gorgo.graph.origins import Origin
 from gorgo.graph.traversal import toposort
 from gorgo.ops.arithmetic import Add, Maximum, Minimum, Mul
 from gorgo.ops.contraction import Contract
@@ -44,7 +45,7 @@ class Place(NamedTuple):
 
 def where_from(nodes: Iterable[Node]) -> str:
     """The source lines that made some nodes, with their text."""
-    origins = dict.fromkeys(node.origin._replace(scope=(), gradient=False) for node in nodes)
+    origins = dict.fromkeys(Origin(node.origin.file, node.origin.line) for node in nodes)
     return "\n".join(
         f"{os.path.basename(origin.file)}:{origin.line}  {origin.code}".rstrip()
         for origin in list(origins)[:8]
@@ -104,7 +105,7 @@ class Sketch:
         return [known[node] for node in outputs]
 
     def _path(self, node: Node, place: Place) -> Path:
-        path, (_, _, scope, gradient) = place.path, node.origin
+        path, scope, gradient = place.path, node.origin.scope, node.origin.gradient
         if self._instructions is not None:
             group = self._instructions.get(node)
             return path if group is None or group in path else (*path, group)

@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from gorgo.errors import ShapeError
+from gorgo.graph.origins import is_internal, user_frame
 
 if TYPE_CHECKING:
+    from types import CodeType
+
     from gorgo.graph.dims import Size
+
+# The code, the instruction and the line at which a user's Python last took a condition's truth.
+_DECIDED: ContextVar[tuple[CodeType, int, int] | None] = ContextVar("decided", default=None)
 
 
 class SizeCondition:
@@ -33,6 +41,8 @@ class SizeCondition:
         return self._build(*self._operands)
 
     def __bool__(self) -> bool:
+        if not is_internal(frame := sys._getframe(1)):
+            _DECIDED.set((frame.f_code, frame.f_lasti, frame.f_lineno))
         return self._truth
 
     def __hash__(self) -> int:
@@ -60,6 +70,22 @@ class SizeCondition:
 
     def __repr__(self) -> str:
         return f"<{self._truth} as written; at a call, {self.indicator}>"
+
+
+def check_not_decided(op: str, condition: object) -> None:
+    """Refuse a condition if Python settled a comparison of sizes among this call's arguments.
+
+    `n in (0, 1)`, `or`, `not` and `==` on shapes all do, and leave no trace in their result.
+    """
+    if isinstance(condition, bool | SizeCondition) and (decided := _DECIDED.get()):
+        (code, instruction, line), frame = decided, user_frame()
+        if code is frame.f_code and instruction < frame.f_lasti and line >= frame.f_lineno:
+            _DECIDED.set(None)
+            raise ShapeError(
+                f"{op}: Python has compared named sizes as expressions, before they have values. "
+                "Compare one size at a time, and write & | ~ for and, or, not, as in "
+                "(n == 0) | (n == 1)."
+            )
 
 
 def _from_truth_table(logic: Callable[[bool, bool], bool], a: Size, b: Size) -> Size:

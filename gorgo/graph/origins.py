@@ -17,12 +17,16 @@ if TYPE_CHECKING:
 
 
 class Origin(NamedTuple):
-    """A source line, the names of the enclosing scopes, and whether differentiation made it."""
+    """A source line, the names of the enclosing scopes, and whether differentiation made it.
+
+    `skipped` has the marks of the nodes that a stable form left out on the way here.
+    """
 
     file: str
     line: int
     scope: tuple[str, ...] = ()
     gradient: bool = False
+    skipped: tuple[object, ...] = ()
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
@@ -40,13 +44,24 @@ _SCOPE: ContextVar[tuple[str, ...]] = ContextVar("scope", default=())
 _INHERITED: ContextVar[Origin | None] = ContextVar("inherited", default=None)
 
 
+def is_internal(frame: FrameType) -> bool:
+    """Whether a frame runs gorgo's own code."""
+    return frame.f_code.co_filename.startswith(_PACKAGE)
+
+
+def user_frame() -> FrameType:
+    """The nearest caller outside gorgo."""
+    frame: FrameType = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return frame
+
+
 def current_origin() -> Origin:
     """The origin of a node made now: an inherited one, or the nearest line outside gorgo."""
     if inherited := _INHERITED.get():
         return inherited
-    frame: FrameType = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame = frame.f_back
+    frame = user_frame()
     return Origin(frame.f_code.co_filename, frame.f_lineno, _SCOPE.get())
 
 

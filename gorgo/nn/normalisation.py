@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from gorgo.errors import ArgumentError, ShapeError
-from gorgo.graph.dims import may_equal, size_max
+from gorgo.graph.dims import may_equal, never_negative, size_max
 from gorgo.graph.leaves import Param
 from gorgo.graph.node import Composite, Node
 from gorgo.graph.regularity import Regularity
 from gorgo.nn.settings import as_number
 from gorgo.ops.arithmetic import Sqrt
+from gorgo.ops.elementwise import Where
 from gorgo.ops.operands import (
     as_float,
     as_node,
@@ -146,7 +147,10 @@ def batch_statistics(
     centre, centred, _ = _moments(x, others)
     squares = Sum(centred * centred, others, keepdims=True)
     seen = {mean: centre, variance: squares / size_max(squares.count - 1, 1)}
-    return {p: reshaped(value, p.shape).astype(p.dtype) for p, value in seen.items()}
+    seen = {p: reshaped(value, p.shape).astype(p.dtype) for p, value in seen.items()}
+    if not never_negative(squares.count - 2):  # one value says nothing about a spread
+        seen[variance] = Where(as_node(squares.count) > 1, seen[variance], variance)
+    return seen
 
 
 def running_statistics(

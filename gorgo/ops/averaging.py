@@ -61,6 +61,10 @@ class AffineUpdate(NamedTuple):
     def applied_to(self, old: Node) -> Node:
         return self.kept * old + self.added
 
+    def settled(self, old: Node) -> Node:
+        """The value that this update leads to if it is repeated without end."""
+        return Where(self.kept < 1, self.added / (1 - self.kept), old)
+
     def then(self, later: AffineUpdate) -> AffineUpdate:
         return AffineUpdate(later.kept * self.kept, later.applied_to(self.added))
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from gorgo.errors import ArgumentError, DTypeError, ShapeError
+from gorgo.graph.conditions import check_not_decided
 from gorgo.graph.dtypes import BOOL, Array, DType, as_dtype, inexact, widened
 from gorgo.graph.nests import flatten, map_nest
 from gorgo.graph.node import Node, Type
@@ -211,6 +212,7 @@ class NanGuard(Where):
 
 def where(condition: Operand, x: Operand, y: Operand) -> Node:
     """`x` where `condition` holds, else `y`."""
+    check_not_decided("where", condition)
     return Where(condition, x, y)
 
 

@@ -16,7 +16,7 @@ from gorgo.autodiff.derivatives import (
     params as params_of,
     replace,
 )
-from gorgo.control.updating import without_implicit_updates
+from gorgo.control.updating import with_implicit_updates
 from gorgo.errors import DTypeError, GraphError, ShapeError
 from gorgo.graph.dtypes import Array
 from gorgo.graph.feeding import by_name, fed
@@ -25,6 +25,7 @@ from gorgo.graph.nests import flatten
 from gorgo.graph.node import Node
 from gorgo.graph.origins import warn_user
 from gorgo.graph.traversal import toposort
+from gorgo.ops.averaging import AffineUpdate
 from gorgo.ops.shapes import concatenate, ravel
 from gorgo.optim.training import FLOAT, distinct_params
 from gorgo.vm import compile
@@ -97,7 +98,7 @@ def _method_name(method: Any) -> str | None:
     return str(method).lower()
 
 
-def _store(result: Any, params: Sequence[Param]) -> None:
+def _store(result: Any, values: Mapping[Any, Array]) -> None:
     """Set the Params, unless the result is not finite. Warn if it is not known to be a minimum."""
     reason = result.get("message", "the method gave no reason")
     if not (np.isfinite(result.x).all() and np.isfinite(result.get("fun", 0)).all()):
@@ -111,7 +112,7 @@ def _store(result: Any, params: Sequence[Param]) -> None:
             f"minimize did not converge ({reason}). The Params hold its last point, which may not "
             "be a minimum. Try other starting values, another method, or other `tol` or `options`."
         )
-    for param, value in zip(params, _split(result.x, params).values(), strict=True):
+    for param, value in values.items():
         param.value = value
 
 
@@ -142,7 +143,8 @@ def minimize(
     if not isinstance(loss, Node) or loss.shape != () or loss.dtype.kind != "f":
         error = ShapeError if isinstance(loss, Node) and loss.shape else DTypeError
         raise error(f"minimize: the loss must be a real scalar node, not {loss!r:.60}.")
-    (loss,) = without_implicit_updates([loss])  # trial points are no data to learn from
+    # Trial points are no data to learn from, so running statistics take their values at the end.
+    (loss,), statistics = with_implicit_updates([loss], {}, AffineUpdate.settled)
     listed = distinct_params("minimize", params_of(loss) if params is None else params)
     used = set(toposort([loss]))
     for param in listed:
@@ -190,5 +192,9 @@ def minimize(
         options=None if options is None else dict(options),
         **derivatives,
     )
-    _store(result, listed)
+    values = _split(result.x, listed)
+    if statistics:
+        settled = replace([*statistics.values()], _split(point, listed), allow_unused=True)
+        values |= dict(zip(statistics, function(settled, point)(result.x), strict=True))
+    _store(result, values)
     return result
