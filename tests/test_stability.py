@@ -134,6 +134,8 @@ RELATIVE = {
     "3 / (1 + exp(-x))": BOTH,
     "1 / (2 + 3 * exp(-x))": BOTH,
     "x / (1 + exp(-x))": BOTH,
+    "1 / (1 + 10**-x)": [-400, -40, -0.7, 1.3, 40, 400],
+    "2**x / (1 + 2**x)": BOTH,
     "exp(x) / (1 + exp(x))": BOTH,
     "exp(x) / (exp(2 * x) + exp(x))": BOTH,
     "exp(-x) / (1 + exp(-x)) ** 2": [-800, -40, -0.7, 2, 40, 800],
@@ -300,6 +302,11 @@ AWKWARD = {  # function, arguments, and then its value and gradients
         ([600, -300],),
         [[-300, 600], [1, 1]],
     ),
+    "a small term beside one that nearly overflows": (
+        lambda x: gg.log(gg.exp(x) @ np.eye(2)),
+        ([700, -44],),
+        [[700, -44], [1, 1]],
+    ),
     "a logit of -inf": (
         lambda x: gg.nn.cross_entropy(x, 1),
         ([-inf, 0, 0],),
@@ -449,3 +456,25 @@ def test_values_away_from_a_kink(backend):
     found = gg.compile([x], nodes, backend=backend)([0.3, -0.5, -1.5])
     for formula, ours, expected in zip(formulas, found, plain, strict=True):
         assert_allclose(ours, expected, 1e-14, err_msg=formula)
+
+
+RECURRENCES = {  # the next state, from the last, a probability and an observation
+    "a variance": lambda h, p, y: gg.exp(p) + p * y**2 + (1 - p) * h,
+    "an epidemic": lambda h, p, y: h - h * (1 - gg.exp(-p * h)),
+    "a belief": lambda h, p, y: h * p / (h * p + (1 - h) * y),
+    "a survival": lambda h, p, y: h * gg.sigmoid(p * y),
+    "a running total": lambda h, p, y: h + gg.exp(p * y),
+}
+
+
+@pytest.mark.parametrize("name", RECURRENCES)
+def test_an_unrolled_recurrence_is_not_copied_for_each_logarithm(name):
+    def size(steps, log):
+        x, y = gg.Input("x"), gg.Input("y", steps)
+        h, loss = (p := gg.sigmoid(x)), 0
+        for i in range(steps):
+            loss += log(h := RECURRENCES[name](h, p, y[i]))
+        return len(all_nodes(optimised([loss, gg.grad(loss, x)])))
+
+    stable, plain = (size(60, log) - size(30, log) for log in (gg.log, gg.sin))
+    assert stable < 2 * plain

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gorgo.autodiff.masks import Masked, both, compact, uniform, union
+from gorgo.autodiff.masks import Masked, both, compact, inverted, uniform, union
 from gorgo.autodiff.skipping import marked_stable_form
 from gorgo.autodiff.sparsity import MOVING, data_operands, moved_mask, product_mask
 from gorgo.graph.bodies import Control
@@ -205,14 +205,14 @@ class Activity:
             if not (sizes := [size for size in sizes if self._may_rest_at(x, size)]):
                 continue
             found = functools.reduce(operator.or_, (_has_size(x, size) for size in sizes))
-            absorbed.append(found if moving is None else found & ~moving)
+            absorbed.append(found if moving is None else found & inverted(moving))
         if zeros and isinstance(node, Sub) and (same := _same_elements(*node.inputs)) is not None:
             absorbed.append(same)
         if not absorbed:
             return None
         anywhere: Node | None = functools.reduce(operator.or_, absorbed)
         anywhere = moved_mask(node, [anywhere]) if isinstance(node, Reduce) else anywhere
-        return None if anywhere is None else ~anywhere
+        return None if anywhere is None else inverted(anywhere)
 
     def moving(self, node: Node) -> Node | None:
         """Where an active node may move with the variables."""

@@ -100,6 +100,11 @@ def compact(mask: Node, ndim: int) -> Node:
     return reshaped(mask, (1,) * (ndim - mask.ndim) + mask.shape)
 
 
+def inverted(mask: Node) -> Node:
+    """The complement of a mask."""
+    return mask.inputs[0] if isinstance(mask, Invert) else ~mask
+
+
 def both(a: Node | None, b: Node | None) -> Node | None:
     """The intersection of two masks."""
     return b if a is None or a is b else a if b is None else a & b

@@ -23,13 +23,16 @@ from gorgo.ops.views import Broadcast
 from gorgo.rewrite.stable import scaled
 from gorgo.rewrite.stable.matching import Matcher, opaque, reselected, selected, times
 from gorgo.rewrite.stable.scaled import Scaled, derived
-from gorgo.rewrite.stable.spellings import recognised, subtracted_from
+from gorgo.rewrite.stable.spellings import affine, recognised, subtracted_from
 
 # Limits on the search. What lies beyond them is computed as it was written.
 MAX_SCOUTED = 32  # nodes among which the first exponential must be
 MAX_VISITED = 256  # nodes in all
 MAX_DEPTH = 32
-MAX_REDUCTIONS = 3  # one inside another; an unrolled recurrence has one at every step
+# An unrolled recurrence passes one of these. With a logarithm at each step, it would be copied anew
+# for each.
+MAX_EXPONENTIALS = 16
+MAX_SUMS = 3  # one inside another, with a product between
 
 SMALL_POWER = 8  # up to this constant power, a number with no exponential in it stays as it is
 SOFTPLUS_TAIL = -40  # left of this, softplus(x) rounds to exp(x)
@@ -61,6 +64,7 @@ _LEAVES: dict[type[Node], Callable[[Any, Node], Scaled]] = {
 }
 _SOURCES = frozenset({*_LEAVES, Expm1, Erf, Tanh, Pow, Prod, Cumprod, Det})
 _REDUCTIONS = frozenset({Sum, Prod, Cumprod, Max, Min, Contract, MatMul})
+_SUMS = frozenset({Add, Sub, Sum, Max, Min, Contract, MatMul})
 _ARITHMETIC = frozenset({Add, Sub, Mul, Div, Neg, Abs, Sqrt, Cast, *_REDUCTIONS})
 
 
@@ -76,6 +80,30 @@ def may_factor(node: Node) -> bool:
     return False
 
 
+def is_bounded(node: Node, matcher: Matcher) -> bool:
+    """Whether an expression has few enough exponentials, in few enough sums, to be factored."""
+    paths, seen, exponentials = [(node, 0, False)], set[tuple[Node, int, bool]](), 0
+    for x, sums, adding in paths:  # grows as it goes
+        op = type(x)
+        if op in _SOURCES and not (op is Pow and _is_small(matcher.number(x.inputs[1]))):
+            exponentials += 1
+            if exponentials > MAX_EXPONENTIALS or sums > MAX_SUMS:
+                return False
+        if op in _SUMS and not affine(x, matcher):
+            sums, adding = sums + (not adding), True
+        elif op in (Mul, Div, Pow):
+            adding = False
+        if (op in _ARITHMETIC or op is Pow or selected(x)) and len(seen) < MAX_VISITED:
+            further = [(y, sums, adding) for y in x.inputs if y.inputs and y.dtype.kind == "f"]
+            paths += [path for path in further if type(path[0]) in _LEAVES or path not in seen]
+            seen.update(further)
+    return True
+
+
+def _is_small(power: float | None) -> bool:
+    return power is not None and abs(power) <= SMALL_POWER
+
+
 class Factoring:
     """The search under one logarithm.
 
@@ -86,28 +114,34 @@ class Factoring:
     def __init__(self, matcher: Matcher) -> None:
         self.matcher = matcher
         self._known: dict[tuple[Node, bool], Scaled] = {}
-        self._depth = self._reductions = 0
+        self._depth = 0
 
     def factor(self, node: Node, summed: bool) -> Scaled:
         """`node` as a `Scaled`, which is plain if no exponential is worth taking out."""
         if (number := self.matcher.number(node)) is not None:
             return Scaled.of_number(node.type, number)
         if (node, summed) not in self._known:
-            reduces, found = type(node) in _REDUCTIONS, None
-            self._depth, self._reductions = self._depth + 1, self._reductions + reduces
-            near = self._depth <= MAX_DEPTH and self._reductions <= MAX_REDUCTIONS
-            if near and len(self._known) < MAX_VISITED:
+            self._depth, found = self._depth + 1, None
+            if self._is_within_reach(node):
                 found = self._factor(recognised(node, self.matcher), summed)
-            self._depth, self._reductions = self._depth - 1, self._reductions - reduces
+            self._depth -= 1
             if found is None or found.plain:
                 found = Scaled(node.type, node)
             self._known[node, summed] = found
         return self._known[node, summed]
 
+    def _is_within_reach(self, node: Node) -> bool:
+        """Whether to look into a node. An outermost product may keep one factor as it is."""
+        if self._depth > 2 or (self._depth == 1 and type(node) in (Mul, Div)):
+            return self._depth <= MAX_DEPTH and len(self._known) < MAX_VISITED
+        return is_bounded(node, self.matcher)
+
     def _factor(self, node: Node, summed: bool) -> Scaled | None:
         op, operands = type(node), self.matcher.operands(node)
         if op in _LEAVES:
             return _LEAVES[op](node, operands[0])
+        if (parts := affine(node, self.matcher)) and not parts[0]:
+            return self.factor(times(*parts[1:]), summed)
         if op in (Add, Sub, Expm1):
             terms = self.terms(node)
             return terms and scaled.add(*terms, summed)
@@ -189,7 +223,7 @@ class Factoring:
         if number is None:
             found = scaled.raise_to(base, operands[1])
             return replace(found, large=found.large or base.constant, dense=True)
-        if not 0 < abs(number) < math.inf or (base.plain and abs(number) <= SMALL_POWER):
+        if not 0 < abs(number) < math.inf or (base.plain and _is_small(number)):
             return None
         return scaled.raise_to(base, number)
 

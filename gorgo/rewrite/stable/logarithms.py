@@ -13,7 +13,7 @@ from gorgo.ops.exponential import Expm1, Log, Log1mexp, Log1p, Log2, Log10, Sigm
 from gorgo.ops.logic import IsFinite
 from gorgo.ops.special import Erf, Erfc, Xlogy
 from gorgo.ops.trigonometric import Tanh
-from gorgo.rewrite.stable.factoring import Factoring, may_factor
+from gorgo.rewrite.stable.factoring import Factoring, is_bounded, may_factor
 from gorgo.rewrite.stable.matching import Matcher, opaque, pattern, selected, times
 from gorgo.rewrite.stable.scaled import Scaled, add
 from gorgo.rewrite.stable.spellings import affine, recognised, subtracted_from
@@ -61,7 +61,7 @@ def _log_of(x: Node, matcher: Matcher) -> Node | None:
     factor, inner = matcher.multiple(x)
     is_sum = type(inner) in (Add, Sub, Expm1) and recognised(inner, matcher) is inner
     if is_sum and abs(factor) == 1:
-        terms = factoring.terms(inner)
+        terms = factoring.terms(inner) if is_bounded(inner, matcher) else None
         return terms and _log_of_sum(*(term if factor > 0 else term.negated() for term in terms))
     if (found := factoring.factor(x, summed=False)).plain:
         return None

@@ -204,15 +204,15 @@ def contract(product: Contract, parts: Sequence[Scaled]) -> Scaled:
             kept = tuple(label for label in own if label in out)
             return aligned(sum_over(multiply(x, other), axis), kept, out)
     # A row has one shift for all its weights, and a weight of 0 may leave only its smallest terms.
-    # So a row is scaled down only if it is about to overflow.
-    limit = 0.95 * math.log(np.finfo(product.dtype).max) / sum(not x.plain for x in parts)
+    # So a row is scaled down only as far as it must be.
+    limit = 0.85 * math.log(np.finfo(product.dtype).max) / sum(not x.plain for x in parts)
     operands, shifts = list(product.inputs), []
     for i, (x, own) in enumerate(zip(parts, sides, strict=True)):
         if not x.plain:
             axis = tuple(k for k, label in enumerate(own) if label not in out)
             kept = tuple(label for label in own if label in out)
             peak = peak_of(x.live_power(), axis)
-            shift = finite_or_zero(Where((peak > 0) & (peak < limit), 0, peak))
+            shift = finite_or_zero(Where(peak > 0, Maximum(peak - limit, 0), peak))
             operands[i] = x.shifted(shift)
             shift = reshaped(shift, [product.sizes[label] for label in kept])
             shifts.append(_aligned(shift, kept, out, product))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from gorgo.graph.node import Node
 from gorgo.ops.arithmetic import Add, Div, Mul, Pow, Sub
 from gorgo.ops.elementwise import Where
-from gorgo.ops.exponential import Exp, Expm1, Sigmoid
+from gorgo.ops.exponential import Exp, Exp2, Expm1, Sigmoid
 from gorgo.ops.normalising import DOMINANT, LogSoftmax, Softmax
 from gorgo.ops.reductions import Max, Reduce, Sum
 from gorgo.ops.special import Erf, Erfc, Ndtr
@@ -54,7 +54,13 @@ def _exponential(node: Node, matcher: Matcher) -> tuple[float, Node | None] | No
     if (number := matcher.number(node)) is not None:
         return number, None
     factor, power = matcher.multiple(matcher.unbroadcast(node))
-    return (factor, matcher.operand(power)) if isinstance(power, Exp) else None
+    if isinstance(power, Exp):
+        return factor, matcher.operand(power)
+    if isinstance(power, Exp2 | Pow):
+        base = 2 if isinstance(power, Exp2) else matcher.number(matcher.operand(power))
+        if base is not None and 0 < base < math.inf and base != 1:
+            return factor, matcher.operands(power)[-1] * math.log(base)
+    return None
 
 
 def _fraction(top: Node | None, bottom: Node, power: float, matcher: Matcher) -> Node | None:
