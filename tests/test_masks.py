@@ -220,6 +220,24 @@ CASES = {  # name: (function of the variable and the data, variable, data, gradi
         [[0.0, 2]],
         hill_slope(3, 2),
     ),
+    "a level before the first dose": (
+        lambda k, doses: gg.scan(lambda c, dose: (c * k + dose,) * 2, 0.0, doses)[1] ** 0.7,
+        0.5,
+        [[0.0, 1, 0]],
+        0.7 * 0.5**-0.3,
+    ),
+    "a start at zero": (
+        lambda x, d: gg.scan(lambda c, _: (gg.sqrt(c * x), None), d, length=2)[0],
+        1,
+        [[0.0, 16]],
+        1.5,
+    ),
+    "which then moves": (
+        lambda n, d: gg.scan(lambda c, _: (gg.sqrt(c * n) + n, None), d, length=2, reverse=True)[0],
+        4,
+        [0.0],
+        2,
+    ),
     "an absent bound": (lambda s, b: gg.log_ndtr((b - 0.5) / s), 1.5, [[2, inf]], -mills(1) / 1.5),
     "and a location": (
         lambda p, b: gg.log_ndtr((b - p[0]) / p[1]),
@@ -232,6 +250,12 @@ CASES = {  # name: (function of the variable and the data, variable, data, gradi
         [0, 1],
         [[1, -inf]],
         [2 / np.e] * 2,
+    ),
+    "the logarithm of no dose": (
+        lambda b: gg.sigmoid(np.array([[1, -inf], [1, 0]]) @ b),
+        [0, 2],
+        [],
+        [0.25, 0],
     ),
     "an endless time": (lambda r, t: gg.exp(-r * t), 1, [[1, inf]], -1 / np.e),
     "a point's distance from itself": (pairwise_distances, POINTS, [], [[-1.2, -1.6], [1.2, 1.6]]),
@@ -246,6 +270,12 @@ NO_DERIVATIVE = {  # as above. Each of these must give what is listed, and never
         lambda x: gg.scan(lambda c, _: (gg.sqrt(c) * gg.sqrt(c), None), x, length=2)[0],
         0,
         [],
+        nan,
+    ),
+    "and in a carry": (
+        lambda x, d: gg.scan(lambda c, _: (gg.sqrt(c * x) + x, None), d, length=2)[0],
+        0,
+        [0.0],
         nan,
     ),
     "and in a custom gradient": (
@@ -302,7 +332,9 @@ def test_gradient(table, as_arguments, optimize, backend):
 def test_second_derivatives(as_arguments):
     """Against differences of the gradient, since a strong zero stays one nearby."""
     kinked = {"a stride", "a singular determinant", "unused eigenvectors", "a custom gradient"}
-    table = {name: case for name, case in CASES.items() if name not in kinked}
+    first_only = {"a level before the first dose", "a start at zero", "which then moves"}
+    first_only.add("the logarithm of no dose")
+    table = {name: case for name, case in CASES.items() if name not in kinked | first_only}
 
     def second(y, x):
         slope = gg.grad(gg.sum(y), x)

@@ -46,6 +46,8 @@ class Context(NamedTuple):
     masks: bool = True
     outer: Mapping[Node, Node] = {}
     protected: frozenset[Node] = frozenset()
+    moving: Mapping[Node, Node] = {}  # for a variable that may stand still, where it does not
+    beyond: Regularity = LINEAR  # as `after`, without the later steps of the loop in hand
 
     def given(self, arguments: Sequence[Node], values: Sequence[Node]) -> Context:
         """The context of a body, some of whose arguments take their elements from outer values."""
@@ -94,8 +96,8 @@ class Activity:
         self._find_slopes(filter(differentiable, order))
         self.order = [node for node in order if node in self]
         self._unvisited = iter(self.order)
-        self._moving: dict[Node, Node | None] = dict.fromkeys(self.variables)
-        self._infinite: set[Node] = set()  # some elements may stand still at an infinity
+        self._moving: dict[Node, Node | None] = {x: context.moving.get(x) for x in self.variables}
+        self._infinite = set(context.moving)  # some elements may stand still at an infinity
 
     def __contains__(self, node: Node) -> bool:
         return node in self.before
@@ -162,8 +164,9 @@ class Activity:
 
     def around(self, node: Node) -> Context:
         """The context of the bodies of a loop or a branch."""
-        after = max(self.slope_after(node), self._slope(node, 0))
-        return self.context._replace(before=self.slope_before(node), after=after)
+        beyond = self.slope_after(node)
+        after = max(beyond, self._slope(node, 0))
+        return self.context._replace(before=self.slope_before(node), after=after, beyond=beyond)
 
     def is_data(self, x: Node) -> bool:
         """Whether a node, which may be newer than the analysis, is known not to move."""
@@ -191,6 +194,8 @@ class Activity:
 
     def _unabsorbed(self, node: Node, zeros: bool) -> Node | None:
         op = node.combine if isinstance(node, Reduce) else node
+        if isinstance(node, Contract):
+            return self._clear_of_infinities(node)
         table = op.absorbing_values if isinstance(node, Elementwise | Reduce) else ()  # type: ignore[union-attr]
         infinities = self.slope_after(node) >= SMOOTH
         if not table or not (zeros or infinities):
@@ -214,6 +219,20 @@ class Activity:
         anywhere = moved_mask(node, [anywhere]) if isinstance(node, Reduce) else anywhere
         return None if anywhere is None else inverted(anywhere)
 
+    def _clear_of_infinities(self, node: Contract) -> Node | None:
+        """Where a product reads no infinity of a constant operand."""
+        infinite = [
+            isinstance(source := source_of(x, self.context.outer), Constant)
+            and x not in self
+            and may_hold(source, math.inf)
+            for x in node.inputs
+        ]
+        if not any(infinite) or self.slope_after(node) < SMOOTH:
+            return None
+        pairs = zip(node.inputs, infinite, strict=True)
+        found = product_mask(node, *(IsInf(x) if flag else None for x, flag in pairs))
+        return None if found is None else ~found
+
     def moving(self, node: Node) -> Node | None:
         """Where an active node may move with the variables."""
         while node not in self._moving:
@@ -227,6 +246,15 @@ class Activity:
                 infinite = self._moving[x] is not None and self._makes_infinities(x)
             self._infinite.update([x] if infinite else [])
         return self._moving[node]
+
+    def may_rest_at_a_pole(self) -> bool:
+        """Whether an element that stands still may be the operand of a singular slope."""
+        return any(
+            x in self and self._slope(node, i) == SINGULAR and self.moving(x) is not None
+            for node in self.order
+            if node not in self.stable
+            for i, x in enumerate(node.inputs)
+        )
 
     def _may_rest_at(self, x: Node, size: float) -> bool:
         """Whether an element that stands still may be 0, or infinite."""

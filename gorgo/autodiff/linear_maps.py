@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gorgo.autodiff.activity import SINGULAR, Activity, source_of
-from gorgo.autodiff.masks import Masked, combined, compact, total, uniform
+from gorgo.autodiff.masks import Masked, both, combined, compact, total, uniform
 from gorgo.autodiff.sparsity import MOVING, data_operands, moved_mask, product_mask
 from gorgo.errors import GraphError
 from gorgo.graph.leaves import Constant
@@ -110,15 +110,21 @@ class LinearMap(NamedTuple):
         theirs = node.strong[1 - position] or (nonzero is not None and self.behind == SINGULAR)
         value = contract(*in_order(x.value, other), node.labels, in_order(ours, theirs))
         nonzero = nonzero if self.ahead == SINGULAR else None
-        mask, support = product_mask(node, *in_order(x.mask, None)), None
+        earlier = _applied_mask(other) if node.strong[1 - position] else None
+        mask, support = product_mask(node, *in_order(x.mask, earlier)), None
         if x.support is not None or nonzero is not None:
-            support = product_mask(node, *in_order(x.live, nonzero))
+            support = product_mask(node, *in_order(x.live, both(nonzero, earlier)))
         return Masked(value, mask, support=support)
 
 
 def _is_zero(x: Node) -> bool:
     source = source_of(x)
     return isinstance(source, Constant) and source.scalar == 0
+
+
+def _applied_mask(x: Node) -> Node | None:
+    """The mask with which an earlier derivative set part of `x` to zero."""
+    return compact(x.inputs[0], x.ndim) if type(x) is Where and _is_zero(x.inputs[2]) else None
 
 
 def _with_operand(node: Node, position: int, value: Node) -> Node:

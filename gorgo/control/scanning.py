@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence, Set
 from typing import Any
 
-from gorgo.autodiff.activity import Context
+from gorgo.autodiff.activity import SINGULAR, Activity, Context, may_hold, source_of
 from gorgo.autodiff.batching import vectorise, with_batch
 from gorgo.autodiff.forward import push_forward
-from gorgo.autodiff.masks import Masked, total
+from gorgo.autodiff.masks import Masked, total, uniform
 from gorgo.autodiff.reverse import backpropagate
 from gorgo.control.carrying import (
     kept_for,
@@ -25,7 +26,7 @@ from gorgo.control.mask_layouts import CarriedMasks, MaskLayout, layouts_of, pac
 from gorgo.errors import ArgumentError, ShapeError
 from gorgo.graph.bodies import Body, Control, Recording, arguments_like
 from gorgo.graph.dims import Size, SizeLike, as_shape
-from gorgo.graph.dtypes import INDEX
+from gorgo.graph.dtypes import BOOL, INDEX
 from gorgo.graph.iteration import counting
 from gorgo.graph.leaves import Argument, Constant, Iota
 from gorgo.graph.nests import unflatten
@@ -34,7 +35,7 @@ from gorgo.graph.traversal import rebound, toposort
 from gorgo.ops.averaging import moves_statistics
 from gorgo.ops.operands import common_size
 from gorgo.ops.shapes import swapaxes
-from gorgo.ops.views import reshaped
+from gorgo.ops.views import filled, reshaped, stretched
 
 Step = Callable[[list[Node], list[Node]], tuple[Sequence[Node], Sequence[Node]]]
 DerivativeStep = Callable[
@@ -112,17 +113,17 @@ class Scan(Control):
         varying = reached(body, count, (i for i, flag in enumerate(wanted) if flag), slopes=True)
         carried, sliced, summed = self._split(varying & set(kept_for(body, count, set(seeded))[0]))
         stacked, positions = [i for i in seeded if i >= count], carried + summed + sliced
+        resting = self._resting([i for i in carried if not wanted[i]], positions, context)
 
         def step(
             arguments: list[Node], carry: list[Masked], elements: list[Masked]
         ) -> tuple[list[Node], list[Masked], list[Masked]]:
+            arguments, inner = self._inside(context, arguments, [*resting])
             outputs = unwatched(body)(*arguments)  # computed again, so only the carries are stored
             seeds = zip(
                 picked(outputs, carried + stacked), carry[: len(carried)] + elements, strict=True
             )
-            found = backpropagate(
-                seeds, picked(arguments, positions), self._inside(context, arguments)
-            )
+            found = backpropagate(seeds, picked(arguments, positions), inner)
             new = [or_zeros(g, arguments[i].type) for g, i in zip(found, positions, strict=True)]
             for k in range(len(carried), len(carry)):
                 new[k] = carry[k] if found[k] is None else total([carry[k], new[k]])
@@ -130,7 +131,7 @@ class Scan(Control):
 
         first = [or_zeros(given[i], self.types[i]) for i in carried]
         first += [Masked.zero(self.inputs[i].type) for i in summed]
-        xs = [*self._history(), *self.inputs[count:end]]
+        xs = [*self._history(), *self.inputs[count:end], *resting.values()]
         sequences = [or_zeros(given[i], self.types[i]) for i in stacked]
         results = self._derivative_loop(step, [], xs, first, sequences, not self.reverse)
         return scattered(len(self.inputs), positions, results)
@@ -142,25 +143,70 @@ class Scan(Control):
         known = [or_zeros(t, x.type) for t, x in zip(given, self.inputs, strict=True)]
         outer = [tangent.applied() for tangent in picked(known, fixed)]
         stacked: list[int] = []
+        from_data = [i for i in carried if given[i] is None]
+        resting = self._resting(from_data, carried + sliced + fixed, context)
 
         def step(
             arguments: list[Node], carry: list[Masked], elements: list[Masked]
         ) -> tuple[list[Node], list[Masked], list[Masked]]:
+            arguments, inner = self._inside(context, arguments, [*resting])
             outputs = unwatched(body)(*arguments)
             moving = picked(arguments, carried + sliced + fixed)
             seeds = dict(zip(moving, carry + elements + outer, strict=True))
-            found = push_forward(outputs, seeds, self._inside(context, arguments))
+            found = push_forward(outputs, seeds, inner)
             stacked[:] = [i for i in range(count, len(outputs)) if found[i] is not None]
             new = [or_zeros(found[i], outputs[i].type) for i in carried + stacked]
             return outputs[:count], new[: len(carry)], new[len(carry) :]
 
-        primals = self.inputs[:count], self.inputs[count:end]
+        primals = self.inputs[:count], [*self.inputs[count:end], *resting.values()]
         derivatives = picked(known, carried), picked(known, sliced)
         results = self._derivative_loop(step, *primals, *derivatives, self.reverse)
         return scattered(len(self.types), carried + stacked, results)
 
-    def _inside(self, context: Context, arguments: Sequence[Node]) -> Context:
-        return context.given(arguments[self.carries :], self.inputs[self.carries :])
+    def _inside(
+        self, context: Context, given: Sequence[Node], resting: Sequence[int]
+    ) -> tuple[list[Node], Context]:
+        """A body's arguments and context, from a list with some masks after the elements."""
+        end = self.carries + self.sequences
+        arguments = [*given[:end], *given[end + len(resting) :]]
+        moving = dict(zip(picked(arguments, resting), given[end:], strict=False))
+        context = context._replace(moving=moving)
+        return arguments, context.given(arguments[self.carries :], self.inputs[self.carries :])
+
+    def _resting(
+        self, from_data: Sequence[int], varying: Sequence[int], context: Context
+    ) -> dict[int, Node]:
+        """Where some carries move before each step, if they may start at rest and reach a pole.
+
+        A level that starts at 0, and is multiplied by a rate at each step, stays 0 for any rate.
+        """
+        sources = {i: source_of(self.inputs[i], context.outer) for i in from_data}
+        resting = [i for i, x in sources.items() if may_hold(x, 0) or may_hold(x, math.inf)]
+        if not resting or not context.masks or context.after != SINGULAR:
+            return {}
+        end, matters = self.carries + self.sequences, False
+
+        def step(masks: list[Node], elements: list[Node]) -> tuple[list[Node], list[Node]]:
+            nonlocal matters
+            given = [*elements, *masks, *arguments_like(self.inputs[end:])]
+            arguments, inner = self._inside(context, given, resting)
+            outputs = unwatched(self.body)(*arguments)
+            activity = Activity(outputs, picked(arguments, varying), inner)
+            new = [
+                activity.moving(y) if y in activity else uniform(y.ndim, False)
+                for y in picked(outputs, resting)
+            ]
+            matters = context.beyond == SINGULAR or activity.may_rest_at_a_pole()
+            whole = (
+                filled(old.type, True) if mask is None else stretched(mask, old.shape)
+                for mask, old in zip(new, masks, strict=True)
+            )
+            return rebound(whole, arguments[end:], self.inputs[end:]), masks
+
+        first = [filled(Type(self.inputs[i].shape, BOOL), False) for i in resting]
+        xs = [*self._history(), *self.inputs[self.carries : end]]
+        masks = loop(step, first, xs, self.length, self.reverse)[len(resting) :]
+        return dict(zip(resting, masks, strict=True)) if matters else {}
 
     def _derivative_loop(
         self,

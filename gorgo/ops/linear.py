@@ -196,11 +196,13 @@ class System(PerMatrix):
     """The solution of `a @ x = b`, or with `transposed` of `a.mT @ x = b`. `b` comes first."""
 
     transposed: bool
-    regularity = Regularity.SMOOTH
 
     def _solved(self, b: Node, **changes: Any) -> Node:
         op: Callable[..., Node] = type(self)
         return op(b, *self.inputs[1:], **{**self.attrs, **changes})
+
+    def regularity_in(self, position: int) -> Regularity:
+        return Regularity.SINGULAR if position else Regularity.SMOOTH  # as for a quotient
 
     def on_masked(
         self, inputs: Sequence[Node], position: int, mask: Node

@@ -8,9 +8,6 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-import numpy as np
-
-from gorgo.graph.leaves import Constant
 from gorgo.graph.node import Composite, Node
 from gorgo.graph.regularity import Regularity
 from gorgo.ops.arithmetic import Maximum
@@ -20,7 +17,7 @@ from gorgo.ops.logic import IsFinite
 from gorgo.ops.operands import as_float, many_axes, promoted
 from gorgo.ops.reductions import Max, Min, OverAxes, Sum
 from gorgo.ops.shapes import broadcast_arrays
-from gorgo.ops.views import reshaped, unstretched
+from gorgo.ops.views import reshaped
 
 if TYPE_CHECKING:
     from gorgo.ops.operands import Axes, Operand
@@ -140,9 +137,7 @@ class LogSumExp(OverAxes, Composite):
 
     def vjp(self, grad: Node) -> tuple[Node]:
         (x,) = self.inputs
-        source, grad = unstretched(grad), reshaped(grad, self.kept_shape)
-        if not (isinstance(source, Constant) and np.isfinite(source.value).all()):
-            grad = NanGuard(exponentials(x, self.axis)[2] != 0, grad, 0)
+        grad = NanGuard(exponentials(x, self.axis)[2] != 0, reshaped(grad, self.kept_shape), 0)
         return (SoftmaxOrZero(x, self.axis) * grad,)
 
 

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gorgo.graph.node import Node
-from gorgo.ops.arithmetic import Abs, Div, Hypot, Mul, Neg, Pow
+from gorgo.ops.arithmetic import Abs, Div, Hypot, Minimum, Mul, Neg, Pow
 from gorgo.ops.elementwise import Where
+from gorgo.ops.exponential import Expm1, Log1p
 from gorgo.ops.gathering import Gather
 from gorgo.ops.linear import Norm
 from gorgo.ops.reductions import Sum
-from gorgo.ops.trigonometric import Cos, Cosh
+from gorgo.ops.trigonometric import Arctan, Cos, Cosh, Sin, Sinh, Tanh
 from gorgo.ops.views import filled
 from gorgo.rewrite.stable.matching import VIEWS, Matcher, opaque, pattern
 
@@ -22,6 +23,12 @@ _MOVES = VIEWS | {Gather}
 _LINEAR: dict[type[Node], tuple[int, ...]] = {
     **dict.fromkeys([*_MOVES, Div, Neg], (0,)),
     Mul: (0, 1),
+}
+# Those in which it is linear near 0, and is 0 there.
+_LINEAR_AT_ZERO = {
+    **_LINEAR,
+    **dict.fromkeys([Sin, Sinh, Tanh, Arctan, Expm1, Log1p], (0,)),
+    Minimum: (0, 1),
 }
 
 
@@ -36,6 +43,11 @@ class Factor(NamedTuple):
         """The same without the other factors."""
         return Factor(self.magnitude, tuple(step for step in self.path if type(step[0]) in _MOVES))
 
+    @property
+    def linear(self) -> bool:
+        """Whether the product is proportional to the magnitude, and not only near 0."""
+        return all(type(node) in _LINEAR for node, _ in self.path)
+
     def replaced(self, new: Node) -> Node:
         """The product, with `new` in place of the magnitude."""
         for node, position in self.path:
@@ -46,9 +58,9 @@ class Factor(NamedTuple):
 def _factors(node: Node, matcher: Matcher, depth: int = MAX_DEPTH) -> Iterator[Factor]:
     if type(node) in _MAGNITUDES:
         yield Factor(node, ())
-    elif depth and type(node) in _LINEAR:
+    elif depth and type(node) in _LINEAR_AT_ZERO:
         operands = matcher.operands(node)
-        for position in _LINEAR[type(node)]:
+        for position in _LINEAR_AT_ZERO[type(node)]:
             for magnitude, path in _factors(operands[position], matcher, depth - 1):
                 yield Factor(magnitude, (*path, (node, position)))
 
@@ -57,6 +69,11 @@ def _signed(magnitude: Node) -> Node | None:
     """x, if the magnitude is abs(x) for a real x."""
     real = isinstance(magnitude, Abs) and magnitude.inputs[0].dtype.kind == "f"
     return magnitude.inputs[0] if real else None
+
+
+def _one_sided_abs(x: Node) -> Node:
+    """abs(x), with its right-hand slope at 0. A smooth function has the same from either side."""
+    return Where(x < 0, -x, x)
 
 
 def _square(x: Node) -> Node:
@@ -80,8 +97,12 @@ def _product(a: Node, b: Node, matcher: Matcher) -> Node | None:
         for left in _factors(a, matcher):
             if not matcher.equivalent(left.moves.replaced(left.magnitude), size):
                 continue
+            linear = left.linear and right.linear
             if (x := _signed(left.magnitude)) is not None:
+                x = x if linear else _one_sided_abs(x)
                 return left.replaced(x) * right.replaced(x)
+            if not linear:
+                continue
             square = left.replaced(_smooth_square(left.magnitude, matcher))
             if all(len(side.moves.path) == len(side.path) for side in (left, right)):
                 return square
@@ -109,6 +130,7 @@ def even_function_of_magnitude(node: Node, matcher: Matcher) -> Node | None:
     x = matcher.operand(node)
     for factor in _factors(x, matcher):
         if (signed := _signed(factor.magnitude)) is not None:
+            signed = signed if factor.linear else _one_sided_abs(signed)
             return node.with_inputs([factor.replaced(signed)])
     if (square := _product(x, x, matcher)) is None:
         return None
