@@ -25,7 +25,7 @@ _LINEAR: dict[type[Node], tuple[int, ...]] = {
     Mul: (0, 1),
 }
 # Those in which it is linear near 0, and is 0 there.
-_LINEAR_AT_ZERO = {
+_LINEAR_AT_ZERO: dict[type[Node], tuple[int, ...]] = {
     **_LINEAR,
     **dict.fromkeys([Sin, Sinh, Tanh, Arctan, Expm1, Log1p], (0,)),
     Minimum: (0, 1),
