@@ -90,8 +90,8 @@ def _check_used(op: str, outputs: Sequence[Node], nodes: Collection[Node], advic
         if x not in used and (twins or not used.isdisjoint(sources)):
             raise GraphError(
                 f"{op}: the graph does not use {x.name} (made at {x.origin}). Copying a node, "
-                f"or writing its expression again, makes a new one: pass the one in the graph. "
-                f" {advice}"
+                "or writing its expression again, makes a new one: pass the one in the graph. "
+                + advice
             )
 
 
