@@ -18,6 +18,7 @@ from native.maths_harness import (
 from scipy import special
 
 import gorgo as gg
+from gorgo.ops.trigonometric import SechSquared
 from gorgo_native import target
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -299,7 +300,8 @@ def test_polygamma_at_poles_and_limits(level, tag):
 def test_special_values_in_every_place_of_a_kernels_tail(isa, dtype, monkeypatch):
     monkeypatch.setenv("GORGO_ISA", isa)
     x, y = gg.Input("x", "n", dtype), gg.Input("y", "n", dtype)
-    outputs = {name: getattr(gg if hasattr(gg, name) else gg.nn, name)(x) for name in UNARY}
+    others = {"softplus": gg.nn.softplus, "sech_squared": SechSquared}
+    outputs = {name: (others.get(name) or getattr(gg, name))(x) for name in UNARY}
     outputs |= {name: getattr(gg, name)(x, y) for name in [*BINARY, "logaddexp", "xlogy", "fmod"]}
     f = gg.compile([x, y], outputs, backend="native")
     a, b = pairs(special_values(dtype))
