@@ -23,6 +23,13 @@ typedef float2 c64;
 #define GG_TABLE __constant
 #define GG_IN_TABLE __constant
 #define GG_THREAD get_local_id(0)
+#ifdef POCL_DEVICE_ADDRESS_BITS
+/* PoCL can skip a loop whose test of the thread's number is repeated beyond a barrier. Reading the
+   number anew for each test keeps the optimiser from relating them. */
+#define GG_THREAD_NUMBER const volatile u32
+#else
+#define GG_THREAD_NUMBER const u32
+#endif
 #define GG_GROUP get_group_id(0)
 #define GG_BARRIER barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
 #define GG_COMPARE_AND_SWAP atomic_cmpxchg
@@ -48,6 +55,7 @@ typedef unsigned long long u64;
 #define GG_TABLE static __device__ const
 #define GG_IN_TABLE const
 #define GG_THREAD threadIdx.x
+#define GG_THREAD_NUMBER const u32
 #define GG_GROUP blockIdx.x
 #define GG_BARRIER __syncthreads()
 #define GG_COMPARE_AND_SWAP atomicCAS

@@ -139,3 +139,15 @@ def test_a_function_of_many_params_fits_in_the_kernels_arguments(gpu):
     loss = sum(gg.sum(p * p) for p in params)
     gg.compile([], loss, gg.optim.sgd(loss, params, lr=0.25), backend=gpu)()
     np.testing.assert_array_equal([p.value for p in params], [[i / 2, 0.5] for i in range(150)])
+
+
+def test_two_overlapping_placements_in_one_kernel(backend, rng):
+    """PoCL skipped the loop before the first of them."""
+    x, w, v = gg.Input("x", ("n", "n", 3)), gg.Input("w", (3, 7)), gg.Input("v", 7)
+    pooled = nn.avg_pool(gg.softmax(x, 0), 3, 1, "same")
+    slopes = gg.grad(gg.sum(pooled @ w * v), [w, x])
+    ours, plain = (gg.compile([x, w, v], slopes, backend=name) for name in (backend, "numpy"))
+    for n in (3, 100):
+        arrays = rng.normal(size=(n, n, 3)), rng.normal(size=(3, 7)), rng.normal(size=7)
+        for found, expected in zip(ours(*arrays), plain(*arrays), strict=True):
+            np.testing.assert_allclose(found, expected, 1e-11, 1e-14)

@@ -105,6 +105,6 @@ class GroupWriter(Writer):
 
     def finished(self) -> Source:
         head = f"GG_ENTRY({self.threads}) {NAME}({', '.join(self._parameters)}) {{"
-        thread = f"    const u32 thread = {'GG_THREAD' if self.threads > 1 else 0};"
+        thread = f"    GG_THREAD_NUMBER thread = {'GG_THREAD' if self.threads > 1 else 0};"
         self.source.text = "\n".join([head, thread, *self._head, *self._lines, "}\n"])
         return self.source
