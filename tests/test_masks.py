@@ -14,6 +14,7 @@ from gorgo.control.hoisting import relieved
 from gorgo.graph.bodies import all_nodes
 from gorgo.ops.contraction import Contract, StrongContract
 from gorgo.ops.elementwise import NanGuard
+from gorgo.ops.placing import Place
 
 ROWS, OK = [[1, 2], [nan, 1]], [True, False]
 POINTS = np.array([[0.0, 0], [3, 4]])
@@ -446,6 +447,22 @@ def test_masks_cost_nothing_where_they_cannot_matter(name):
     assert [node for node in nodes if node.dtype == bool and node.inputs] == []
     assert not any(isinstance(node, NanGuard) for node in nodes)
     assert not any(isinstance(node, Contract) and any(node.strong) for node in nodes)
+
+
+def test_the_mask_of_a_window_is_the_same_for_every_item():
+    x = gg.Input("x", ("n", 3, 7, 7))
+    slope = gg.grad(gg.sum(gg.nn.avg_pool(gg.sqrt(x), 2)), x)
+    nodes = all_nodes(gg.lower([x], slope).outputs)
+    assert not any(node.dtype == bool and isinstance(node, Place) for node in nodes)
+    data = np.pad(np.full((2, 3, 6, 6), 4.0), [(0, 0), (0, 0), (0, 1), (0, 1)])
+    assert_array_equal(slope.eval(x=data), data / 64)
+
+
+def test_an_unused_matrix_stays_out_of_a_third_derivative_of_det():
+    x, seed = gg.Input("x", (2, 9, 9)), np.stack([np.eye(9)] * 2)
+    slope = gg.grad(gg.trace(gg.hvp(gg.linalg.det(x).sum(), x, seed)[0]), x)
+    found = slope.eval(x=[np.eye(9), np.full((9, 9), nan)])
+    assert_allclose(found, [8 * 7 * np.eye(9), np.zeros((9, 9))], atol=1e-12)
 
 
 def test_an_empty_row_of_logsumexp_has_no_gradient(backend):

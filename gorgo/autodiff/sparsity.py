@@ -14,12 +14,14 @@ from gorgo.ops.reductions import Any, Reduce
 from gorgo.ops.views import (
     Broadcast,
     Rearrangement,
+    Reshape,
     Transpose,
     filled,
     reshaped,
     stretched,
     transposed,
 )
+from gorgo.rewrite.layout import view_of_broadcast
 
 # The ops that only move their operands' elements about, or add them up.
 MOVING = (Rearrangement, Scatter, Overwrite)
@@ -48,18 +50,35 @@ def moved_mask(node: Node, masks: Sequence[Node | None]) -> Node | None:
             return found if node.keepdims else reshaped(found, kept)
         if first.size == 1 and not isinstance(node, Concatenate):
             return reshaped(first, (1,) * node.ndim)
+    if len(masks) == 1 and isinstance(node, Place):
+        return _placed(node, first)
     whole = [
         filled(Type(x.shape, BOOL), True) if mask is None else stretched(mask, x.shape)
         for x, mask in zip(node.inputs, masks, strict=False)
     ]
     op: Callable[..., Node] = type(node)
     attrs = {**node.attrs, "fill": 0} if isinstance(node, Place) else node.attrs
-    return op(*whole, *node.inputs[len(masks) :], **attrs)
+    moved = op(*whole, *node.inputs[len(masks) :], **attrs)
+    repeated = view_of_broadcast.apply(moved) if isinstance(moved, Reshape) else None
+    return moved if repeated is None else compact(repeated, node.ndim)
 
 
 def _any(mask: Node, axes: Sequence[int]) -> Node:
     varying = [axis for axis in axes if mask.shape[axis] != 1]
     return Any(mask, varying, keepdims=True) if varying else mask
+
+
+def _placed(node: Place, mask: Node | None) -> Node:
+    """The mask of one placed piece. It does not repeat along the axes that the piece fills."""
+    (piece,), ((starts, moves),) = node.inputs, node.regions
+    mask = uniform(piece.ndim, True) if mask is None else mask
+    own, shape = list(piece.shape), list(node.shape)
+    steps = {i: move for i, move in enumerate(moves) if move is not None}
+    for i, (axis, step) in steps.items():
+        alone = [other for other, _ in steps.values()].count(axis) == 1
+        if alone and (step, starts[axis], own[i], mask.shape[i]) == (1, 0, shape[axis], 1):
+            own[i] = shape[axis] = 1
+    return Place(stretched(mask, own), shape=tuple(shape), regions=node.regions)
 
 
 def _scattered(node: ScatterAdd, base: Node, values: Node | None) -> Node | None:

@@ -321,6 +321,10 @@ class CofactorDerivative(PerMatrix, Composite):
             raise ShapeError(f"{self.name}: the factors and directions must match {a.type}.")
         super().__init__([a, left, pivots, right, *directions], a.type)
 
+    def on_masked(self, inputs: Sequence[Node], position: int, mask: Node) -> tuple[Node, Node]:
+        items = mask.any((-2, -1), keepdims=True)
+        return Where(items, self.with_inputs(inputs), 0), items
+
     def expand(self) -> Node:
         _, left, pivots, right, *directions = self.inputs
         turned = [left @ direction @ right for direction in directions]
