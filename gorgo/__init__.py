@@ -6,7 +6,6 @@ What `dir` lists, here and in the modules that it lists, is public. The rest may
 import importlib as _importlib
 import typing as _typing
 
-from gorgo.autodiff.batching import vmap as vmap
 from gorgo.autodiff.derivatives import (
     grad as grad,
     hessian as hessian,
@@ -17,12 +16,11 @@ from gorgo.autodiff.derivatives import (
     replace as replace,
     vjp as vjp,
 )
-from gorgo.binding import bind as _bind
-from gorgo.compiler.tape import Tape as Tape, lower as lower
-from gorgo.control.branching import cond as cond
-from gorgo.control.custom import custom_gradient as custom_gradient
-from gorgo.control.repeating import while_loop as while_loop
-from gorgo.control.scanning import scan as scan
+from gorgo.autodiff.vmap import vmap as vmap
+from gorgo.control.cond import cond as cond
+from gorgo.control.custom_derivatives import custom_gradient as custom_gradient
+from gorgo.control.scan import scan as scan
+from gorgo.control.while_loop import while_loop as while_loop
 from gorgo.errors import (
     ArgumentError as ArgumentError,
     AxisError as AxisError,
@@ -43,32 +41,35 @@ from gorgo.graph.dims import Dim as Dim
 from gorgo.graph.leaves import Constant as Constant, Input as Input, Param as Param
 from gorgo.graph.node import Node as Node
 from gorgo.graph.origins import scope as scope
+from gorgo.operators import bind as _bind
 from gorgo.ops.arithmetic import *
+from gorgo.ops.assembly import *
 from gorgo.ops.bitwise import *
 from gorgo.ops.complexes import *
 from gorgo.ops.contraction import *
 from gorgo.ops.creation import *
 from gorgo.ops.cumulative import *
+from gorgo.ops.debug_print import *
 from gorgo.ops.diagonals import *
 from gorgo.ops.elementwise import *
 from gorgo.ops.exponential import *
 from gorgo.ops.floats import *
 from gorgo.ops.logic import *
 from gorgo.ops.manipulation import *
-from gorgo.ops.normalising import *
 from gorgo.ops.numerics import *
 from gorgo.ops.padding import *
-from gorgo.ops.placing import *
 from gorgo.ops.products import *
 from gorgo.ops.reductions import *
-from gorgo.ops.searching import *
 from gorgo.ops.shapes import *
-from gorgo.ops.sorting import *
+from gorgo.ops.softmax_family import *
+from gorgo.ops.sort_family import *
 from gorgo.ops.special import *
 from gorgo.ops.statistics import *
 from gorgo.ops.trigonometric import *
 from gorgo.ops.views import *
-from gorgo.ops.watching import *
+from gorgo.pickle_migration import install as _install_pickle_migration
+from gorgo.search import *
+from gorgo.tape import Tape as Tape, lower as lower
 from gorgo.vm import VM as VM, compile as compile
 
 if _typing.TYPE_CHECKING:
@@ -79,9 +80,9 @@ if _typing.TYPE_CHECKING:
         optim as optim,
         random as random,
     )
-    from gorgo.checking import check_grad as check_grad
     from gorgo.drawing import draw as draw
-    from gorgo.exporting import export as export
+    from gorgo.exporters import export as export
+    from gorgo.gradcheck import check_grad as check_grad
     from gorgo.storage import load as load, save as save
 
 __version__ = "0.1.0"
@@ -89,9 +90,9 @@ __version__ = "0.1.0"
 # Loaded on first use, to keep `import gorgo` quick.
 _MODULES = ("distributed", "linalg", "nn", "onnx", "optim", "random")
 _FUNCTIONS = {
-    "check_grad": "checking",
+    "check_grad": "gradcheck",
     "draw": "drawing",
-    "export": "exporting",
+    "export": "exporters",
     "load": "storage",
     "save": "storage",
 }
@@ -114,3 +115,4 @@ if not _typing.TYPE_CHECKING:  # type checkers read the imports above instead
     __all__ = [name for name in __dir__() if name[0] != "_" and name != "onnx"]  # it is an extra
 
 _bind()
+_install_pickle_migration()

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import gorgo
 from gorgo.errors import ArgumentError, GorgoError
-from gorgo.graph.bodies import all_nodes
-from gorgo.graph.nests import flatten
+from gorgo.graph.function import all_nodes
 from gorgo.graph.node import Result
+from gorgo.graph.tree import flatten
 from gorgo.storage.files import MAGIC
 
 if TYPE_CHECKING:
@@ -185,7 +185,7 @@ def _output_names(structure: Any) -> list[object]:
 def _of_model(path: Path, shapes: dict[str, Any]) -> Iterator[str]:
     """All but the last section come from the file, so they do not depend on what gorgo supports."""
     from gorgo.onnx import unsupported
-    from gorgo.onnx.reading import read_model
+    from gorgo.onnx.protobuf import read_model
 
     model, _ = read_model(path)
     graph, graphs = model.graph, _graphs(model.graph)

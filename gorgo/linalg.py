@@ -20,6 +20,7 @@ from gorgo.errors import ArgumentError, AxisError, DTypeError, GraphError, Shape
 from gorgo.graph.dims import guess, size_max
 from gorgo.graph.node import Node
 from gorgo.ops.arithmetic import Sqrt
+from gorgo.ops.assembly import Place
 from gorgo.ops.contraction import common_batch
 from gorgo.ops.elementwise import StopGradient, Where
 from gorgo.ops.linear import (
@@ -34,11 +35,10 @@ from gorgo.ops.linear import (
     by_columns,
     identity_like,
 )
-from gorgo.ops.normalising import Peak
-from gorgo.ops.operands import as_inexact, as_integer, as_node, common_size, many_axes, promoted
-from gorgo.ops.placing import Place
+from gorgo.ops.operands import as_inexact, as_integer, as_node, common_size, many_axes, promote_all
 from gorgo.ops.reductions import Min, Sum
 from gorgo.ops.shapes import expand_dims, moveaxis, squeeze
+from gorgo.ops.softmax_family import Peak
 from gorgo.ops.views import Region, reshaped, stretched
 
 if TYPE_CHECKING:
@@ -97,7 +97,7 @@ def _square(op: str, value: Operand) -> Node:
 
 def _solution(op: str, a: Operand, b: Operand, solve: Callable[[Node, Node], Node]) -> Node:
     """`solve(a, b)` under NumPy 2's rules, by which `b` is a vector only if it has one axis."""
-    a, b = promoted([_square(op, a), _real(op, b)])
+    a, b = promote_all([_square(op, a), _real(op, b)])
     columns = b[:, None] if b.ndim == 1 else b
     if not b.ndim or common_size(a.shape[-1], columns.shape[-2]) is None:
         raise ShapeError(

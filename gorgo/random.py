@@ -20,17 +20,16 @@ from gorgo.graph.dims import (
     size_max,
 )
 from gorgo.graph.dtypes import DType, as_dtype
-from gorgo.graph.iteration import iteration_indices
 from gorgo.graph.leaves import Constant, Iota
 from gorgo.graph.node import Node
 from gorgo.graph.random_state import WORD, RandomState
+from gorgo.graph.trace_context import iteration_indices
 from gorgo.ops.arithmetic import Sqrt
 from gorgo.ops.creation import zeros
 from gorgo.ops.elementwise import Where, astype
 from gorgo.ops.exponential import Log
-from gorgo.ops.gathering import CheckIndex
+from gorgo.ops.gather_scatter import CheckIndex
 from gorgo.ops.manipulation import along
-from gorgo.ops.normalising import LogSoftmax
 from gorgo.ops.operands import (
     as_float,
     as_node,
@@ -42,11 +41,12 @@ from gorgo.ops.operands import (
     promote,
 )
 from gorgo.ops.reductions import ArgMax
-from gorgo.ops.searching import searchsorted
 from gorgo.ops.shapes import moveaxis
-from gorgo.ops.sorting import argsort, top_k
+from gorgo.ops.softmax_family import LogSoftmax
+from gorgo.ops.sort_family import argsort, top_k
 from gorgo.ops.trigonometric import Cos
 from gorgo.ops.views import reshaped, stretched
+from gorgo.search import searchsorted
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike

@@ -7,16 +7,16 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from gorgo.backends.reference import NumpyRunner
-from gorgo.compiler.tape import Tape, lower
+from gorgo.backends.numpy import NumpyRunner
 from gorgo.errors import ArgumentError, GraphError, MiscompilationError
 from gorgo.graph.origins import warn_user
+from gorgo.tape import Tape, lower
 
 if TYPE_CHECKING:
     from gorgo.backends.registry import Runner
     from gorgo.graph.leaves import Input, Param
     from gorgo.graph.random_state import Seed
-    from gorgo.profiling import Profile
+    from gorgo.profiler import Profile
 
 
 def _native(tape: Tape, threads: int | None) -> Runner:
@@ -106,7 +106,7 @@ class VM:
         tape, prepare, threads = self.portable_tape, BACKENDS[self.backend], self.threads
         if not self.check_finite:
             return prepare(tape, threads)
-        from gorgo.backends.finite import CheckedRunner
+        from gorgo.backends.check_finite import CheckedRunner
 
         return CheckedRunner(tape, self.backend, lambda own: prepare(own, threads))
 
@@ -139,15 +139,15 @@ class VM:
 
         It runs the tape several times, and changes no Param.
         """
-        from gorgo.profiling import measured
+        from gorgo.profiler import measure
 
         arrays = self.portable_tape.signature.arrays(args, kwargs)
-        return measured(self, lambda: self._runner.timings(*arrays))
+        return measure(self, lambda: self._runner.timings(*arrays))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from gorgo.storage import pickled
+        from gorgo.storage import reduce_vm
 
-        return pickled(self)
+        return reduce_vm(self)
 
     def __copy__(self) -> VM:
         return copy.deepcopy(self)

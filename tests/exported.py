@@ -14,7 +14,7 @@ import pytest
 
 import gorgo as gg
 from gorgo.graph.dims import names_in, substitute
-from gorgo.graph.nests import unflatten
+from gorgo.graph.tree import unflatten
 from gorgo.vm import BACKENDS
 
 WARNINGS = ["-Wall", "-Wextra", "-Wpedantic", "-Werror"]

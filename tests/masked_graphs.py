@@ -13,7 +13,7 @@ from rounding import OutOfRange, Reference, check_range, leaf_value
 
 import gorgo as gg
 from gorgo.graph.traversal import toposort
-from gorgo.ops.watching import quietly
+from gorgo.ops.debug_print import quietly
 
 POISONS = [0.0, -0.0, np.inf, -np.inf, np.nan]
 ROWS, MOST_ELEMENTS = 5, 2000

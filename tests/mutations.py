@@ -28,8 +28,8 @@ from numpy.testing import assert_allclose
 from saved_model import ARGUMENTS, graph
 
 import gorgo as gg
-from gorgo.graph.bodies import all_nodes
-from gorgo.graph.nests import flatten
+from gorgo.graph.function import all_nodes
+from gorgo.graph.tree import flatten
 from gorgo.storage import dumps, loads
 
 HUGE = [2**31 - 1, 2**31, 2**40, 2**62, 2**63 - 1, -(2**31), -(2**63)]

@@ -7,7 +7,7 @@ import gorgo as gg
 
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
-exporting = pytest.importorskip("gorgo.onnx.exporting")
+exporting = pytest.importorskip("gorgo.onnx.exporter")
 
 
 class Exported:

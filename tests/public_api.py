@@ -13,7 +13,7 @@ from typing import NamedTuple
 import gorgo as gg
 from gorgo import nn
 from gorgo.ops.indexing import At
-from gorgo.profiling import Profile
+from gorgo.profiler import Profile
 
 REFERENCE = Path(__file__).parents[1] / "docs" / "reference.md"
 CHANGELOG = Path(__file__).parents[1] / "CHANGELOG.md"
@@ -32,20 +32,20 @@ arguments of the functions with their names.
 """
 SECTIONS = {  # a name goes in the first that lists its module, or one of that module's packages
     "Graphs": "graph indexing",
-    "Compiling and running": "vm compiler",
-    "Derivatives": "autodiff checking custom",
+    "Compiling and running": "vm tape",
+    "Derivatives": "autodiff gradcheck custom_derivatives",
     "Loops and branches": "control",
-    "Saving, exporting and debugging": "storage exporting drawing profiling watching",
+    "Saving, exporting and debugging": "storage exporters drawing profiler debug_print",
     "Making arrays": "creation",
-    "Shapes and joining": "views shapes placing",
+    "Shapes and joining": "views shapes assembly",
     "Picking and rearranging": "manipulation padding diagonals",
     "Choosing, casting and defining ops": "elementwise",
     "Arithmetic": "arithmetic complexes",
     "Comparisons, logic and bits": "logic floats bitwise",
     "Elementary functions": "exponential trigonometric",
-    "Special functions": "special normalising",
+    "Special functions": "special softmax_family",
     "Reductions and statistics": "reductions statistics cumulative",
-    "Sorting and searching": "sorting searching",
+    "Sorting and searching": "sort_family search",
     "Products and numerical routines": "contraction products numerics",
     "Errors": "errors",
 }

@@ -17,10 +17,10 @@ from random_steps import DTYPES, STEPS, loss
 from rounding import OutOfRange, Reference, concrete, in_range, leaf_value, mark_loose, observed_op
 
 import gorgo as gg
-from gorgo.graph.bodies import all_nodes
 from gorgo.graph.dims import Dim, names_in
+from gorgo.graph.function import all_nodes
 from gorgo.graph.traversal import toposort
-from gorgo.ops.watching import quietly
+from gorgo.ops.debug_print import quietly
 
 HEADER = """import gorgo as gg
 from gorgo.ops.fourier import Fourier

@@ -15,29 +15,29 @@ from unittest import mock
 import numpy as np
 
 import gorgo as gg
-from gorgo.backends.reference import Program, prepared, run_scan, run_while
-from gorgo.control.branching import Cond
-from gorgo.control.repeating import While
-from gorgo.control.scanning import Scan
-from gorgo.graph.bodies import arguments_like
+from gorgo.backends.numpy import Interpreter, prepare_op, run_scan, run_while
+from gorgo.control.cond import Cond
+from gorgo.control.scan import Scan
+from gorgo.control.while_loop import While
 from gorgo.graph.dims import substitute
-from gorgo.graph.node import Composite, Multiple, Result
+from gorgo.graph.function import arguments_like
+from gorgo.graph.node import Composite, MultiOutputOp, Result
 from gorgo.graph.traversal import toposort
 from gorgo.nn.activations import Relu
 from gorgo.nn.pooling import MaxPool
+from gorgo.ops.assembly import Overwrite, Place
 from gorgo.ops.contraction import Contract
-from gorgo.ops.cumulative import Running
-from gorgo.ops.elementwise import Flat
+from gorgo.ops.cumulative import Cumulative
+from gorgo.ops.debug_print import Watch, quietly
+from gorgo.ops.elementwise import ZeroGradient
 from gorgo.ops.fourier import Fourier
-from gorgo.ops.gathering import Gather, ScatterAdd, ScatterSet
+from gorgo.ops.gather_scatter import Gather, ScatterAdd, ScatterSet
 from gorgo.ops.linear import PerMatrix
-from gorgo.ops.placing import Overwrite, Place
 from gorgo.ops.reductions import Extreme
 from gorgo.ops.views import View
-from gorgo.ops.watching import Watch, quietly
 
 SELECTING = (
-    *(View, Gather, ScatterSet, Overwrite, Extreme, Flat, Result, gg.Concatenate, gg.Where),
+    *(View, Gather, ScatterSet, Overwrite, Extreme, ZeroGradient, Result, gg.Concatenate, gg.Where),
     *(gg.Neg, gg.Maximum, gg.Minimum, gg.Real, gg.Imag, gg.Conj, gg.Complex),
     *(Relu, MaxPool, Watch),
 )
@@ -45,7 +45,7 @@ CORRECTLY_ROUNDED = (
     *(gg.Add, gg.Sub, gg.Mul, gg.Div, gg.Sqrt, gg.Abs, gg.Sign, gg.Cast),
     *(gg.DivNoNan, gg.SquaredDifference, gg.Remainder, gg.Fmod),
 )
-SUMMING = (gg.Sum, Contract, ScatterAdd, Place, Running)
+SUMMING = (gg.Sum, Contract, ScatterAdd, Place, Cumulative)
 NORMWISE = (PerMatrix, Fourier)  # each element's error grows with the largest
 NOISE = 4  # roundings, in each loose op
 BIAS = (
@@ -94,7 +94,7 @@ def mark_loose(outputs, loose):
     for node in toposort(outputs, loose.__contains__):
         if node in loose:
             continue
-        if isinstance(node, Multiple):
+        if isinstance(node, MultiOutputOp):
             loose[node] = True
         elif node.dtype.kind not in "fc" or not node.inputs:
             loose[node] = False
@@ -108,7 +108,7 @@ def mark_loose(outputs, loose):
 def observed(arguments, outputs, flags, observe):
     """A program that passes each op's value through `observe`, such as `in_range` or `noisy`."""
     loose = mark_loose(outputs, dict(zip(arguments, flags, strict=True)))
-    return Program(arguments, outputs, partial(observed_op, loose=loose, observe=observe))
+    return Interpreter(arguments, outputs, partial(observed_op, loose=loose, observe=observe))
 
 
 def observed_op(node, loose, observe):
@@ -124,7 +124,7 @@ def observed_op(node, loose, observe):
         arguments = arguments_like(node.inputs)
         program = observed(arguments, [node.with_inputs(arguments).expand()], flags, observe)
         return lambda arrays, sizes: program(arrays, sizes)[0]
-    run = prepared(node)
+    run = prepare_op(node)
     return lambda arrays, sizes: observe(node, loose[node], arrays, run(arrays, sizes), sizes)
 
 
@@ -171,7 +171,7 @@ def noisy(rng, sign, node, loose, arrays, value, sizes):
     """An observer that disturbs each rounded value."""
     if not loose or selects(node):
         return value
-    if isinstance(node, Multiple):  # a factorisation
+    if isinstance(node, MultiOutputOp):  # a factorisation
         return [_disturbed(rng, sign, y, _peak(y)) if y.dtype.kind == "f" else y for y in value]
     scale = abs(value)
     if isinstance(node, SUMMING):  # a sum's error grows with its terms, not with its value

@@ -6,7 +6,7 @@ from numpy import inf, nan
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gorgo as gg
-from gorgo.graph.bodies import all_nodes
+from gorgo.graph.function import all_nodes
 
 
 def evaluated(backend, outputs, arrays, **options):

@@ -7,15 +7,15 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gorgo as gg
-from gorgo.control.scanning import Scan
-from gorgo.graph.bodies import all_nodes
-from gorgo.graph.nests import flatten, map_nest, unflatten
+from gorgo.control.scan import Scan
+from gorgo.graph.function import all_nodes
+from gorgo.graph.tree import flatten, map_tree, unflatten
 
 
 def unrolled_scan(step, init, xs=None, length=None, reverse=False):
     steps, ys = range(length or len(flatten(xs)[0])), {}
     for t in reversed(steps) if reverse else steps:
-        init, ys[t] = step(init, map_nest(lambda x, t=t: x[t], xs))
+        init, ys[t] = step(init, map_tree(lambda x, t=t: x[t], xs))
     columns = zip(*(flatten(ys[t]) for t in steps), strict=True)
     return init, unflatten(ys[0], map(gg.stack, columns))
 

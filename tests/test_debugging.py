@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import gorgo as gg
 from gorgo import vm as vm_module
 from gorgo.backends.registry import Timing
-from gorgo.profiling import Profile
+from gorgo.profiler import Profile
 
 x = gg.Input("x", "n")
 INF, NAN = np.inf, np.nan

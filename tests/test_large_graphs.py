@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 import gorgo as gg
 from benchmarks.large_graphs import FAMILIES, stages
-from gorgo.compiler import memory, repeats
+from gorgo.loopir import dedup, memory
 from gorgo_native import cache
 
 
@@ -50,7 +50,7 @@ def test_nested_sizes_stay_cheap(uncompiled):
 
 @pytest.mark.parametrize("shape", [(3,), ("n", 40)])
 def test_unrolled_steps_share_their_code(shape, rng, monkeypatch):
-    monkeypatch.setattr(repeats, "MANY", 3)
+    monkeypatch.setattr(dedup, "MANY", 3)
 
     def unrolled(steps, backend):
         rows = gg.Input("rows", (steps, *shape))
@@ -81,7 +81,7 @@ def test_buffers_beyond_those_fitted_are_apart_and_compact(pattern, rng, monkeyp
     }
     lives, sizes = dict(enumerate(spans[pattern])), dict(enumerate(rng.integers(1, 999, 300)))
     sizes, ends = {key: int(size) for key, size in sizes.items()}, {}
-    for key, below in memory.stacked(lives, sizes).items():
+    for key, below in memory.assign_offsets(lives, sizes).items():
         ends[key] = max((ends[other] for other in below), default=0) + sizes[key]
     for a, b in itertools.combinations(lives, 2):
         if lives[a][0] <= lives[b][1] and lives[b][0] <= lives[a][1]:

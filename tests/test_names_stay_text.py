@@ -10,7 +10,7 @@ from mutations import opened, sealed
 from numpy.testing import assert_allclose
 
 import gorgo as gg
-from gorgo.graph.origins import Inheriting, Origin
+from gorgo.graph.origins import Origin, OriginScope
 from gorgo.storage import dumps, loads
 
 TEXT = "MARK*/ \"'\\\n#error MARK\n]]>--><script>&x;</script><a href='javascript:'>{0}%s/*"
@@ -18,7 +18,7 @@ DATA = np.arange(6.0).reshape(2, 3)
 
 
 def built(size):
-    with Inheriting(Origin(TEXT, 1, (TEXT,))):
+    with OriginScope(Origin(TEXT, 1, (TEXT,))):
         x = gg.Input(TEXT, (size, 3))
         w = gg.Param([1.0, 2.0, 3.0], TEXT + "w")
         total, _ = gg.scan(lambda c, row: (c + row[gg.argmax(row)], None), 0.0, gg.watch(x, TEXT))

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from signals import interrupt, on_alarm
 
 import gorgo as gg
-from gorgo.compiler.memory import stacked
+from gorgo.loopir.memory import assign_offsets
 from gorgo_native import library, target
 
 
@@ -227,7 +227,7 @@ def test_sizes_that_overflow_are_refused():
 
 def test_buffers_that_live_together_never_overlap_whatever_their_sizes(rng):
     lives = {i: tuple(sorted(rng.integers(0, 40, 2).tolist())) for i in range(120)}
-    below = stacked(lives, {i: int(rng.integers(1, 1000)) for i in lives})
+    below = assign_offsets(lives, {i: int(rng.integers(1, 1000)) for i in lives})
     sizes, starts = rng.integers(0, 1000, len(lives)), {}
     for key, others in below.items():
         starts[key] = max((starts[other] + sizes[other] for other in others), default=0)

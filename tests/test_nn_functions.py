@@ -12,7 +12,7 @@ import gorgo as gg
 from gorgo import nn
 from gorgo.graph.node import Composite
 from gorgo.graph.traversal import toposort
-from gorgo.rewrite import rewrite, simplified
+from gorgo.rewrite import rewrite, simplify
 
 INF = np.inf
 SCALE, ALPHA = 1.0507009873554805, 1.6732632423543772
@@ -216,7 +216,7 @@ def test_a_float32_network_has_no_wide_activations():
     h = nn.layer_norm(nn.max_pool(nn.relu(h), 2).reshape((2, 3, 9)))
     loss = nn.cross_entropy(nn.gelu(nn.attention(h, h, h, causal=True)), labels)
     updates = gg.optim.adam(loss, lr=gg.optim.cosine_schedule(0.1, 10))
-    nodes = toposort(simplified(updates.values(), [rewrite(Composite)(lambda op: op.expand())]))
+    nodes = toposort(simplify(updates.values(), [rewrite(Composite)(lambda op: op.expand())]))
     assert [node for node in nodes if node.dtype.itemsize > 4 and node.size > labels.size] == []
 
 

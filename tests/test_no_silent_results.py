@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import gorgo as gg
 from gorgo import optim
 from gorgo.backends.gpu.driver import Limits
-from gorgo.backends.gpu.program import Program
+from gorgo.backends.gpu.program import GpuProgram
 from gorgo.backends.gpu.runner import driver_for
 
 pytestmark = pytest.mark.filterwarnings("error:.*minimize")
@@ -71,7 +71,7 @@ def long_scatter(count):
 @pytest.mark.parametrize(("count", "on_host"), [(100, False), (5000, True), ("n", True)])
 def test_a_device_without_float64_leaves_long_scatter_adds_to_the_host(count, on_host):
     small = Limits("Small GPU", threads=64, shared_bytes=16384, doubles=False, multiplies=False)
-    tape = Program(gg.lower(*long_scatter(count)), small).tape
+    tape = GpuProgram(gg.lower(*long_scatter(count)), small).tape
     assert any("on the host" in step.label for step in tape) == on_host
 
 

@@ -18,7 +18,7 @@ import saved_model
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gorgo as gg
-from gorgo.graph.nests import flatten
+from gorgo.graph.tree import flatten
 from gorgo.storage import pickling
 
 ROOT = Path(__file__).parents[1]

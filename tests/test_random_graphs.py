@@ -14,9 +14,9 @@ from rounding import OutOfRange, Reference, tolerances
 
 import gorgo as gg
 from gorgo.backends.registry import expansion
-from gorgo.graph.bodies import all_nodes
 from gorgo.graph.collectives import Collective
-from gorgo.rewrite import EXACT, rewrite, rewritten
+from gorgo.graph.function import all_nodes
+from gorgo.rewrite import EXACT, apply_rules, rewrite
 
 BACKENDS = os.environ.get("GORGO_TEST_BACKENDS", "numpy,native").split(",")
 BATCH, BATCHES = 10, 4
@@ -37,7 +37,7 @@ def nodes_of(script):
     """A script's nodes, and those that its composite ops stand for."""
     _, outputs, updates, _ = script.namespace()["graph"]
     results = [*outputs, *updates.values()]
-    return all_nodes([*results, *rewritten(results, [expansion("none")])])
+    return all_nodes([*results, *apply_rules(results, [expansion("none")])])
 
 
 def assert_batch_agrees(batch):

@@ -8,11 +8,11 @@ from numpy import inf, nan
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gorgo as gg
-from gorgo.graph.bodies import Control, all_nodes
+from gorgo.graph.function import HigherOrderOp, all_nodes
+from gorgo.ops.assembly import Place
 from gorgo.ops.contraction import StrongContract
-from gorgo.ops.placing import Place
 from gorgo.ops.views import Region
-from gorgo.rewrite import EXACT, optimised, stable
+from gorgo.rewrite import EXACT, optimize_graph, stabilize
 
 x, z = gg.Input("x", (3, 4)), gg.Input("z", 4, "complex128")
 stack = gg.Input("stack", (2, 4, 3))
@@ -98,7 +98,7 @@ def fired(caplog):
     def names(node):
         caplog.clear()
         with caplog.at_level(logging.DEBUG, "gorgo.rewrite"):
-            optimised([node])
+            optimize_graph([node])
         return {record.args[0] for record in caplog.records}
 
     return names
@@ -109,12 +109,12 @@ def values(nodes, backend, optimize, data=DATA):
 
 
 def ops(*outputs):
-    return [type(node).__name__ for node in all_nodes(optimised(outputs))]
+    return [type(node).__name__ for node in all_nodes(optimize_graph(outputs))]
 
 
 def test_every_rule_has_cases():
     assert {rule.apply.__name__ for rule in EXACT} == set(EXACT_CASES)
-    assert {rule.apply.__name__ for rule in stable.RULES} == set(STABLE_CASES)
+    assert {rule.apply.__name__ for rule in stabilize.RULES} == set(STABLE_CASES)
 
 
 @pytest.mark.parametrize("rule", EXACT_CASES | STABLE_CASES)
@@ -161,7 +161,7 @@ def test_what_only_looks_equal_stays_apart():
         for fill in (0.0, -0.0)
     ]
     for pair in [(x * 0.0, x * -0.0), (a + 1, b + 1), (x.sum(0)[:3], x.sum(1)), padded]:
-        first, second = optimised(pair)
+        first, second = optimize_graph(pair)
         assert first is not second
 
 
@@ -174,7 +174,9 @@ def test_unread_results_of_a_loop_are_dropped():
     (kept, _), _ = gg.scan(
         lambda c, item: ((c[0] + item, gg.sin(c[1])), gg.cos(item)), (row, row), x
     )
-    (loop,) = [node for node in all_nodes(optimised([kept])) if isinstance(node, Control)]
+    (loop,) = [
+        node for node in all_nodes(optimize_graph([kept])) if isinstance(node, HigherOrderOp)
+    ]
     assert len(loop.types) == 1
     assert not {"Sin", "Cos"} & set(ops(kept))
 

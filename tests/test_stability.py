@@ -10,8 +10,8 @@ from numpy import inf, nan
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gorgo as gg
-from gorgo.graph.bodies import all_nodes
-from gorgo.rewrite import optimised
+from gorgo.graph.function import all_nodes
+from gorgo.rewrite import optimize_graph
 
 DIGITS = 1200  # enough to hold 1 - exp(-1600), and its second difference
 
@@ -364,7 +364,7 @@ def test_what_is_safe_is_left_alone():
     ]:
         costly = [
             sorted(op.name for op in all_nodes(graph) if getattr(op, "cost", 0) in range(16, 60))
-            for graph in ([node], optimised([node]))
+            for graph in ([node], optimize_graph([node]))
         ]
         assert costly[0] == costly[1]
 
@@ -477,7 +477,7 @@ def test_an_unrolled_recurrence_is_not_copied_for_each_logarithm(name):
         h, loss = (p := gg.sigmoid(x)), 0
         for i in range(steps):
             loss += log(h := RECURRENCES[name](h, p, y[i]))
-        return len(all_nodes(optimised([loss, gg.grad(loss, x)])))
+        return len(all_nodes(optimize_graph([loss, gg.grad(loss, x)])))
 
     stable, plain = (size(60, log) - size(30, log) for log in (gg.log, gg.sin))
     assert stable < 2 * plain

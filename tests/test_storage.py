@@ -16,10 +16,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from saved_model import ARGUMENTS, Pair, graph
 
 import gorgo as gg
-from gorgo.graph.nests import flatten
-from gorgo.ops.gathering import Gather
+from gorgo.graph.tree import flatten
+from gorgo.ops.gather_scatter import Gather
 from gorgo.ops.views import Slice
-from gorgo.storage import checks, dumps, files, loads, naming, reading
+from gorgo.storage import checks, dumps, files, loads, op_names, reader
 
 
 def edited(vm, op, /, **changes):
@@ -70,9 +70,9 @@ def test_every_family_of_ops_comes_back(optimize, backend):
 
 
 def test_every_op_has_a_check():
-    for module in naming.LAZY_MODULES:
+    for module in op_names.LAZY_MODULES:
         __import__(module)
-    own = [op for name, op in gg.Node.ops.items() if "." not in name and reading._is_runnable(op)]
+    own = [op for name, op in gg.Node.ops.items() if "." not in name and reader._is_runnable(op)]
     assert [op for op in own if not issubclass(op, tuple(checks.RULES))] == []
 
 

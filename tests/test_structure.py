@@ -13,18 +13,22 @@ import gorgo as gg
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [  # a part imports only from its own layer and those before it
-    "errors replacing",
+    "errors atomic_write pickle_migration",
     "graph",
     "ops",
     "rewrite",
     "autodiff",
     "control",
-    "compiler",
+    "passes search",
+    "tape",
+    "loopir",
+    "schedule",
+    "pipeline",
     "codegen",
     "backends",
-    "vm profiling",
-    "checking linalg random nn optim drawing storage",
-    "__init__ binding onnx exporting distributed cli __main__",  # these may use `gorgo` itself
+    "vm profiler",
+    "functions extend gradcheck linalg random nn optim drawing storage",
+    "__init__ operators onnx exporters distributed cli __main__",  # these may use `gorgo` itself
 ]
 UPWARD = {("vm", "drawing"), ("vm", "storage")}  # a VM draws and pickles itself when it is asked to
 LEVELS = {part: level for level, layer in enumerate(LAYERS) for part in layer.split()}

@@ -17,7 +17,7 @@ from numpy.testing import assert_array_equal
 from signals import interrupt, on_alarm
 
 import gorgo as gg
-from gorgo.graph.claims import ACTIVE
+from gorgo.graph.param_lock import ACTIVE
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork and timers")
 

@@ -15,17 +15,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gorgo.autodiff.masks import Masked, both, compact, inverted, uniform, union
-from gorgo.autodiff.skipping import marked_stable_form
+from gorgo.autodiff.masks import Masked, both, compact, invert, uniform, union
+from gorgo.autodiff.skipped_nodes import marked_stable_form
 from gorgo.autodiff.sparsity import MOVING, data_operands, moved_mask, product_mask
-from gorgo.graph.bodies import Control
+from gorgo.graph.function import HigherOrderOp
 from gorgo.graph.leaves import Argument, Constant, Input, Iota, Param
-from gorgo.graph.node import Multiple, Node
+from gorgo.graph.node import MultiOutputOp, Node
 from gorgo.graph.regularity import Regularity
 from gorgo.graph.traversal import dependents, toposort
 from gorgo.ops.arithmetic import Neg, Sub
 from gorgo.ops.contraction import Contract
-from gorgo.ops.elementwise import Cast, Elementwise, Flat
+from gorgo.ops.elementwise import Cast, Elementwise, ZeroGradient
 from gorgo.ops.logic import IsFinite, IsInf
 from gorgo.ops.reductions import Reduce
 from gorgo.ops.views import Broadcast, View, reshaped, unstretched
@@ -59,7 +59,9 @@ WHOLE, TRANSPOSING = Context(), Context(masks=False)
 
 def differentiable(node: Node) -> bool:
     """Whether derivatives pass through a node."""
-    return (node.dtype.kind in "fc" and not isinstance(node, Flat)) or isinstance(node, Multiple)
+    return (node.dtype.kind in "fc" and not isinstance(node, ZeroGradient)) or isinstance(
+        node, MultiOutputOp
+    )
 
 
 def source_of(x: Node, outer: Mapping[Node, Node] = {}) -> Node:
@@ -140,7 +142,7 @@ class Activity:
                 after[x] = max(self.slope_after(x), own, slope)
 
     def _slope(self, node: Node, position: int) -> Regularity:
-        if not isinstance(node, Control):
+        if not isinstance(node, HigherOrderOp):
             return node.regularity_in(position)
         if node not in self._of_bodies:
             arguments, outputs = (
@@ -210,14 +212,14 @@ class Activity:
             if not (sizes := [size for size in sizes if self._may_rest_at(x, size)]):
                 continue
             found = functools.reduce(operator.or_, (_has_size(x, size) for size in sizes))
-            absorbed.append(found if moving is None else found & inverted(moving))
+            absorbed.append(found if moving is None else found & invert(moving))
         if zeros and isinstance(node, Sub) and (same := _same_elements(*node.inputs)) is not None:
             absorbed.append(same)
         if not absorbed:
             return None
         anywhere: Node | None = functools.reduce(operator.or_, absorbed)
         anywhere = moved_mask(node, [anywhere]) if isinstance(node, Reduce) else anywhere
-        return None if anywhere is None else inverted(anywhere)
+        return None if anywhere is None else invert(anywhere)
 
     def _clear_of_infinities(self, node: Contract) -> Node | None:
         """Where a product reads no infinity of a constant operand."""

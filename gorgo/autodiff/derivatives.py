@@ -6,25 +6,25 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from gorgo.autodiff.across_ranks import average_across_ranks, crossings
 from gorgo.autodiff.activity import SINGULAR, Activity, Context, masked_seed, source_of
-from gorgo.autodiff.batching import vectorise, with_batch
 from gorgo.autodiff.forward import push_forward
 from gorgo.autodiff.masks import Masked, total
 from gorgo.autodiff.reverse import backpropagate
-from gorgo.autodiff.sharing import crossings, shared
-from gorgo.autodiff.skipping import derived, exposing
+from gorgo.autodiff.skipped_nodes import expose_skipped, record_derivatives
+from gorgo.autodiff.vmap import batch_graph, with_batch
 from gorgo.errors import ArgumentError, DTypeError, GraphError, ShapeError, UnsupportedError
 from gorgo.graph.dims import guess
 from gorgo.graph.dtypes import BOOL
 from gorgo.graph.leaves import Argument, Constant, Input, Iota, Param
-from gorgo.graph.nests import flatten, flatten_like, map_nest, unflatten
 from gorgo.graph.node import Node, Type
-from gorgo.graph.origins import Inheriting, current_origin
-from gorgo.graph.traversal import substituted, toposort
-from gorgo.ops.operands import as_node, fitted
+from gorgo.graph.origins import OriginScope, current_origin
+from gorgo.graph.traversal import replace_nodes, toposort
+from gorgo.graph.tree import flatten, flatten_like, map_tree, unflatten
+from gorgo.ops.operands import as_node, coerce
 from gorgo.ops.shapes import moveaxis
 from gorgo.ops.views import filled, reshaped
-from gorgo.rewrite.stable.matching import Matcher
+from gorgo.rewrite.stabilize.patterns import Matcher
 
 
 def nodes_of(nest: Any, what: str) -> list[Node]:
@@ -44,8 +44,8 @@ def _variables(op: str, nest: Any) -> list[Node]:
     return variables
 
 
-def _differentiating() -> Inheriting:
-    return Inheriting(current_origin()._replace(gradient=True))
+def _differentiating() -> OriginScope:
+    return OriginScope(current_origin()._replace(gradient=True))
 
 
 def _cleaned(found: Sequence[Masked | None]) -> list[Node | None]:
@@ -65,7 +65,7 @@ def _likeness(leaf: Node) -> object:
     return leaf.name
 
 
-def written_again(x: Node, used: Collection[Node]) -> bool:
+def is_duplicate(x: Node, used: Collection[Node]) -> bool:
     """Whether a node is not one of some others, but was written as one of them was."""
     return x not in used and any(map(partial(Matcher().equivalent, x), used))
 
@@ -86,7 +86,7 @@ def _check_used(op: str, outputs: Sequence[Node], nodes: Collection[Node], advic
     for x in nodes:
         sources = [] if x in used else toposort([x], used.__contains__)
         telling = [y for y in sources if isinstance(y, Input | Param)]
-        twins = any(_likeness(y) in known for y in telling) if telling else written_again(x, used)
+        twins = any(_likeness(y) in known for y in telling) if telling else is_duplicate(x, used)
         if x not in used and (twins or not used.isdisjoint(sources)):
             raise GraphError(
                 f"{op}: the graph does not use {x.name} (made at {x.origin}). Copying a node, "
@@ -98,7 +98,7 @@ def _check_used(op: str, outputs: Sequence[Node], nodes: Collection[Node], advic
 def _check_variables(op: str, y: Any, x: Any, allow_unused: bool) -> tuple[list[Node], list[Node]]:
     """The outputs and the variables of a derivative."""
     variables = _variables(op, x)
-    outputs, variables = exposing(op, nodes_of(y, f"{op}: y"), variables)
+    outputs, variables = expose_skipped(op, nodes_of(y, f"{op}: y"), variables)
     if not allow_unused:
         _check_used(op, outputs, variables, "Pass allow_unused=True to get zeros.")
     return outputs, variables
@@ -108,7 +108,7 @@ def _pulled_back(
     seeds: Sequence[tuple[Node, Masked]], variables: Sequence[Node], context: Context
 ) -> list[Node]:
     found = _cleaned(backpropagate(seeds, variables, context))
-    return _or_zeros(shared([y for y, _ in seeds], variables, found), variables)
+    return _or_zeros(average_across_ranks([y for y, _ in seeds], variables, found), variables)
 
 
 def _seeded(op: str, y: Any, x: Any, given: Any, allow_unused: bool, forward: bool) -> list[Node]:
@@ -116,7 +116,7 @@ def _seeded(op: str, y: Any, x: Any, given: Any, allow_unused: bool, forward: bo
     outputs, variables = _check_variables(op, y, x, allow_unused)
     what, nest = (f"{op}: the tangent", x) if forward else (f"{op}: the cotangent", y)
     pairs = list(zip(flatten(nest), flatten_like(nest, given, what), strict=True))
-    values = [fitted(value, node.type, f"{what} of {node.name}") for node, value in pairs]
+    values = [coerce(value, node.type, f"{what} of {node.name}") for node, value in pairs]
     of_nodes = [any(isinstance(leaf, Node) for leaf in flatten(value)) for _, value in pairs]
     first, second = len(outputs), len(outputs) + len(variables)
 
@@ -132,13 +132,13 @@ def _seeded(op: str, y: Any, x: Any, given: Any, allow_unused: bool, forward: bo
             tangents[node] = total([tangents[node], seed]) if node in tangents else seed
         return _or_zeros(_cleaned(push_forward(ys, tangents, context)), ys)
 
-    return derived(derive, [*outputs, *variables, *values])
+    return record_derivatives(derive, [*outputs, *variables, *values])
 
 
 def _gradients(sources: Sequence[Node], protected: frozenset[Node]) -> list[Node]:
     """The gradients of the first node by the others."""
     loss, *variables = sources
-    with Inheriting(loss.origin._replace(gradient=True)):
+    with OriginScope(loss.origin._replace(gradient=True)):
         seed = filled(loss.type, 1)
     return _pulled_back([(loss, Masked(seed))], variables, Context(protected=protected))
 
@@ -162,8 +162,8 @@ def grad(loss: Node, params: Any = None, *, allow_unused: bool = False) -> Any:
         )
     if loss.dtype.kind != "f":
         raise DTypeError(f"grad: the loss must be a real float, but {loss.name} is {loss.dtype}.")
-    (loss,), variables = exposing("grad", [loss], _variables("grad", params))
-    found = derived(_gradients, [loss, *variables])
+    (loss,), variables = expose_skipped("grad", [loss], _variables("grad", params))
+    found = record_derivatives(_gradients, [loss, *variables])
     if not allow_unused and any(isinstance(source_of(g), Constant) for g in found):
         used = set(toposort([loss]))
         if unused := [f"{x.name} (made at {x.origin})" for x in variables if x not in used]:
@@ -191,7 +191,7 @@ def _over_basis(like: Node, derive: Callable[[Masked], list[Node]]) -> list[Node
         mask, count = Argument(Type(like.shape, BOOL)), Iota(like.size)
         basis = reshaped(count[:, None] == count, (like.size, *like.shape))
         seed = Masked(mask.astype(like.dtype), mask)
-    stacked, flags = vectorise(derive(seed), {mask: basis})
+    stacked, flags = batch_graph(derive(seed), {mask: basis})
     return [with_batch(x, flag, like.size) for x, flag in zip(stacked, flags, strict=True)]
 
 
@@ -233,7 +233,7 @@ def jacobian(y: Any, x: Any, *, allow_unused: bool = False) -> Any:
     With nests, the result is `y`'s nest of `x`'s nests.
     """
     outputs, variables = _check_variables("jacobian", y, x, allow_unused)
-    found = (derived(_jacobians, [output, *variables]) for output in outputs)
+    found = (record_derivatives(_jacobians, [output, *variables]) for output in outputs)
     return unflatten(y, [unflatten(x, own) for own in found])
 
 
@@ -261,11 +261,11 @@ def replace(outputs: Any, replacements: Mapping[Node, Any], *, allow_unused: boo
     if not isinstance(replacements, Mapping):
         raise ArgumentError("replace: the replacements must be a dict {old: new}.")
     new = {
-        old: fitted(replacements[old], old.type, f"replace: the replacement of {old.name}")
+        old: coerce(replacements[old], old.type, f"replace: the replacement of {old.name}")
         for old in nodes_of(list(replacements), "replace: the keys")
     }
-    nodes, old = exposing("replace", flatten(map_nest(as_node, outputs)), list(new))
+    nodes, old = expose_skipped("replace", flatten(map_tree(as_node, outputs)), list(new))
     new = dict(zip(old, new.values(), strict=True))
     if not allow_unused:
         _check_used("replace", nodes, new, "Pass allow_unused=True to skip it.")
-    return unflatten(outputs, substituted(nodes, new))
+    return unflatten(outputs, replace_nodes(nodes, new))

@@ -8,11 +8,11 @@ from gorgo.autodiff.activity import LINEAR, SMOOTH, WHOLE, Activity, Context
 from gorgo.autodiff.linear_maps import LinearMap, input_gradients, times_slope
 from gorgo.autodiff.masks import Masked, total
 from gorgo.autodiff.reverse import elementwise_vjp, transpose
-from gorgo.graph.bodies import Control
+from gorgo.graph.function import HigherOrderOp
 from gorgo.graph.leaves import Argument
-from gorgo.graph.node import Multiple, Node, Result
-from gorgo.graph.origins import Inheriting
-from gorgo.graph.traversal import substituted
+from gorgo.graph.node import MultiOutputOp, Node, Result
+from gorgo.graph.origins import OriginScope
+from gorgo.graph.traversal import replace_nodes
 from gorgo.ops.elementwise import Elementwise
 from gorgo.ops.views import filled
 
@@ -26,15 +26,15 @@ def push_forward(
     of_results: dict[Node, Sequence[Masked | None]] = {}
     for node in activity.order:
         given, own = [tangents.get(x) for x in node.inputs], None
-        with Inheriting(node.origin._replace(gradient=True)):
+        with OriginScope(node.origin._replace(gradient=True)):
             if node in activity.stable:
                 own = tangents.get(activity.stable[node])
             elif isinstance(node, Result):
                 known = of_results.get(node.inputs[0])
                 own = known[node.index] if known else None
-            elif any(given) and isinstance(node, Control):
+            elif any(given) and isinstance(node, HigherOrderOp):
                 of_results[node] = node.tangents(given, activity.around(node))
-            elif any(given) and isinstance(node, Multiple):
+            elif any(given) and isinstance(node, MultiOutputOp):
                 of_results[node] = _transposed(node, given, activity)
             elif any(given):
                 own = _tangent(node, given, activity)
@@ -71,7 +71,7 @@ def _transposed(
     node: Node, tangents: Sequence[Masked | None], activity: Activity
 ) -> list[Masked | None]:
     """The tangents of an op's results: the gradient of its gradient, by the latter's seed."""
-    if isinstance(node, Multiple):
+    if isinstance(node, MultiOutputOp):
         seeds = [Argument(type_) for type_ in node.types]
         given = [seed if seed.dtype.kind in "fc" else None for seed in seeds]
         grads = node.pullback(given, [tangent is not None for tangent in tangents])
@@ -94,5 +94,5 @@ def _transposed(
 def _without(seeds: Sequence[Node], found: Sequence[Node | None]) -> list[Node | None]:
     """A transpose at seeds of zero. It still reads them only if a custom `vjp` is not linear."""
     present = [y for y in found if y is not None]
-    rebuilt = iter(substituted(present, {seed: filled(seed.type, 0) for seed in seeds}))
+    rebuilt = iter(replace_nodes(present, {seed: filled(seed.type, 0) for seed in seeds}))
     return [None if y is None else next(rebuilt) for y in found]

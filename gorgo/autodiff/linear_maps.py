@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gorgo.autodiff.activity import SINGULAR, Activity, source_of
-from gorgo.autodiff.masks import Masked, both, combined, compact, total, uniform
+from gorgo.autodiff.masks import Masked, both, combine, compact, total, uniform
 from gorgo.autodiff.sparsity import MOVING, data_operands, moved_mask, product_mask
 from gorgo.errors import GraphError
 from gorgo.graph.leaves import Constant
@@ -20,10 +20,10 @@ from gorgo.graph.node import Node
 from gorgo.graph.regularity import Regularity
 from gorgo.graph.traversal import toposort
 from gorgo.ops.arithmetic import Add, Div, DivNoNan, Mul, Neg, Sub
+from gorgo.ops.assembly import Place
 from gorgo.ops.complexes import Complex, Conj, Part
 from gorgo.ops.contraction import Contract, contract
 from gorgo.ops.elementwise import Cast, NanGuard, Where
-from gorgo.ops.placing import Place
 from gorgo.ops.views import stretched
 
 
@@ -155,7 +155,7 @@ def _added(node: Node, operands: Sequence[Masked | None]) -> Masked | None:
         new = iter(values)
         return node.with_inputs(x if given is None else next(new) for x, given in pairs)
 
-    return combined([given for given in operands if given is not None], add)
+    return combine([given for given in operands if given is not None], add)
 
 
 def _moved(node: Node, operands: Sequence[Masked | None]) -> Masked | None:

@@ -17,11 +17,11 @@ from gorgo.graph.dims import Shape
 from gorgo.graph.dtypes import BOOL
 from gorgo.graph.leaves import Constant
 from gorgo.graph.node import Node, Type
+from gorgo.ops.assembly import Place
 from gorgo.ops.bitwise import Invert
 from gorgo.ops.elementwise import NanGuard, Where
-from gorgo.ops.gathering import ScatterAdd
+from gorgo.ops.gather_scatter import ScatterAdd
 from gorgo.ops.logic import IsNan
-from gorgo.ops.placing import Place
 from gorgo.ops.views import Region, filled, reshaped, unstretched
 
 
@@ -100,7 +100,7 @@ def compact(mask: Node, ndim: int) -> Node:
     return reshaped(mask, (1,) * (ndim - mask.ndim) + mask.shape)
 
 
-def inverted(mask: Node) -> Node:
+def invert(mask: Node) -> Node:
     """The complement of a mask."""
     return mask.inputs[0] if isinstance(mask, Invert) else ~mask
 
@@ -118,7 +118,7 @@ def union(masks: Iterable[Node | None]) -> Node | None:
     return _summed([mask for mask in distinct if mask is not None], operator.or_)
 
 
-def combined(parts: Sequence[Masked], add: Callable[[list[Node]], Node]) -> Masked:
+def combine(parts: Sequence[Masked], add: Callable[[list[Node]], Node]) -> Masked:
     """`add` of some derivatives' values, where it gives zero from zeros alone."""
     first = parts[0]
     if all(part.mask is first.mask and part.support is first.support for part in parts):
@@ -140,7 +140,7 @@ def total(parts: Sequence[Masked]) -> Masked:
     """The sum of one derivative or more."""
     if len(parts) == 1:
         return parts[0]
-    return combined(parts, functools.partial(_summed, add=operator.add))
+    return combine(parts, functools.partial(_summed, add=operator.add))
 
 
 def _summed(terms: list[Node], add: Callable[[Node, Node], Node]) -> Node:

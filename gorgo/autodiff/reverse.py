@@ -8,10 +8,10 @@ from collections.abc import Iterable, Sequence
 from gorgo.autodiff.activity import LINEAR, SINGULAR, TRANSPOSING, WHOLE, Activity, Context
 from gorgo.autodiff.linear_maps import LinearMap, input_gradients, times_slope
 from gorgo.autodiff.masks import Masked, total
-from gorgo.graph.bodies import Control
+from gorgo.graph.function import HigherOrderOp
 from gorgo.graph.leaves import Argument
-from gorgo.graph.node import Multiple, Node, Result
-from gorgo.graph.origins import Inheriting
+from gorgo.graph.node import MultiOutputOp, Node, Result
+from gorgo.graph.origins import OriginScope
 from gorgo.ops.elementwise import Elementwise
 from gorgo.ops.views import filled
 
@@ -30,8 +30,8 @@ def backpropagate(
         if node not in parts and node not in of_results:
             continue
         wanted = [x in activity for x in node.inputs]
-        with Inheriting(node.origin._replace(gradient=True)):
-            if isinstance(node, Multiple):
+        with OriginScope(node.origin._replace(gradient=True)):
+            if isinstance(node, MultiOutputOp):
                 by_index = of_results.pop(node)
                 indices = range(len(node.types))
                 given = [total(by_index[i]) if i in by_index else None for i in indices]
@@ -92,10 +92,10 @@ def _through(node: Node, cotangent: Masked, activity: Activity) -> Sequence[Mask
 
 
 def _through_several(
-    node: Multiple, cotangents: Sequence[Masked | None], activity: Activity
+    node: MultiOutputOp, cotangents: Sequence[Masked | None], activity: Activity
 ) -> Sequence[Masked | None]:
     wanted = [x in activity for x in node.inputs]
-    if isinstance(node, Control):
+    if isinstance(node, HigherOrderOp):
         return node.cotangents(cotangents, wanted, activity.around(node))
     if _needs_no_masks(node, activity):
         grads = [None if given is None else given.clean for given in cotangents]

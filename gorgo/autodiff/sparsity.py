@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from gorgo.autodiff.masks import both, compact, uniform, union
 from gorgo.graph.dtypes import BOOL
 from gorgo.graph.node import Node, Type
+from gorgo.ops.assembly import Concatenate, Overwrite, Place
 from gorgo.ops.contraction import Contract, Labels
-from gorgo.ops.gathering import Gather, Scatter, ScatterAdd
-from gorgo.ops.placing import Concatenate, Overwrite, Place
+from gorgo.ops.gather_scatter import Gather, Scatter, ScatterAdd
 from gorgo.ops.reductions import Any, Reduce
 from gorgo.ops.views import (
     Broadcast,
@@ -21,7 +21,7 @@ from gorgo.ops.views import (
     stretched,
     transposed,
 )
-from gorgo.rewrite.layout import view_of_broadcast
+from gorgo.rewrite.views import view_of_broadcast
 
 # The ops that only move their operands' elements about, or add them up.
 MOVING = (Rearrangement, Scatter, Overwrite)

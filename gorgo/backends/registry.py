@@ -16,7 +16,7 @@ def kernel(op: type[Node], backend: str) -> Callable[[F], F]:
     """Register the decorated function as a backend's kernel for an op and its subclasses.
 
     For `"numpy"` it takes the node and returns `run(arrays, sizes)`. For `"native"` it takes the
-    node and returns a `Routine`, or None if it does not apply to that node.
+    node and returns an `ExternKernel`, or None if it does not apply to that node.
     """
 
     def register(function: F) -> F:

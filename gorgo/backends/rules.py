@@ -6,7 +6,7 @@ import numpy as np
 
 from gorgo.graph.dims import guess
 from gorgo.graph.node import Node
-from gorgo.ops.gathering import ScatterAdd
+from gorgo.ops.gather_scatter import ScatterAdd
 from gorgo.rewrite import rewrite
 
 LONG_SCATTER = 1024  # indices

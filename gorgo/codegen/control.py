@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from gorgo.codegen.writer import Writer
-from gorgo.compiler.steps import Call, Launch, Plan, Step
-from gorgo.control.branching import Cond
-from gorgo.control.repeating import While
-from gorgo.control.scanning import Scan
+from gorgo.control.cond import Cond
+from gorgo.control.scan import Scan
+from gorgo.control.while_loop import While
+from gorgo.loopir.ir import Call, Launch, Program, Step
 
 
 def write_control(
@@ -16,7 +16,7 @@ def write_control(
 ) -> None:
     """Write a loop or a branch. The statement `poll` ends each turn of a loop."""
 
-    def write_plan(plan: Plan) -> None:
+    def write_plan(plan: Program) -> None:
         placed = {*plan.arguments, *plan.results}
         for step in plan.steps:
             placed.update(step.local if isinstance(step, Launch) else ())
@@ -32,7 +32,7 @@ def write_control(
         _write_loop(w, call, write_plan, poll)
 
 
-def _write_branches(w: Writer, call: Call, write_plan: Callable[[Plan], None]) -> None:
+def _write_branches(w: Writer, call: Call, write_plan: Callable[[Program], None]) -> None:
     condition, *captured = call.operands
     for head, plan in zip((f"if ({w.operand(condition)}[0])", "else"), call.plans, strict=True):
         with w.block(head):
@@ -44,7 +44,7 @@ def _write_branches(w: Writer, call: Call, write_plan: Callable[[Plan], None]) -
 
 
 def _write_loop(
-    w: Writer, call: Call, write_plan: Callable[[Plan], None], poll: str | None
+    w: Writer, call: Call, write_plan: Callable[[Program], None], poll: str | None
 ) -> None:
     node, (plan,) = call.node, call.plans
     assert isinstance(node, Scan | While)

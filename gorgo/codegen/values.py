@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gorgo.codegen.formulas import OPERAND, specialised, unknown_calls, works_in_lanes
+from gorgo.codegen.expr import OPERAND, specialize, unknown_calls, works_in_lanes
 from gorgo.codegen.writer import Writer, tag
-from gorgo.compiler.nests import Value
 from gorgo.graph.dtypes import BOOL, INDEX, DType
+from gorgo.loopir.loop_nest import Value
 
 _CHOOSE = "#define GG_CHOOSE(T, truth, a, b) gg_select_##T((truth) != 0, a, b)"
 
@@ -163,7 +163,7 @@ class Lanes:
         return f"{name}({', '.join(arg.text for arg in args)})"
 
     def _filled(self, expression: str, texts: Sequence[str], dtype: DType, wide: bool) -> str:
-        expression = specialised(expression, dtype, self.type(dtype, wide), wide)
+        expression = specialize(expression, dtype, self.type(dtype, wide), wide)
         return OPERAND.sub(lambda match: texts[int(match[1])], expression)
 
     def cast(self, term: Term, dtype: DType) -> str:

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gorgo.compiler.nests import Affine, Buffer
 from gorgo.graph.dims import Dim, Size, exact_quotient, names_in, substitute
 from gorgo.graph.dtypes import DType
+from gorgo.loopir.loop_nest import Affine, Buffer
 
 ALIGNMENT = 64
 MAX_LOCAL_BYTES = 512  # a larger buffer goes in scratch memory, not on the stack

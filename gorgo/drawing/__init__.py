@@ -7,17 +7,17 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from gorgo.compiler.tape import Tape
 from gorgo.drawing.picture import Group
-from gorgo.drawing.rendering import svg_of
-from gorgo.drawing.sketching import Sketch, where_from
+from gorgo.drawing.sketch import Sketch, where_from
+from gorgo.drawing.svg import svg_of
 from gorgo.errors import ArgumentError, GraphError
-from gorgo.graph.bodies import all_nodes
-from gorgo.graph.nests import flatten
-from gorgo.graph.node import Multiple, Node
+from gorgo.graph.function import all_nodes
+from gorgo.graph.node import MultiOutputOp, Node
+from gorgo.graph.tree import flatten
 from gorgo.ops.views import View
-from gorgo.profiling import Profile
-from gorgo.rewrite.loops import pruned
+from gorgo.profiler import Profile
+from gorgo.rewrite.licm import dce
+from gorgo.tape import Tape
 from gorgo.vm import VM
 
 __all__ = ["draw"]
@@ -75,15 +75,15 @@ def _check_options(path: object, profile: object, max_nodes: object) -> None:
 
 
 def _of_nodes(nest: Any) -> Sketch:
-    nest = nest.results if isinstance(nest, Multiple) else nest
+    nest = nest.results if isinstance(nest, MultiOutputOp) else nest
     nodes = flatten(nest)
     for leaf in nodes or [nest]:
-        if not isinstance(leaf, Node) or isinstance(leaf, Multiple):
+        if not isinstance(leaf, Node) or isinstance(leaf, MultiOutputOp):
             raise ArgumentError(
                 f"draw takes a node, a nest of nodes, a tape, a VM or a profile, not {leaf!r:.60}."
             )
     sketch = Sketch({}, None, {})
-    sketch.add_results(pruned(nodes), list(_titles(nest)))
+    sketch.add_results(dce(nodes), list(_titles(nest)))
     return sketch
 
 

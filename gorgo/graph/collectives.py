@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gorgo.graph.bodies import Control, all_nodes
-from gorgo.graph.node import Multiple, Node
+from gorgo.graph.function import HigherOrderOp, all_nodes
+from gorgo.graph.node import MultiOutputOp, Node
 
 
-class Collective(Multiple):
+class Collective(MultiOutputOp):
     """An op that every rank of a job runs, at the same point in its sequence of such ops.
 
     Its first input is a token, which counts the collectives that the call has run so far, and its
-    first result is the next token. `lower` chains them (`control/ordering.py`).
+    first result is the next token. `lower` chains them (`passes/collective_order.py`).
     """
 
     pure = False
@@ -27,7 +27,7 @@ class Collective(Multiple):
 
 def collectives_in(node: Node) -> list[Collective]:
     """The node if it is a collective, or else those in its bodies."""
-    if not isinstance(node, Control):
+    if not isinstance(node, HigherOrderOp):
         return [node] if isinstance(node, Collective) else []
     inner = all_nodes(y for body in node.bodies for y in body.outputs)
     return [x for x in inner if isinstance(x, Collective)]

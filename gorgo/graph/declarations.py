@@ -1,6 +1,6 @@
 """The operators and methods of Node and Dim, declared for editors and type checkers.
 
-They build ops, which this package must not import, so `gorgo.binding` supplies them.
+They build ops, which this package must not import, so `gorgo.operators` supplies them.
 """
 
 from __future__ import annotations

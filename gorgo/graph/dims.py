@@ -17,8 +17,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias
 import numpy as np
 
 from gorgo.errors import ShapeError
-from gorgo.graph.conditions import SizeCondition
 from gorgo.graph.declarations import DimOperators
+from gorgo.graph.size_conditions import SizeCondition
 
 if TYPE_CHECKING:
     from typing import SupportsIndex

@@ -35,14 +35,14 @@ def as_dtype(dtype: DTypeLike) -> DType:
         ) from None
 
 
-def widened(dtype: DType) -> DType:
+def supported_dtype(dtype: DType) -> DType:
     """A dtype that NumPy chose, with float32 where NumPy gives float16."""
     return as_dtype("float32" if dtype == np.float16 else dtype)
 
 
 def inexact(dtype: DType) -> DType:
     """The dtype in which `exp` and its like compute."""
-    return dtype if dtype.kind in "fc" else widened(np.promote_types(dtype, np.float16))
+    return dtype if dtype.kind in "fc" else supported_dtype(np.promote_types(dtype, np.float16))
 
 
 def real_dtype(dtype: DType) -> DType:

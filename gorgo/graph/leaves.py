@@ -10,10 +10,18 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from gorgo.errors import ArgumentError, ShapeError
-from gorgo.graph.claims import Claim, Reading, overwrite, read
 from gorgo.graph.dims import ShapeLike, Size, as_shape
-from gorgo.graph.dtypes import DTYPES, INDEX, Array, as_array, as_dtype, cast_safely, widened
+from gorgo.graph.dtypes import (
+    DTYPES,
+    INDEX,
+    Array,
+    as_array,
+    as_dtype,
+    cast_safely,
+    supported_dtype,
+)
 from gorgo.graph.node import Node, Type
+from gorgo.graph.param_lock import ParamLock, ReadLock, overwrite, read
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike
@@ -33,7 +41,7 @@ def aligned_copy(array: Array) -> Array:
 
 def _own_copy(value: ArrayLike, dtype: DTypeLike | None, what: str) -> Array:
     array = as_array(value, what)
-    chosen = widened(array.dtype.newbyteorder("=")) if dtype is None else as_dtype(dtype)
+    chosen = supported_dtype(array.dtype.newbyteorder("=")) if dtype is None else as_dtype(dtype)
     array = array.astype(chosen, copy=False)
     if chosen.kind == "b":
         array = np.asarray(array.view(np.uint8) != 0)  # kernels rely on True being 1
@@ -107,7 +115,7 @@ class Param(Node):
         """
         from gorgo.graph.snapshot import take_snapshot
 
-        with Reading([self]).held():
+        with ReadLock([self]).held():
             return take_snapshot(self.storage, self.name, sys._getframe(1))
 
     @value.setter
@@ -119,7 +127,7 @@ class Param(Node):
                 f"{array.shape}."
             )
         self.expect_change()
-        with Claim([self], [self], writes_last=True).held():
+        with ParamLock([self], [self], writes_last=True).held():
             overwrite([self.storage], [array])
 
     def expect_change(self) -> None:

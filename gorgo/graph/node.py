@@ -17,7 +17,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn, Self
 
-from gorgo.errors import ArgumentError, GorgoError, ShapeError, UnsupportedError
+from gorgo.errors import ArgumentError, GorgoError, GraphError, ShapeError, UnsupportedError
 from gorgo.graph.declarations import NodeOperators
 from gorgo.graph.dims import Dim, Shape, Size, never_negative, product, substitute
 from gorgo.graph.dtypes import BOOL, Array, DType, as_dtype
@@ -144,6 +144,18 @@ class Node(NodeOperators):
         """What must hold of the sizes. Those that involve names are checked at each call."""
         return ()
 
+    def verify(self) -> Iterable[Requirement]:
+        """Check what the constructor takes on trust, as must be done for a node from a file.
+
+        It raises GraphError, or gives what must hold of the named sizes to stay within bounds.
+        """
+        return ()
+
+    def insist(self, holds: object, what: str) -> None:
+        """For `verify`: raise unless something holds."""
+        if not holds:
+            raise GraphError(f"{self.name} is not valid: {what}.")
+
     def vjp(self, grad: Node) -> Sequence[Node | None]:
         """Each input's share of the gradient `grad` of this node; None stands for zero."""
         raise UnsupportedError(f"{self.name} (at {self.origin}) has no gradient: define its vjp.")
@@ -174,9 +186,9 @@ class Node(NodeOperators):
         """The same op on other inputs of the same types; this very node if they are its own."""
         inputs = tuple(inputs)
         same = all(new is old for new, old in zip(inputs, self.inputs, strict=True))
-        return self if same else self.copied(inputs)
+        return self if same else self.clone(inputs)
 
-    def copied(self, inputs: Iterable[Node]) -> Self:
+    def clone(self, inputs: Iterable[Node]) -> Self:
         """A new node of the same op, on inputs of the same types."""
         copy = object.__new__(type(self))
         copy.__dict__.update(self.__dict__, inputs=tuple(inputs), serial=next_serial())
@@ -228,7 +240,7 @@ class Composite(Node):
         raise NotImplementedError
 
 
-class Multiple(Node):
+class MultiOutputOp(Node):
     """An op with several results. It has no value itself: `results` selects each of them."""
 
     types: tuple[Type, ...]
@@ -256,9 +268,9 @@ class Result(Node):
 
     regularity = Regularity.LINEAR
     index: int
-    inputs: tuple[Multiple]
+    inputs: tuple[MultiOutputOp]
 
-    def __init__(self, op: Multiple, index: int) -> None:
+    def __init__(self, op: MultiOutputOp, index: int) -> None:
         super().__init__([op], op.types[index], index=index)
 
     @staticmethod

@@ -71,7 +71,7 @@ def warn_user(message: str) -> None:
     warnings.warn_explicit(message, RuntimeWarning, origin.file, origin.line)
 
 
-class Inheriting:
+class OriginScope:
     """Within this block, new nodes take the given origin, as a pass's replacements should."""
 
     def __init__(self, origin: Origin) -> None:

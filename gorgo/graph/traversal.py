@@ -25,7 +25,7 @@ def toposort(outputs: Iterable[Node], stop: Callable[[Node], bool] | None = None
     return order
 
 
-def substituted(outputs: Iterable[Node], replacements: Mapping[Node, Node]) -> list[Node]:
+def replace_nodes(outputs: Iterable[Node], replacements: Mapping[Node, Node]) -> list[Node]:
     """The outputs, rebuilt with some nodes replaced by others of the same types."""
     outputs = list(outputs)
     oldest = min((node.serial for node in replacements), default=math.inf)  # none older changes
@@ -36,11 +36,11 @@ def substituted(outputs: Iterable[Node], replacements: Mapping[Node, Node]) -> l
     return [new.get(node, node) for node in outputs]
 
 
-def rebound(
+def bind_arguments(
     outputs: Iterable[Node], stand_ins: Sequence[Node], values: Sequence[Node]
 ) -> list[Node]:
     """The outputs, with values in place of their stand-ins."""
-    return substituted(outputs, dict(zip(stand_ins, values, strict=True)))
+    return replace_nodes(outputs, dict(zip(stand_ins, values, strict=True)))
 
 
 def dependents(order: Iterable[Node], sources: Iterable[Node]) -> set[Node]:

@@ -5,16 +5,16 @@ give NumPy arrays: a matrix is (inputs, outputs), and a kernel is (filters, chan
 """
 
 from gorgo.nn.activations import elu, gelu, leaky_relu, log_sigmoid, relu, selu, silu, softplus
-from gorgo.nn.attending import attention
 from gorgo.nn.convolution import conv, conv_transpose
-from gorgo.nn.dropping import dropout
+from gorgo.nn.dot_product_attention import attention
+from gorgo.nn.dropout_mask import dropout
 from gorgo.nn.initialisers import glorot_normal, glorot_uniform, he_normal, he_uniform
 from gorgo.nn.layers import LSTM, BatchNorm, Conv, Embedding, Layer, LayerNorm, Linear
 from gorgo.nn.losses import binary_cross_entropy, cross_entropy, huber, mae, mse
 from gorgo.nn.normalisation import batch_norm, layer_norm, running_statistics
 from gorgo.nn.pooling import avg_pool, max_pool
 from gorgo.ops.exponential import sigmoid
-from gorgo.ops.normalising import log_softmax, softmax
+from gorgo.ops.softmax_family import log_softmax, softmax
 from gorgo.ops.trigonometric import tanh
 
 __all__ = [

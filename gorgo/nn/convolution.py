@@ -23,7 +23,7 @@ from gorgo.nn.windows import (
     windows,
 )
 from gorgo.ops.contraction import Contract, Labels
-from gorgo.ops.operands import as_node, common_size, promoted
+from gorgo.ops.operands import as_node, common_size, promote_all
 from gorgo.ops.shapes import swapaxes
 from gorgo.ops.views import Broadcast, Slice, filled, reshaped, stretched, transposed
 
@@ -146,7 +146,7 @@ def _operands(
         raise ShapeError(f"{problem}: it takes {channels} channels, not {x.shape[1]}.")
     if exact_quotient(kernel.shape[0], groups) is None:
         raise ShapeError(f"{problem}: {kernel.shape[0]} is not a multiple of {groups}.")
-    x, kernel = promoted([x, kernel])
+    x, kernel = promote_all([x, kernel])
     return reshaped(x, (x.shape[0], channels, *x.shape[2:])), kernel, groups
 
 

@@ -7,22 +7,22 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gorgo.control.scanning import scan
+from gorgo.control.scan import scan
 from gorgo.errors import ArgumentError, DTypeError, ShapeError
 from gorgo.graph.dims import Shape, may_equal
 from gorgo.graph.dtypes import Array
 from gorgo.graph.leaves import Param
-from gorgo.graph.nests import flatten
 from gorgo.graph.node import Node, Type, next_serial
+from gorgo.graph.tree import flatten
 from gorgo.nn.convolution import conv
 from gorgo.nn.initialisers import generator, glorot_uniform, weight_dtype
 from gorgo.nn.normalisation import batch_norm, batch_statistics, layer_norm
 from gorgo.nn.settings import as_number, as_switch
 from gorgo.nn.windows import at_least, per_axis
-from gorgo.ops.averaging import MovingAverage, RunningStatistic, within_guards
 from gorgo.ops.elementwise import Where
 from gorgo.ops.exponential import Sigmoid
-from gorgo.ops.operands import as_float, as_node, fitted
+from gorgo.ops.moving_average import MovingAverage, RunningStatistic, within_guards
+from gorgo.ops.operands import as_float, as_node, coerce
 from gorgo.ops.shapes import moveaxis
 from gorgo.ops.trigonometric import Tanh
 from gorgo.ops.views import filled, reshaped
@@ -224,7 +224,7 @@ class LSTM(Layer):
             output = Sigmoid(o) * Tanh(cell)
             return (output, cell), output
 
-        first = tuple(fitted(part, type_, "LSTM: each part of the state") for part in start)
+        first = tuple(coerce(part, type_, "LSTM: each part of the state") for part in start)
         last, outputs = scan(step, first, projected, reverse=reverse)
         return moveaxis(outputs, 0, -2), last
 

@@ -13,10 +13,10 @@ from gorgo.graph.regularity import Regularity
 from gorgo.nn.settings import as_number
 from gorgo.ops.elementwise import Where
 from gorgo.ops.exponential import Exp, Expm1, Log1p, Softplus
-from gorgo.ops.gathering import CheckLabel
-from gorgo.ops.normalising import Softmax, exponentials, softmax_vjp
+from gorgo.ops.gather_scatter import CheckLabel
 from gorgo.ops.operands import as_float, as_node, has_shape, is_number, with_dtype
 from gorgo.ops.reductions import Sum
+from gorgo.ops.softmax_family import Softmax, exponentials, softmax_vjp
 from gorgo.ops.statistics import mean
 from gorgo.ops.views import reshaped
 

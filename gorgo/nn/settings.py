@@ -6,9 +6,9 @@ import math
 import numbers
 
 from gorgo.errors import ArgumentError, GraphError, ShapeError
-from gorgo.graph.conditions import SizeCondition
 from gorgo.graph.dtypes import BOOL
 from gorgo.graph.node import Node
+from gorgo.graph.size_conditions import SizeCondition
 from gorgo.ops.operands import with_dtype
 
 

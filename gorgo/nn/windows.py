@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeAlias
 from gorgo.errors import ArgumentError, GraphError, ShapeError
 from gorgo.graph.dims import Dim, Shape, Size, size_max
 from gorgo.graph.node import Composite, Node, Requirement
+from gorgo.ops.assembly import Place
 from gorgo.ops.operands import as_integer, is_sequence
-from gorgo.ops.placing import Place
 from gorgo.ops.views import Slice, transposed
 
 PerAxis: TypeAlias = "int | Sequence[int]"

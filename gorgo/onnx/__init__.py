@@ -19,18 +19,18 @@ except ImportError as _error:
 
 if _typing.TYPE_CHECKING:
     from gorgo.onnx.backend import Backend as Backend
-    from gorgo.onnx.exporting import save as save
-    from gorgo.onnx.loading import Model as Model, load as load, unsupported as unsupported
+    from gorgo.onnx.exporter import save as save
+    from gorgo.onnx.model import Model as Model, load as load, unsupported as unsupported
 
 __all__ = ["load", "Model", "unsupported", "Backend", "save"]
 
 # Loaded on first use: importing a model and exporting one share little.
 _MODULES = {
-    "load": "loading",
-    "Model": "loading",
-    "unsupported": "loading",
+    "load": "model",
+    "Model": "model",
+    "unsupported": "model",
     "Backend": "backend",
-    "save": "exporting",
+    "save": "exporter",
 }
 
 

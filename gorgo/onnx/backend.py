@@ -9,13 +9,13 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
-from gorgo.compiler.signature import Signature
-from gorgo.compiler.tape import lower
 from gorgo.errors import ArgumentError, BackendError, IndexingError, ShapeError
 from gorgo.graph.dtypes import Array, as_array
-from gorgo.onnx.loading import load
-from gorgo.onnx.reading import read_model
+from gorgo.graph.signature import Signature
+from gorgo.onnx.model import load
+from gorgo.onnx.protobuf import read_model
 from gorgo.onnx.refusals import Refused
+from gorgo.tape import lower
 from gorgo.vm import VM
 
 KEPT = 16  # compiled functions of one model, each for other shapes or axes

@@ -17,14 +17,14 @@ import numpy as np
 
 import gorgo as gg
 from gorgo.errors import UnsupportedError
-from gorgo.graph.bodies import Control
 from gorgo.graph.dims import Dim, Size, exact_quotient, names_in, never_negative, size_max, size_min
 from gorgo.graph.dtypes import Array
+from gorgo.graph.function import HigherOrderOp
 from gorgo.graph.leaves import Argument, Constant, Input, Param, SizeValue
 from gorgo.graph.node import Node
 from gorgo.graph.traversal import toposort
-from gorgo.ops.gathering import Gather, ScatterSet
-from gorgo.ops.placing import Concatenate, Overwrite
+from gorgo.ops.assembly import Concatenate, Overwrite
+from gorgo.ops.gather_scatter import Gather, ScatterSet
 from gorgo.ops.reductions import Reduce
 from gorgo.ops.views import View
 
@@ -205,7 +205,7 @@ def evaluated(node: Node, *, weights: bool) -> Array:
             raise TooLarge(f"loading it would need an array of shape {x.shape}")
         elif any(getattr(array, "dtype", None) == np.dtype(object) for array in arrays):
             values[x] = _settled(_on_symbols(x, arrays), x)
-        elif isinstance(x, Control):
+        elif isinstance(x, HigherOrderOp):
             results = x.with_inputs(map(gg.Constant, arrays)).results
             values[x] = gg.compile([], results, backend="numpy")()
         else:

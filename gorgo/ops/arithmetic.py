@@ -13,7 +13,7 @@ from gorgo.graph.dtypes import Array, DType
 from gorgo.graph.leaves import Constant
 from gorgo.graph.node import Node
 from gorgo.graph.regularity import Regularity
-from gorgo.ops.elementwise import Elementwise, Flat, Where, ufunc_dtypes
+from gorgo.ops.elementwise import Elementwise, Where, ZeroGradient, ufunc_dtypes
 from gorgo.ops.operands import as_integer, as_node
 
 if TYPE_CHECKING:
@@ -205,7 +205,7 @@ class Pow(Elementwise):
         return grad * (b * a ** Where((a == 0) & (b == 0), 1, b - 1)), by_power
 
 
-class FloorDiv(Flat):
+class FloorDiv(ZeroGradient):
     """a // b. For integers, dividing by 0 gives 0."""
 
     numpy = np.floor_divide
@@ -312,28 +312,28 @@ class Hypot(Elementwise):
         return [grad * DivNoNan(x, self) for x in self.inputs]
 
 
-class Floor(Flat):
+class Floor(ZeroGradient):
     """The largest whole number that is not above x."""
 
     numpy = np.floor
     c = {"f": "floor({0})", "biu": "{0}"}
 
 
-class Ceil(Flat):
+class Ceil(ZeroGradient):
     """The smallest whole number that is not below x."""
 
     numpy = np.ceil
     c = {"f": "ceil({0})", "biu": "{0}"}
 
 
-class Trunc(Flat):
+class Trunc(ZeroGradient):
     """x without its fraction."""
 
     numpy = np.trunc
     c = {"f": "trunc({0})", "biu": "{0}"}
 
 
-class Round(Flat):
+class Round(ZeroGradient):
     """The nearest whole number; halves go to the even one."""
 
     numpy = np.rint

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from gorgo.ops.elementwise import Flat
+from gorgo.ops.elementwise import ZeroGradient
 
 __all__ = [
     "BitwiseAnd",
@@ -23,42 +23,42 @@ __all__ = [
 ]
 
 
-class BitwiseAnd(Flat):
+class BitwiseAnd(ZeroGradient):
     """a & b."""
 
     numpy = np.bitwise_and
     c = "{0} & {1}"
 
 
-class BitwiseOr(Flat):
+class BitwiseOr(ZeroGradient):
     """a | b."""
 
     numpy = np.bitwise_or
     c = "{0} | {1}"
 
 
-class BitwiseXor(Flat):
+class BitwiseXor(ZeroGradient):
     """a ^ b."""
 
     numpy = np.bitwise_xor
     c = "{0} ^ {1}"
 
 
-class Invert(Flat):
+class Invert(ZeroGradient):
     """~x."""
 
     numpy = np.invert
     c = {"iu": "~{0}", "b": "{0} == 0"}
 
 
-class LeftShift(Flat):
+class LeftShift(ZeroGradient):
     """a << b."""
 
     numpy = np.left_shift
     c = "left_shift({0}, {1})"
 
 
-class RightShift(Flat):
+class RightShift(ZeroGradient):
     """a >> b."""
 
     numpy = np.right_shift

@@ -13,7 +13,7 @@ from gorgo.graph.dims import Shape, Size
 from gorgo.graph.dtypes import Array
 from gorgo.graph.node import Node, Type
 from gorgo.graph.regularity import Regularity
-from gorgo.ops.operands import as_node, common_shape, common_size, promoted
+from gorgo.ops.operands import as_node, common_shape, common_size, promote_all
 from gorgo.ops.views import filled, reshaped, stretched
 
 if TYPE_CHECKING:
@@ -144,7 +144,7 @@ class MatMul(Contract):
         given = a, b = as_node(a), as_node(b)
         if not a.ndim or not b.ndim:
             raise ShapeError(f"MatMul: {a.shape} @ {b.shape} has a scalar. Use * to scale.")
-        a, b = promoted([a, b])
+        a, b = promote_all([a, b])
         summed = max(b.ndim - 2, 0)
         if (depth := common_size(a.shape[-1], b.shape[summed])) is None:
             raise ShapeError(

@@ -32,7 +32,7 @@ from gorgo.graph.leaves import Constant, Iota
 from gorgo.graph.node import Node
 from gorgo.ops.arithmetic import Floor
 from gorgo.ops.elementwise import Where, astype
-from gorgo.ops.gathering import CheckIndex
+from gorgo.ops.gather_scatter import CheckIndex
 from gorgo.ops.operands import as_node, node_or_number, promotable, promote, with_dtype
 from gorgo.ops.shapes import broadcast_arrays, expand_dims, moveaxis
 from gorgo.ops.views import reshaped, stretched

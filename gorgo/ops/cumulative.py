@@ -11,9 +11,9 @@ from gorgo.graph.dims import size_max, size_min
 from gorgo.graph.dtypes import Array, DType, as_dtype
 from gorgo.graph.node import Node
 from gorgo.graph.regularity import Regularity
+from gorgo.ops.assembly import Place
 from gorgo.ops.elementwise import Where, astype
 from gorgo.ops.operands import as_node, one_axis, with_dtype
-from gorgo.ops.placing import Place
 from gorgo.ops.views import Region, Slice, stretched
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def _reversed(x: Node, axis: int) -> Node:
     return x[(slice(None),) * axis + (slice(None, None, -1),)]
 
 
-class Running(Node):
+class Cumulative(Node):
     """An op that carries a value along one axis."""
 
     axis: int
@@ -65,7 +65,7 @@ def _wide(dtype: DType) -> DType:
     return np.promote_types(dtype, "float64") if dtype.kind in "fc" else dtype
 
 
-class Cumsum(Running):
+class Cumsum(Cumulative):
     """The running sum along an axis."""
 
     step = "last + {0}"
@@ -90,7 +90,7 @@ def _begun(mask: Node, axis: int) -> Node:
     return mask if mask.shape[axis] == 1 else Cumsum(mask, axis) != 0
 
 
-class Cumprod(Running):
+class Cumprod(Cumulative):
     """The running product along an axis. Its gradient is right at zeros too."""
 
     step = "last * {0}"
@@ -109,7 +109,7 @@ class Cumprod(Running):
         return (total * shifted(self, self.axis, 1).conj(),)
 
 
-class Recurrence(Running):
+class Recurrence(Cumulative):
     """y[t] = a[t] * y[t - 1] + b[t], from 0. Derivatives of running products have this form."""
 
     step = "{0} * last + {1}"

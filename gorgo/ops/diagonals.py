@@ -12,7 +12,7 @@ from gorgo.graph.leaves import Constant, Iota
 from gorgo.graph.node import Node
 from gorgo.ops.creation import eye, tri
 from gorgo.ops.elementwise import Where
-from gorgo.ops.gathering import Gather
+from gorgo.ops.gather_scatter import Gather
 from gorgo.ops.operands import as_integer, as_node, many_axes
 from gorgo.ops.padding import pad
 from gorgo.ops.shapes import moveaxis

@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from gorgo.errors import ArgumentError, DTypeError, ShapeError
-from gorgo.graph.conditions import check_not_decided
-from gorgo.graph.dtypes import BOOL, Array, DType, as_dtype, inexact, widened
-from gorgo.graph.nests import flatten, map_nest
+from gorgo.graph.dtypes import BOOL, Array, DType, as_dtype, inexact, supported_dtype
 from gorgo.graph.node import Node, Type
 from gorgo.graph.regularity import Regularity
+from gorgo.graph.size_conditions import check_not_decided
+from gorgo.graph.tree import flatten, map_tree
 from gorgo.ops.operands import (
     as_node,
     common_shape,
     node_or_number,
     promotable,
     promote,
-    promoted,
+    promote_all,
     stays_weak,
     with_dtype,
 )
@@ -125,10 +125,10 @@ def ufunc_dtypes(ufunc: np.ufunc, kinds: Sequence[Promotable]) -> list[DType]:
     given: list[Any] = list(kinds)
     if all(isinstance(kind, type) for kind in given):
         given = [np.dtype(kind) for kind in given]
-    return [widened(dtype) for dtype in ufunc.resolve_dtypes((*given, None))]
+    return [supported_dtype(dtype) for dtype in ufunc.resolve_dtypes((*given, None))]
 
 
-class Flat(Elementwise):
+class ZeroGradient(Elementwise):
     """An op whose slope is zero wherever it has one."""
 
     regularity = Regularity.LINEAR
@@ -157,7 +157,7 @@ class Cast(Elementwise):
         return (grad.astype(self.inputs[0].dtype),)
 
 
-class StopGradient(Flat):
+class StopGradient(ZeroGradient):
     """`x`, treated as a constant by differentiation."""
 
     c = "{0}"
@@ -220,7 +220,7 @@ def select(
     condlist: Iterable[Operand], choicelist: Iterable[Operand], default: Operand = 0
 ) -> Node:
     """Each element from the choice whose condition is the first to hold, or else `default`."""
-    conditions, (*choices, chosen) = list(condlist), promoted([*choicelist, default])
+    conditions, (*choices, chosen) = list(condlist), promote_all([*choicelist, default])
     if len(conditions) != len(choices):
         raise ShapeError(f"select: {len(conditions)} conditions have {len(choices)} choices.")
     for condition, choice in zip(conditions[::-1], choices[::-1], strict=True):
@@ -238,5 +238,5 @@ def astype(x: Operand, dtype: DTypeLike, *, copy: bool = True) -> Node:
 def stop_gradient(x: Any) -> Any:
     """`x`, a node or a nest of them, treated as a constant by differentiation."""
     if any(isinstance(leaf, Node) for leaf in flatten(x)):
-        return map_nest(StopGradient, x)
+        return map_tree(StopGradient, x)
     return StopGradient(x)

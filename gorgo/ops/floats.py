@@ -11,7 +11,7 @@ from gorgo.ops.arithmetic import Maximum, Minimum
 from gorgo.ops.complexes import Complex
 from gorgo.ops.elementwise import Where, astype
 from gorgo.ops.logic import IsFinite
-from gorgo.ops.operands import as_float, as_node, as_ordered, promoted
+from gorgo.ops.operands import as_float, as_node, as_ordered, promote_all
 
 if TYPE_CHECKING:
     from gorgo.ops.operands import Operand
@@ -23,7 +23,7 @@ def isclose(
     a: Operand, b: Operand, rtol: Operand = 1e-5, atol: Operand = 1e-8, equal_nan: bool = False
 ) -> Node:
     """Whether |a - b| <= atol + rtol * |b|. An infinity is close only to itself."""
-    a, b, _ = promoted([a, b, 0.0])  # as floats, so that the difference cannot wrap
+    a, b, _ = promote_all([a, b, 0.0])  # as floats, so that the difference cannot wrap
     close = ((abs(a - b) <= abs(b) * rtol + atol) & IsFinite(b)) | (a == b)
     return close | ((a != a) & (b != b)) if equal_nan else close
 
@@ -65,17 +65,17 @@ def isneginf(x: Operand, /) -> Node:
 
 def fmax(a: Operand, b: Operand, /) -> Node:
     """`maximum`, but where one operand is NaN, the other."""
-    a, b = promoted([a, b])
+    a, b = promote_all([a, b])
     return Where(b != b, a, Where(a != a, b, Maximum(a, b)))
 
 
 def fmin(a: Operand, b: Operand, /) -> Node:
     """`minimum`, but where one operand is NaN, the other."""
-    a, b = promoted([a, b])
+    a, b = promote_all([a, b])
     return Where(b != b, a, Where(a != a, b, Minimum(a, b)))
 
 
 def heaviside(x: Operand, at_zero: Operand, /) -> Node:
     """0 where x is negative, 1 where it is positive, and `at_zero` at 0."""
-    x, at_zero = (as_float("heaviside", value) for value in promoted([x, at_zero]))
+    x, at_zero = (as_float("heaviside", value) for value in promote_all([x, at_zero]))
     return Where(x == 0, at_zero, Where(x > 0, 1, Where(x < 0, 0, x)))

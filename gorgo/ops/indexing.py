@@ -13,8 +13,9 @@ from gorgo.graph.dims import Dim, Shape, Size, never_negative, size_max, size_mi
 from gorgo.graph.dtypes import BOOL
 from gorgo.graph.leaves import Constant
 from gorgo.graph.node import Node, Type
+from gorgo.ops.assembly import Overwrite
 from gorgo.ops.elementwise import Where
-from gorgo.ops.gathering import CheckIndex, Gather, Scatter, ScatterAdd, ScatterSet
+from gorgo.ops.gather_scatter import CheckIndex, Gather, Scatter, ScatterAdd, ScatterSet
 from gorgo.ops.operands import (
     as_node,
     common_shape,
@@ -25,7 +26,6 @@ from gorgo.ops.operands import (
     promote,
     with_dtype,
 )
-from gorgo.ops.placing import Overwrite
 from gorgo.ops.views import Move, Slice, inverse_order, reshaped, stretched, transposed
 
 if TYPE_CHECKING:

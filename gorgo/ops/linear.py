@@ -18,15 +18,15 @@ from gorgo.errors import DTypeError, ShapeError
 from gorgo.graph.dims import Shape, Size, product
 from gorgo.graph.dtypes import Array, DType, as_dtype, real_dtype
 from gorgo.graph.leaves import Constant, Iota, SizeValue
-from gorgo.graph.node import Composite, Multiple, Node, Type
+from gorgo.graph.node import Composite, MultiOutputOp, Node, Type
 from gorgo.graph.regularity import Regularity
 from gorgo.ops import dense
 from gorgo.ops.arithmetic import DivNoNan, Sign, Sqrt
 from gorgo.ops.elementwise import StopGradient, Where
 from gorgo.ops.exponential import Exp, Log
-from gorgo.ops.normalising import Peak
 from gorgo.ops.operands import as_inexact
 from gorgo.ops.reductions import OverAxes, Prod, Sum
+from gorgo.ops.softmax_family import Peak
 from gorgo.ops.views import Broadcast, inverse_order, reshaped, stretched, transposed
 
 TIE_ROUNDINGS = 4  # how often an element may have been rounded, in a matrix whose eigenvalues tie
@@ -113,7 +113,7 @@ class Cholesky(PerMatrix):
         return (_folded(share * 0.5),)
 
 
-class Eigh(PerMatrix, Multiple):
+class Eigh(PerMatrix, MultiOutputOp):
     """The ascending eigenvalues of a symmetric matrix, and its eigenvectors as columns.
 
     It reads the lower triangle. In each vector, the first component that is nearly the largest is
@@ -122,7 +122,7 @@ class Eigh(PerMatrix, Multiple):
 
     def __init__(self, a: Node) -> None:
         _check_square(self, a)
-        Multiple.__init__(self, [a], [Type(a.shape[:-1], a.dtype), a.type])
+        MultiOutputOp.__init__(self, [a], [Type(a.shape[:-1], a.dtype), a.type])
 
     numpy = staticmethod(dense.eigh)
 
@@ -155,7 +155,7 @@ class Eigh(PerMatrix, Multiple):
         return (_folded(sum(terms[1:], terms[0]) @ vectors.mT),)
 
 
-class LU(PerMatrix, Multiple):
+class LU(PerMatrix, MultiOutputOp):
     """Gaussian elimination with row exchanges. Its results carry no gradient. They are:
 
     - both factors in one matrix, without the lower one's unit diagonal;
@@ -169,7 +169,7 @@ class LU(PerMatrix, Multiple):
 
     def __init__(self, a: Node) -> None:
         _check_square(self, a)
-        Multiple.__init__(self, [a], _factor_types(a))
+        MultiOutputOp.__init__(self, [a], _factor_types(a))
 
     numpy = staticmethod(dense.lu)
 
@@ -285,7 +285,7 @@ class Cofactors(PerMatrix):
         return CofactorDerivative(a, *Diagonalisation(a).results, grad), None, None, None
 
 
-class Diagonalisation(PerMatrix, Multiple):
+class Diagonalisation(PerMatrix, MultiOutputOp):
     """Gaussian elimination with complete pivoting. Its results carry no gradient.
 
     They are `left`, `pivots` and `right`. `left @ a @ right` is diagonal and holds the pivots, and
@@ -297,7 +297,7 @@ class Diagonalisation(PerMatrix, Multiple):
 
     def __init__(self, a: Node) -> None:
         _check_square(self, a)
-        Multiple.__init__(self, [a], [a.type, Type(a.shape[:-1], a.dtype), a.type])
+        MultiOutputOp.__init__(self, [a], [a.type, Type(a.shape[:-1], a.dtype), a.type])
 
     numpy = staticmethod(dense.diagonalise)
 

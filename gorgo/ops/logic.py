@@ -9,7 +9,7 @@ import numpy as np
 
 from gorgo.graph.dtypes import BOOL, DType
 from gorgo.graph.node import Node
-from gorgo.ops.elementwise import Flat, Where
+from gorgo.ops.elementwise import Where, ZeroGradient
 from gorgo.ops.operands import node_or_number
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ __all__ = [
 ]
 
 
-class Comparison(Flat):
+class Comparison(ZeroGradient):
     """A comparison. As in NumPy, integers compare exactly, whatever their dtypes."""
 
     def __init__(self, *operands: Operand) -> None:
@@ -112,7 +112,7 @@ class GreaterEqual(Comparison):
     c = {"iuf": "{0} >= {1}", "b": "{0} | ({1} == 0)"}
 
 
-class Logical(Flat):
+class Logical(ZeroGradient):
     """An op on truth values. Any number but 0 is true."""
 
     @classmethod
@@ -148,21 +148,21 @@ class LogicalNot(Logical):
     c = "{0} == 0"
 
 
-class IsNan(Flat):
+class IsNan(ZeroGradient):
     """Whether x is NaN."""
 
     numpy = np.isnan
     c = {"fc": "isnan({0})", "biu": "{0} != {0}"}
 
 
-class IsInf(Flat):
+class IsInf(ZeroGradient):
     """Whether x is infinite."""
 
     numpy = np.isinf
     c = {"fc": "isinf({0})", "biu": "{0} != {0}"}
 
 
-class IsFinite(Flat):
+class IsFinite(ZeroGradient):
     """Whether x is neither NaN nor infinite."""
 
     numpy = np.isfinite

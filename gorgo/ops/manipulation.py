@@ -14,10 +14,10 @@ from gorgo.graph.dtypes import BOOL, INDEX
 from gorgo.graph.leaves import Iota
 from gorgo.graph.node import Node
 from gorgo.ops.arithmetic import clip
+from gorgo.ops.assembly import Concatenate
 from gorgo.ops.creation import full
-from gorgo.ops.gathering import CheckIndex, Gather
+from gorgo.ops.gather_scatter import CheckIndex, Gather
 from gorgo.ops.operands import as_integer, as_node, common_shape, is_sequence, many_axes, one_axis
-from gorgo.ops.placing import Concatenate
 from gorgo.ops.shapes import ravel, with_rank
 from gorgo.ops.views import Region, Slice, reshaped, stretched
 

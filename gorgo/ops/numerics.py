@@ -12,7 +12,7 @@ from gorgo.graph.node import Node
 from gorgo.ops.creation import full, zeros_like
 from gorgo.ops.elementwise import Where
 from gorgo.ops.manipulation import along, diff, with_axis
-from gorgo.ops.operands import as_float, as_node, node_or_number, promoted
+from gorgo.ops.operands import as_float, as_node, node_or_number, promote_all
 from gorgo.ops.padding import pad
 from gorgo.ops.shapes import with_rank
 from gorgo.ops.trigonometric import Sin
@@ -62,7 +62,7 @@ def trapezoid(y: Operand, x: Operand | None = None, dx: Operand = 1.0, axis: int
 
 
 def _vectors(op: str, a: Operand, v: Operand) -> tuple[Node, Node]:
-    a, v = (with_rank(1, x) for x in promoted([a, v]))
+    a, v = (with_rank(1, x) for x in promote_all([a, v]))
     if a.ndim > 1 or v.ndim > 1 or 0 in a.shape + v.shape:
         raise ShapeError(
             f"{op}: {a.name} {a.shape} and {v.name} {v.shape} must be vectors, and not empty. "

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from gorgo.errors import AxisError, DTypeError, RangeError, ShapeError
-from gorgo.graph.conditions import SizeCondition
 from gorgo.graph.dims import Dim, Shape, Size, may_equal, never_negative
-from gorgo.graph.dtypes import BOOL, DType, as_array, cast_safely, inexact, widened
+from gorgo.graph.dtypes import BOOL, DType, as_array, cast_safely, inexact, supported_dtype
 from gorgo.graph.leaves import Constant, SizeValue
-from gorgo.graph.nests import flatten
-from gorgo.graph.node import Multiple, Node, Type
+from gorgo.graph.node import MultiOutputOp, Node, Type
+from gorgo.graph.size_conditions import SizeCondition
+from gorgo.graph.tree import flatten
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -29,7 +29,7 @@ _SYMBOLIC = (Node, Dim, SizeCondition)
 
 def as_node(value: Operand) -> Node:
     """A node as it is; a dimension, a number, an array or a list of any of them as a node."""
-    if isinstance(value, Multiple):
+    if isinstance(value, MultiOutputOp):
         raise DTypeError(f"{value!r} has several results: take one of its .results.")
     if isinstance(value, Node):
         return value
@@ -69,7 +69,7 @@ def stays_weak(values: Sequence[Node | complex]) -> bool:
 
 def promote(kinds: Iterable[Promotable]) -> DType:
     """The common dtype, by NumPy 2's rules."""
-    return widened(np.result_type(*(k(0) if isinstance(k, type) else k for k in kinds)))
+    return supported_dtype(np.result_type(*(k(0) if isinstance(k, type) else k for k in kinds)))
 
 
 def with_dtype(value: Operand, dtype: DType) -> Node:
@@ -106,7 +106,7 @@ def as_ordered(op: str, x: Operand) -> Node:
     return x
 
 
-def promoted(values: Iterable[Operand]) -> list[Node]:
+def promote_all(values: Iterable[Operand]) -> list[Node]:
     """The values as nodes of their common dtype."""
     operands = [node_or_number(value) for value in values]
     if not operands:
@@ -191,7 +191,7 @@ def common_shape(op: str, nodes: Sequence[Node]) -> Shape:
     return tuple(shape)
 
 
-def fitted(value: Operand, type_: Type, what: str) -> Node:
+def coerce(value: Operand, type_: Type, what: str) -> Node:
     """`value` as a node of exactly this type. Only numbers and arrays are converted to it."""
     if is_number(value) and np.can_cast(promote([type_.dtype, promotable(value)]), type_.dtype):  # type: ignore[arg-type]
         from gorgo.ops.views import stretched

@@ -10,11 +10,11 @@ from gorgo.graph.dims import Shape, Size, as_sizes, never_negative, size_max
 from gorgo.graph.leaves import Constant, Iota
 from gorgo.graph.node import Node
 from gorgo.ops.arithmetic import Minimum, clip
+from gorgo.ops.assembly import Concatenate, Place
 from gorgo.ops.creation import full
 from gorgo.ops.elementwise import astype
 from gorgo.ops.manipulation import along, with_sizes
 from gorgo.ops.operands import as_node, is_sequence, one_axis
-from gorgo.ops.placing import Concatenate, Place
 from gorgo.ops.views import Region
 
 if TYPE_CHECKING:

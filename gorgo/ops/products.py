@@ -15,7 +15,7 @@ from gorgo.graph.node import Node
 from gorgo.ops.contraction import Contract, Labels
 from gorgo.ops.diagonals import diagonal
 from gorgo.ops.elementwise import astype
-from gorgo.ops.operands import as_integer, common_size, many_axes, one_axis, promoted, stretches
+from gorgo.ops.operands import as_integer, common_size, many_axes, one_axis, promote_all, stretches
 from gorgo.ops.reductions import Sum
 from gorgo.ops.shapes import moveaxis, ravel, stack
 from gorgo.ops.views import reshaped, stretched, transposed
@@ -36,7 +36,7 @@ class Term(NamedTuple):
     node: Node
     labels: Labels
 
-    def arranged(self, labels: Labels) -> Node:
+    def arrange(self, labels: Labels) -> Node:
         """The node with its axes in this order, and an axis of length 1 for each it lacks."""
         sizes = dict(zip(self.labels, self.node.shape, strict=True))
         moved = transposed(self.node, [self.labels.index(i) for i in labels if i in sizes])
@@ -63,7 +63,7 @@ class Term(NamedTuple):
 def _product(a: Term, b: Term, labels: Labels) -> Node:
     """The product of two terms, summed over the shared labels that the result lacks."""
     if {*a.labels, *b.labels} == set(labels):  # with nothing to sum, it can fuse with other ops
-        return a.arranged(labels) * b.arranged(labels)
+        return a.arrange(labels) * b.arrange(labels)
     return Contract(a.node, b.node, (a.labels, b.labels, labels))
 
 
@@ -91,7 +91,7 @@ def tensordot(a: Operand, b: Operand, axes: int | Sequence[Any] = 2) -> Node:
 
     `axes` may instead be a pair: some axes of `a`, and as many of `b`.
     """
-    a, b = promoted([a, b])
+    a, b = promote_all([a, b])
     if isinstance(axes, tuple | list) and len(axes) == 2:
         return _paired("tensordot", a, b, *axes)
     if (count := as_integer("tensordot", "axes, unless it is a pair,", axes)) < 0:
@@ -101,25 +101,25 @@ def tensordot(a: Operand, b: Operand, axes: int | Sequence[Any] = 2) -> Node:
 
 def dot(a: Operand, b: Operand) -> Node:
     """The sum of products over the last axis of `a` and the last but one, or only, axis of `b`."""
-    a, b = promoted([a, b])
+    a, b = promote_all([a, b])
     return _paired("dot", a, b, -1, max(b.ndim - 2, 0)) if a.ndim and b.ndim else a * b
 
 
 def inner(a: Operand, b: Operand) -> Node:
     """The sum of products over the last axes."""
-    a, b = promoted([a, b])
+    a, b = promote_all([a, b])
     return _paired("inner", a, b, -1, -1) if a.ndim and b.ndim else a * b
 
 
 def vdot(a: Operand, b: Operand) -> Node:
     """The sum of conj(a) * b, with both flattened."""
-    a, b = map(ravel, promoted([a, b]))
+    a, b = map(ravel, promote_all([a, b]))
     return _paired("vdot", a.conj() if a.dtype.kind == "c" else a, b, 0, 0)
 
 
 def vecdot(a: Operand, b: Operand, /, *, axis: int = -1) -> Node:
     """The sum of conj(a) * b along an axis of each. The other axes broadcast."""
-    a, b = (moveaxis(x, one_axis("vecdot", axis, x.ndim), -1) for x in promoted([a, b]))
+    a, b = (moveaxis(x, one_axis("vecdot", axis, x.ndim), -1) for x in promote_all([a, b]))
     if common_size(a.shape[-1], b.shape[-1]) is None:
         raise ShapeError(f"vecdot: the vectors have {a.shape[-1]} and {b.shape[-1]} elements.")
     return (a.conj() * b).sum(-1, a.dtype)
@@ -127,13 +127,13 @@ def vecdot(a: Operand, b: Operand, /, *, axis: int = -1) -> Node:
 
 def outer(a: Operand, b: Operand) -> Node:
     """The matrix of a[i] * b[j], with both flattened."""
-    a, b = map(ravel, promoted([a, b]))
+    a, b = map(ravel, promote_all([a, b]))
     return a[:, None] * b
 
 
 def kron(a: Operand, b: Operand) -> Node:
     """The Kronecker product: a block a[i, j] * b for each element of `a`."""
-    a, b = promoted([a, b])
+    a, b = promote_all([a, b])
     ndim = max(a.ndim, b.ndim)
     ours, theirs = ((1,) * (ndim - x.ndim) + x.shape for x in (a, b))
     left = reshaped(a, [part for size in ours for part in (size, 1)])
@@ -151,7 +151,7 @@ def cross(
 ) -> Node:
     """The cross product of vectors of three elements. `axis` sets the other three axes at once."""
     axes = (axisa, axisb, axisc) if axis is None else (axis,) * 3
-    given = zip(promoted([a, b]), axes, strict=False)
+    given = zip(promote_all([a, b]), axes, strict=False)
     u, v = (moveaxis(x, one_axis("cross", own, x.ndim), 0) for x, own in given)
     if u.shape[0] != 3 or v.shape[0] != 3:
         raise ShapeError(f"cross: vectors need 3 elements, not {u.shape[0]} and {v.shape[0]}.")
@@ -165,7 +165,7 @@ def einsum(*arguments: Any, dtype: DTypeLike | None = None, optimize: object = T
     time, the smallest result first, whatever `optimize` says.
     """
     subscripts, operands = _spelled(arguments)
-    nodes = promoted(operands) if dtype is None else [astype(x, dtype) for x in operands]
+    nodes = promote_all(operands) if dtype is None else [astype(x, dtype) for x in operands]
     labels, output = _parsed(subscripts, [x.ndim for x in nodes])
     terms = list(map(Term, nodes, labels))
     sizes = _sizes(subscripts, terms)
@@ -190,7 +190,7 @@ def einsum(*arguments: Any, dtype: DTypeLike | None = None, optimize: object = T
         i, j = min(itertools.combinations(range(len(terms)), 2), key=cost)
         terms[i] = Term(_product(terms[i], terms[j], joined(i, j)), joined(i, j))
         del terms[j]
-    return terms[0].arranged(output)
+    return terms[0].arrange(output)
 
 
 def _spelled(arguments: Sequence[Any]) -> tuple[str, Sequence[Operand]]:

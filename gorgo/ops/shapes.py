@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from gorgo.errors import AxisError, ShapeError
 from gorgo.graph.node import Node
-from gorgo.ops.operands import as_node, common_shape, many_axes, one_axis, promoted
-from gorgo.ops.placing import Concatenate
+from gorgo.ops.assembly import Concatenate
+from gorgo.ops.operands import as_node, common_shape, many_axes, one_axis, promote_all
 from gorgo.ops.views import Transpose, reshaped, stretched, transposed
 
 if TYPE_CHECKING:
@@ -121,7 +121,7 @@ def stack(arrays: Iterable[Operand], axis: int = 0) -> Node:
     given = list(arrays)
     if not given:
         raise ShapeError("stack: there must be at least one array.")
-    nodes = promoted(given)
+    nodes = promote_all(given)
     try:
         return Concatenate(*(expand_dims(node, axis) for node in nodes), axis=axis)
     except AxisError:
@@ -133,18 +133,18 @@ def stack(arrays: Iterable[Operand], axis: int = 0) -> Node:
 
 def vstack(arrays: Iterable[Operand], /) -> Node:
     """The arrays, one below another."""
-    return Concatenate(*(with_rank(2, x) for x in promoted(arrays)))
+    return Concatenate(*(with_rank(2, x) for x in promote_all(arrays)))
 
 
 def hstack(arrays: Iterable[Operand], /) -> Node:
     """The arrays, side by side."""
-    nodes = [with_rank(1, x) for x in promoted(arrays)]
+    nodes = [with_rank(1, x) for x in promote_all(arrays)]
     return Concatenate(*nodes, axis=min(nodes[0].ndim - 1, 1))
 
 
 def column_stack(arrays: Iterable[Operand], /) -> Node:
     """Vectors and matrices, as the columns of one matrix."""
-    nodes = promoted(arrays)
+    nodes = promote_all(arrays)
     return Concatenate(*(reshaped(x, (x.size, 1)) if x.ndim < 2 else x for x in nodes), axis=1)
 
 

@@ -12,7 +12,7 @@ from gorgo.graph.node import Node
 from gorgo.ops.arithmetic import Maximum, Sqrt, Sub, clip
 from gorgo.ops.elementwise import StopGradient, Where, astype
 from gorgo.ops.linear import Norm
-from gorgo.ops.operands import as_inexact, as_node, has_shape, many_axes, promoted
+from gorgo.ops.operands import as_inexact, as_node, has_shape, many_axes, promote_all
 from gorgo.ops.reductions import All, Extreme, Max, Min, Prod, Reduce, Sum
 from gorgo.ops.shapes import concatenate, moveaxis, squeeze, with_rank
 from gorgo.ops.views import filled, stretched
@@ -117,7 +117,7 @@ def average(
     """The weighted mean along some axes. `weights` has the shape of `x`, or of those axes."""
     if weights is None:
         return mean(x, axis, keepdims=keepdims)
-    x, w = promoted([as_inexact(x), as_node(weights)])
+    x, w = promote_all([as_inexact(x), as_node(weights)])
     axes = many_axes("average", axis, x.ndim)
     if not has_shape(w, x.shape):
         if not has_shape(w, tuple(x.shape[i] for i in axes)):

@@ -233,7 +233,7 @@ class Slice(Strided):
         return Region(starts, moves).of(x, shape)
 
     def vjp(self, grad: Node) -> tuple[Node]:
-        from gorgo.ops.placing import Place
+        from gorgo.ops.assembly import Place
 
         return (Place(grad, shape=self.inputs[0].shape, regions=[self.region]),)
 

@@ -9,7 +9,6 @@ tuple or dict of them may also stand in the place of the loss.
 """
 
 from gorgo.optim.clipping import clip_by_global_norm, clip_by_value, global_norm
-from gorgo.optim.minimising import minimize
 from gorgo.optim.optimisers import adagrad, adam, adamw, rmsprop, sgd
 from gorgo.optim.schedules import (
     cosine_schedule,
@@ -18,6 +17,7 @@ from gorgo.optim.schedules import (
     piecewise_schedule,
     warmup_schedule,
 )
+from gorgo.optim.scipy_bridge import minimize
 
 __all__ = [
     "sgd",

@@ -6,13 +6,13 @@ from typing import Any
 
 from gorgo.autodiff.derivatives import nodes_of
 from gorgo.errors import GraphError
-from gorgo.graph.nests import unflatten
 from gorgo.graph.node import Node
+from gorgo.graph.tree import unflatten
 from gorgo.ops.arithmetic import Sqrt, clip
 from gorgo.ops.elementwise import Where
 from gorgo.ops.operands import as_node
 from gorgo.ops.reductions import Sum
-from gorgo.optim.training import like, scalar
+from gorgo.optim.base import like, scalar
 
 
 def global_norm(grads: Any) -> Node:

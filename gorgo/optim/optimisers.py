@@ -10,10 +10,10 @@ from gorgo.graph.node import Node
 from gorgo.ops.arithmetic import Maximum, Sqrt
 from gorgo.ops.exponential import Expm1
 from gorgo.ops.operands import as_node
-from gorgo.optim.training import Training, like, setting
+from gorgo.optim.base import Training, like, setting
 
 if TYPE_CHECKING:
-    from gorgo.optim.training import Rate, Updates
+    from gorgo.optim.base import Rate, Updates
 
 
 def _blend(average: Node, sample: Node, decay: float) -> Node:

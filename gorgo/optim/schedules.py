@@ -13,10 +13,10 @@ from gorgo.ops.arithmetic import Floor, Maximum, Minimum
 from gorgo.ops.elementwise import Where
 from gorgo.ops.operands import as_node
 from gorgo.ops.trigonometric import Cos
-from gorgo.optim.training import rate_at, scalar, setting
+from gorgo.optim.base import rate_at, scalar, setting
 
 if TYPE_CHECKING:
-    from gorgo.optim.training import Rate
+    from gorgo.optim.base import Rate
 
     Schedule = Callable[[Node | int], Node]
 

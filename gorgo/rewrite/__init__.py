@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from gorgo.graph.node import Node
-from gorgo.rewrite import algebra, folding, layout, loops, stable
-from gorgo.rewrite.driver import Rule, rewrite, rewritten
+from gorgo.rewrite import algebra, const_fold, licm, stabilize, views
+from gorgo.rewrite.rewriter import Rule, apply_rules, rewrite
 
-__all__ = ["Rule", "optimised", "rewrite", "rewritten", "simplified"]
+__all__ = ["Rule", "apply_rules", "optimize_graph", "rewrite", "simplify"]
 
 # Layout is first, so that an op on broadcast scalars folds to a scalar, which patterns can match.
-EXACT: list[Rule] = [*layout.RULES, *folding.RULES, *algebra.RULES, *loops.RULES]
+EXACT: list[Rule] = [*views.RULES, *const_fold.RULES, *algebra.RULES, *licm.RULES]
 
 
-def simplified(outputs: Iterable[Node], extra: Sequence[Rule] = ()) -> list[Node]:
+def simplify(outputs: Iterable[Node], extra: Sequence[Rule] = ()) -> list[Node]:
     """The outputs under the rules that keep every value, and any extra ones."""
-    return loops.pruned(rewritten(loops.pruned(outputs), [*EXACT, *extra]))
+    return licm.dce(apply_rules(licm.dce(outputs), [*EXACT, *extra]))
 
 
-def optimised(outputs: Iterable[Node]) -> list[Node]:
+def optimize_graph(outputs: Iterable[Node]) -> list[Node]:
     """The outputs, stabilised first, since folding would hide a pattern of constants."""
-    return simplified(rewritten(outputs, stable.RULES))
+    return simplify(apply_rules(outputs, stabilize.RULES))

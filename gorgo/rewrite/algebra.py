@@ -12,7 +12,7 @@ from gorgo.ops.elementwise import Cast, StopGradient, Where
 from gorgo.ops.logic import NotEqual
 from gorgo.ops.reductions import Any, Sum
 from gorgo.ops.views import Reshape, filled, reshaped, stretched
-from gorgo.rewrite.driver import rewrite
+from gorgo.rewrite.rewriter import rewrite
 
 MAX_MULTIPLIED_POWER = 8
 

@@ -13,29 +13,29 @@ from typing import Any
 
 import numpy as np
 
-from gorgo.control.branching import Cond
-from gorgo.control.custom import CustomGradient
-from gorgo.control.repeating import While
-from gorgo.control.scanning import Scan
+from gorgo.control.cond import Cond
+from gorgo.control.custom_derivatives import CustomGradient
+from gorgo.control.scan import Scan
+from gorgo.control.while_loop import While
 from gorgo.errors import FormatError, IndexingError, ShapeError
-from gorgo.graph.bodies import Body, arguments_like
 from gorgo.graph.collectives import Collective
 from gorgo.graph.dims import Dim, Shape, Size, never_negative, size_max
 from gorgo.graph.dtypes import BOOL, INDEX
+from gorgo.graph.function import Function, arguments_like
 from gorgo.graph.leaves import Constant, Iota, SizeValue
-from gorgo.graph.node import Composite, Multiple, Node, Requirement, Result, Type
+from gorgo.graph.node import Composite, MultiOutputOp, Node, Requirement, Result, Type
 from gorgo.graph.traversal import toposort
+from gorgo.ops.assembly import Concatenate, Overwrite, Place
 from gorgo.ops.contraction import Contract
-from gorgo.ops.cumulative import Running
+from gorgo.ops.cumulative import Cumulative
 from gorgo.ops.elementwise import Elementwise
 from gorgo.ops.fourier import Fourier
-from gorgo.ops.gathering import CheckIndex, Gather, Scatter
+from gorgo.ops.gather_scatter import CheckIndex, Gather, Scatter
 from gorgo.ops.linear import PerMatrix
-from gorgo.ops.placing import Concatenate, Overwrite, Place
 from gorgo.ops.reductions import OverAxes
-from gorgo.ops.sorting import ArgSort
+from gorgo.ops.sort_family import ArgSort
 from gorgo.ops.views import Broadcast, Region, Reshape, Slice, Transpose, View
-from gorgo.storage.naming import is_own
+from gorgo.storage.op_names import is_own
 
 Kind = Callable[[Any], bool]
 Requirements = Iterator[Requirement]
@@ -88,8 +88,8 @@ ATTRS: dict[str, Kind] = {
     **dict.fromkeys(["fill", "eps", "momentum"], _number),
     "axis": lambda value: _count(value) or _many(_count)(value),
     "axes": _many(_count),
-    "body": _of(Body),
-    "bodies": _many(_of(Body)),
+    "body": _of(Function),
+    "bodies": _many(_of(Function)),
     "dtype": lambda value: isinstance(value, np.dtype),
     "label": _of(str),
     "labels": _row(*[_many(_count)] * 3),
@@ -222,7 +222,7 @@ def _indexed(node: Gather | Scatter) -> None:
     _insist(node, values.type == picked, "its values do not match its indices")
 
 
-def _running(node: Running) -> None:
+def _running(node: Cumulative) -> None:
     operands = _types(node.inputs) == [node.type] * node.step.count("{")
     _insist(node, operands and node.dtype != BOOL, "its operands do not match")
 
@@ -240,7 +240,7 @@ def _fourier(node: Fourier) -> Requirements:
     yield Requirement(node.shape[-1] - 1, ShapeError, "its axis is empty")
 
 
-def _body(node: Node, body: Body, arguments: list[Type], outputs: Sequence[Type]) -> None:
+def _body(node: Node, body: Function, arguments: list[Type], outputs: Sequence[Type]) -> None:
     _insist(node, _types(body.arguments) == arguments, "a body's arguments do not match")
     _insist(node, _types(body.outputs) == list(outputs), "a body's outputs do not match")
 
@@ -297,7 +297,7 @@ RULES: dict[type[Node], Callable[[Any], Requirements | None] | None] = {
     Contract: _contract,
     Gather: _indexed,
     Scatter: _indexed,
-    Running: _running,
+    Cumulative: _running,
     Elementwise: _elementwise,
     ArgSort: _argsort,
     Fourier: _fourier,
@@ -313,7 +313,7 @@ def _conditions(node: Node) -> Requirements:
     families = [family for family in type(node).__mro__ if family in RULES]
     _insist(node, families or not is_own(type(node)), "gorgo.storage has no check for it")
     yield from node.requirements()
-    for value in node.results if isinstance(node, Multiple) else [node]:
+    for value in node.results if isinstance(node, MultiOutputOp) else [node]:
         for size in value.shape:
             if not never_negative(size):
                 yield Requirement(size, ShapeError, f"the shape {value.shape} has a negative size")

@@ -29,7 +29,7 @@ CHECKSUM_BYTES = 32
 MIGRATIONS: dict[int, Callable[[Header], Header]] = {}
 
 
-def packed(header: Header, arrays: Sequence[Array]) -> list[Any]:
+def pack(header: Header, arrays: Sequence[Array]) -> list[Any]:
     """The buffers that make up a file, in order."""
     table = [{"dtype": array.dtype.name, "shape": array.shape} for array in arrays]
     text = json.dumps({**header, "arrays": table}, separators=(",", ":")).encode("ascii")
@@ -66,7 +66,7 @@ def _check_length(length: int, end: int) -> None:
         )
 
 
-def unpacked(data: bytes) -> tuple[Header, list[Array]]:
+def unpack(data: bytes) -> tuple[Header, list[Array]]:
     """A file's header, brought up to this version, and its arrays as views of `data`."""
     version, start, end = _prefix(data)
     _check_length(len(data), end)

@@ -17,15 +17,15 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from gorgo.compiler.tape import Tape
-from gorgo.graph.claims import read
 from gorgo.graph.leaves import Param, aligned_copy
 from gorgo.graph.node import Node
+from gorgo.graph.param_lock import read
 from gorgo.graph.pickling import Journal, Journaled
-from gorgo.graph.traversal import substituted
+from gorgo.graph.traversal import replace_nodes
 from gorgo.storage import files
-from gorgo.storage.converting import chunks_of, tape_in
-from gorgo.storage.naming import users_classes
+from gorgo.storage.op_names import users_classes
+from gorgo.storage.serialize import chunks_of, tape_in
+from gorgo.tape import Tape
 from gorgo.vm import VM
 
 Classes = Mapping[str, type[Node]]
@@ -36,7 +36,7 @@ MOST_BYTES_KEPT = 256 << 20  # of their pickles; the newest stays whatever its s
 _kept: dict[object, tuple[VM, int]] = {}  # the one used last is last
 
 
-def pickled(vm: VM) -> Reduced:
+def reduce_vm(vm: VM) -> Reduced:
     """What `VM.__reduce__` returns. Users' classes go along, for the pickler to import or copy."""
     data = b"".join(chunks_of("pickle", vm, with_values=False))
     classes = users_classes(vm.portable_tape)
@@ -102,12 +102,12 @@ def unpickled(
 
 def _on_copies(tape: Tape) -> Tape:
     """A tape with no updates, on copies of its Params that nothing else can reach."""
-    copies: dict[Any, Any] = {param: param.copied(()) for param in tape.params.values()}
+    copies: dict[Any, Any] = {param: param.clone(()) for param in tape.params.values()}
     for copy in copies.values():
         copy.__dict__.update(storage=aligned_copy(copy.storage), watchers=None)
     params = {name: copies[param] for name, param in tape.params.items()}
     return dataclasses.replace(
-        tape, outputs=tuple(substituted(tape.outputs, copies)), params=params
+        tape, outputs=tuple(replace_nodes(tape.outputs, copies)), params=params
     )
 
 

@@ -71,13 +71,13 @@ def dtype_named(name: Any) -> DType:
 def _encoded_factor(factor: Factor) -> Any:
     if isinstance(factor, str):
         return factor
-    return {"positive" if isinstance(factor, Positive) else "quotient": [*map(encoded, factor)]}
+    return {"positive" if isinstance(factor, Positive) else "quotient": [*map(encode, factor)]}
 
 
-def encoded(value: Any) -> Any:
+def encode(value: Any) -> Any:
     """A plain value as JSON."""
     if isinstance(value, np.generic) and value.dtype in DTYPES:
-        return {"scalar": [value.dtype.name, encoded(value.item())]}
+        return {"scalar": [value.dtype.name, encode(value.item())]}
     if value is None or type(value) in (bool, int, str):
         return value
     if isinstance(value, str):
@@ -87,7 +87,7 @@ def encoded(value: Any) -> Any:
     if isinstance(value, complex):
         return {"complex": [value.real.hex(), value.imag.hex()]}
     if isinstance(value, tuple):
-        return [*map(encoded, value)]
+        return [*map(encode, value)]
     if isinstance(value, np.dtype) and value in DTYPES:
         return {"dtype": value.name}
     if isinstance(value, Dim):
@@ -103,13 +103,13 @@ def _factor(data: Any) -> Factor:
         case str() if data.isidentifier():
             return data
         case {"positive": [of]}:
-            return Positive(decoded_size(of))
+            return Positive(decode_size(of))
         case {"quotient": [top, bottom]} if not isinstance(bottom, int) or bottom > 0:
-            return Quotient(decoded_size(top), decoded_size(bottom))
+            return Quotient(decode_size(top), decode_size(bottom))
     raise FormatError(f"{data!r:.60} is not a dimension. A name must be a Python identifier.")
 
 
-def decoded_size(data: Any) -> Size:
+def decode_size(data: Any) -> Size:
     if not isinstance(data, dict):
         return _integer(data)
     terms = map(listed, listed(data["size"]))
@@ -121,28 +121,28 @@ def decoded_size(data: Any) -> Size:
     )
 
 
-def decoded_shape(data: Any) -> Shape:
-    return tuple(map(decoded_size, listed(data)))
+def decode_shape(data: Any) -> Shape:
+    return tuple(map(decode_size, listed(data)))
 
 
-def decoded(data: Any) -> Any:
+def decode(data: Any) -> Any:
     """The value that `encoded` was given."""
     match data:
         case None | bool() | int() | str():
             return data
         case list():
-            return tuple(map(decoded, data))
+            return tuple(map(decode, data))
         case {"float": str(text)}:
             return float.fromhex(text)
         case {"complex": [str(real), str(imag)]}:
             return complex(float.fromhex(real), float.fromhex(imag))
         case {"scalar": [name, value]} if isinstance(
-            number := decoded(value), int | float | complex
+            number := decode(value), int | float | complex
         ):
             with np.errstate(all="raise"):
                 return dtype_named(name).type(number)
         case {"dtype": name}:
             return dtype_named(name)
         case {"size": _}:
-            return decoded_size(data)
+            return decode_size(data)
     raise FormatError(f"{data!r:.60} is not a value.")

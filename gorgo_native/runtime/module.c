@@ -316,7 +316,7 @@ static int allocate_results(Function *self, Frame *frame, const i32 *port) {
     return 0;
 }
 
-/* Takes a turn with the Params (see gorgo/graph/claims.py). The ticket stays null if none is needed. */
+/* Takes a turn with the Params (see gorgo/graph/param_lock.py). The ticket stays null if none is needed. */
 static int claim_params(Function *self, int keeps_gil, PyObject **ticket) {
     if (self->claim == Py_None)
         return 0;

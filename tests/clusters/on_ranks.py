@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import gorgo as gg
 from gorgo.distributed import all_reduce, broadcast, job, rank, size
-from gorgo.graph.nests import flatten
+from gorgo.graph.tree import flatten
 from gorgo.storage import dumps, loads
 
 RANK, SIZE = rank(), size()

@@ -110,7 +110,7 @@ def test_one_process_needs_no_launcher_and_bad_arguments_are_named(tmp_path):
     script = """
 import numpy as np, pytest
 import gorgo as gg
-from gorgo.distributed import all_reduce, broadcast, rank, reducing, size
+from gorgo.distributed import all_reduce, broadcast, rank, reduce, size
 from gorgo.storage import dumps, loads
 
 w = gg.Param([1.0, 2.0])
@@ -128,7 +128,7 @@ for wrong, message in [
         wrong()
 
 sizes = [(3, "f4"), (2, "i8"), (2**18, "f4"), (10**5, "f4"), (10**5, "f4"), (10**5, "f4")]
-assert reducing._messages([np.empty(*size) for size in sizes]) == [[0, 3, 4], [1], [2], [5]]
+assert reduce._messages([np.empty(*size) for size in sizes]) == [[0, 3, 4], [1], [2], [5]]
 """
     status, output = python("-c", script, cwd=tmp_path)
     assert status == 0, output

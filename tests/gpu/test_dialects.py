@@ -14,7 +14,7 @@ from op_table import ELEMENTWISE
 
 import gorgo as gg
 from gorgo.backends.gpu.driver import Limits
-from gorgo.backends.gpu.program import Program
+from gorgo.backends.gpu.program import GpuProgram
 from gorgo.graph.dtypes import DTYPES
 from gorgo.graph.traversal import toposort
 
@@ -47,7 +47,7 @@ def test_kernels_compile_under_nvrtc(name):
 
     dtypes = list(map(np.dtype, ["bool", "int8", "uint64", "float32", "float64", "complex64"]))
     tape = built(name, "numpy")[0].portable_tape if name in NAMES else every_op(dtypes)
-    program = Program(tape, HOPPER)
+    program = GpuProgram(tape, HOPPER)
     code = machine_code(program.text(), "sm_90")
     assert code.startswith(b"\x7fELF")
     assert all(b"kernel%d\0" % i in code for i in range(len(program.sources)))
@@ -61,7 +61,7 @@ def test_kernels_are_opencl_1_2_for_a_device_without_float64(name):
     flags = ["-cl-std=CL1.2", "--target=spir64", "-Xclang", "-cl-ext=-cl_khr_fp64", "-w"]
     done = subprocess.run(
         ["clang", "-fsyntax-only", *flags, "-xcl", "-"],
-        input=Program(tape, SMALL).text(),
+        input=GpuProgram(tape, SMALL).text(),
         text=True,
         capture_output=True,
     )

@@ -5,7 +5,7 @@ import pytest
 
 import gorgo as gg
 from gorgo import nn
-from gorgo.graph.nests import flatten
+from gorgo.graph.tree import flatten
 
 
 def with_gradient(function):

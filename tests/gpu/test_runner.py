@@ -15,11 +15,11 @@ import pytest
 from signals import interrupt, on_signal
 
 import gorgo as gg
-from gorgo.backends.gpu import mirrors
+from gorgo.backends.gpu import device_params
 from gorgo.backends.gpu.driver import Limits
-from gorgo.backends.gpu.program import Program
+from gorgo.backends.gpu.program import GpuProgram
 from gorgo.backends.gpu.runner import driver_for
-from gorgo.graph.claims import ACTIVE
+from gorgo.graph.param_lock import ACTIVE
 
 
 def counter(backend, **options):
@@ -75,7 +75,7 @@ def test_a_value_outlives_the_function_that_made_it(gpu):
     assert w.value.tolist() == [1, 2, 3]
     del w
     gc.collect()
-    assert not mirrors._MIRRORS and not ACTIVE
+    assert not device_params._MIRRORS and not ACTIVE
 
 
 def test_saving_and_copying_see_the_newest_value(gpu, tmp_path):
@@ -202,10 +202,10 @@ def test_a_device_without_float64_refuses_it_by_line():
     small = Limits("Small GPU", threads=64, shared_bytes=16384, doubles=False, multiplies=False)
     x = gg.Input("x", 3, "float32")
     scale = gg.sqrt(gg.Input("rate"))
-    tape = Program(gg.lower([x, *scale.inputs], x * scale.astype("float32")), small).tape
+    tape = GpuProgram(gg.lower([x, *scale.inputs], x * scale.astype("float32")), small).tape
     assert ["on the host" in step.label for step in tape] == [True, True, False]
     with pytest.raises(NotImplementedError, match=r"Small GPU has no float64.*test_runner\.py"):
-        Program(gg.lower([x], x * np.ones(3)), small)
+        GpuProgram(gg.lower([x], x * np.ones(3)), small)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,8 @@
 import numpy as np
 
 import gorgo as gg
-from gorgo.codegen import kernels, writer
+from gorgo.codegen import writer
+from gorgo.codegen.cpu import kernels
 
 
 def test_arena(monkeypatch):

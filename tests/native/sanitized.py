@@ -11,8 +11,8 @@ import numpy as np
 
 from gorgo.backends.native import assembling
 from gorgo.codegen import writer
-from gorgo.compiler import packing
 from gorgo.graph import leaves
+from gorgo.loopir import packing
 from gorgo_native import cache, extension
 from gorgo_native.machine import Op
 

@@ -73,7 +73,7 @@ def test_clang_merges_no_select_into_vpternlog(compiler):
 
 
 def test_no_workaround_depends_on_a_compilers_version():
-    templates = Path(gg.__file__).with_name("exporting") / "templates"
+    templates = Path(gg.__file__).with_name("exporters") / "templates"
     version = re.compile(r"__clang_(major|minor)__|__GNUC_MINOR__|__GNUC__\s*[<>=!]")
     files = [*toolchain.INCLUDE.parent.glob("*/*.[ch]"), *templates.glob("*.[ch]")]
     assert files and not [file.name for file in files if version.search(file.read_text())]

@@ -10,9 +10,9 @@ from op_table import ELEMENTWISE, SHAPED
 from random_graphs import generate
 
 import gorgo as gg
-from gorgo.graph.bodies import all_nodes
+from gorgo.graph.function import all_nodes
 from gorgo.graph.node import Composite
-from gorgo.onnx.exporting.converting import CONVERTERS
+from gorgo.onnx.exporter.converter import CONVERTERS
 from gorgo.ops import linear
 
 DTYPES = [np.dtype(code).name for code in "?bhiqBHIQfd"]

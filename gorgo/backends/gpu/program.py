@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Set
 
 import numpy as np
 
+from gorgo.backends.fused_tape import FusedTape
 from gorgo.backends.gpu.driver import Limits
-from gorgo.backends.listing import FusedTape
 from gorgo.backends.registry import expansion
 from gorgo.backends.rules import needs_doubles, wide_scatter
 from gorgo.codegen.gpu.kernels import (
@@ -20,20 +20,20 @@ from gorgo.codegen.gpu.kernels import (
 )
 from gorgo.codegen.gpu.points import suits_gpus
 from gorgo.codegen.gpu.writer import FAULT
-from gorgo.compiler.fusion import rows_of
-from gorgo.compiler.grouping import Grouping, scatters
-from gorgo.compiler.memory import stacked
-from gorgo.compiler.nests import Affine, Buffer, Nest, copying
-from gorgo.compiler.planning import planned
-from gorgo.compiler.steps import Call, Kernel, Launch, Plan, Step
-from gorgo.compiler.tape import Tape
-from gorgo.control.repeating import While
-from gorgo.control.scanning import Scan
+from gorgo.control.scan import Scan
+from gorgo.control.while_loop import While
 from gorgo.errors import UnsupportedError
 from gorgo.graph.dims import guess, substitute
-from gorgo.graph.node import Multiple, Node
+from gorgo.graph.node import MultiOutputOp, Node
+from gorgo.loopir.fuse_kernels import rows_of
+from gorgo.loopir.ir import Call, Kernel, Launch, Program, Step
+from gorgo.loopir.loop_nest import Affine, Buffer, LoopNest, copy_nest
+from gorgo.loopir.memory import assign_offsets
 from gorgo.ops.elementwise import Elementwise
 from gorgo.ops.special import Polygamma
+from gorgo.pipeline import build_program
+from gorgo.schedule.gpu import GpuScheduler, scatters
+from gorgo.tape import Tape
 
 ALIGNMENT = 256  # which cuBLAS is quickest with
 MOST_THREADS = 256
@@ -46,7 +46,7 @@ def _has_doubles(node: Node) -> bool:
 
 
 class _Gpu:
-    """See `gorgo.compiler.devices.Device`."""
+    """See `gorgo.loopir.device.Device`."""
 
     vector_bytes = 128
     most_buffers: float = MOST_BUFFERS
@@ -54,10 +54,10 @@ class _Gpu:
     def __init__(self, limits: Limits) -> None:
         threads = max(4**k for k in range(5) if 4**k <= min(limits.threads, MOST_THREADS))
         shared_bytes = min(limits.shared_bytes // 2, MOST_SHARED_BYTES)
-        self.grouping = Grouping(threads, shared_bytes, limits.multiplies)
+        self.grouping = GpuScheduler(threads, shared_bytes, limits.multiplies)
         self._doubles = limits.doubles
 
-    def routine(self, node: Node) -> None:
+    def extern_kernel(self, node: Node) -> None:
         return None
 
     def can_express(self, node: Elementwise) -> bool:
@@ -71,24 +71,24 @@ class _Gpu:
     def can_scatter(self, node: Node) -> bool:
         return self._doubles or not needs_doubles(node)
 
-    def arranged(self, nest: Nest) -> list[Nest]:
-        return [self.grouping.arranged(nest)]
+    def arrange(self, nest: LoopNest) -> list[LoopNest]:
+        return [self.grouping.arrange(nest)]
 
-    def stands_alone(self, nest: Nest) -> bool:
+    def stands_alone(self, nest: LoopNest) -> bool:
         return nest.is_product or scatters(nest)
 
-    def launches(self, kernel: Kernel, private: Set[Buffer]) -> list[Launch]:
-        return self.grouping.launches(kernel, private)
+    def schedule(self, kernel: Kernel, private: Set[Buffer]) -> list[Launch]:
+        return self.grouping.schedule(kernel, private)
 
 
-def _refuse_doubles(plan: Plan, device: str) -> None:
+def _refuse_doubles(plan: Program, device: str) -> None:
     for step in plan.all_steps():
         if isinstance(step, Launch):
             dtypes = [value.dtype for nest in step.nests for value in nest.values]
         else:  # a small loop copies its carries in its kernel
             dtypes = [buffer.dtype for buffer in step.writes if is_one_kernel(step)]
         if any(dtype in DOUBLES for dtype in dtypes):
-            nodes = [n for n in step.nodes if isinstance(n, Multiple) or _has_doubles(n)]
+            nodes = [n for n in step.nodes if isinstance(n, MultiOutputOp) or _has_doubles(n)]
             what = f"{nodes[0].name} at {nodes[0].origin}" if nodes else "a result or an update"
             raise UnsupportedError(
                 f"{device} has no float64, which {what} needs. Use float32 inputs, Params and "
@@ -96,17 +96,17 @@ def _refuse_doubles(plan: Plan, device: str) -> None:
             )
 
 
-class Program:
+class GpuProgram:
     """The kernels of a tape's steps. Each step that is not among them is run by the host."""
 
     def __init__(self, tape: Tape, limits: Limits) -> None:
         gpu, count = _Gpu(limits), len(tape.inputs)
         rules = [expansion("gpu"), *[wide_scatter] * limits.doubles]
-        self.plan, results, copies = planned(tape, rules, gpu)
+        self.plan, results, copies = build_program(tape, rules, gpu)
         plan = self.plan
         for old, new in copies:
-            nest = copying((old.size,), new, Affine(0, (1,)), old, Affine(0, (1,)))
-            plan.steps += gpu.launches(Kernel(rows_of(nest), [nest]), set())
+            nest = copy_nest((old.size,), new, Affine(0, (1,)), old, Affine(0, (1,)))
+            plan.steps += gpu.schedule(Kernel(rows_of(nest), [nest]), set())
         if not limits.doubles:
             _refuse_doubles(plan, limits.name)
         self.inputs, self.params = plan.arguments[:count], plan.arguments[count:]
@@ -127,7 +127,7 @@ class Program:
         self.sources = list({k.source.text: k.source for k in self.kernels.values()}.values())
 
         lives = self._lives()
-        self._below = stacked(lives, {buffer: guess(buffer.nbytes) for buffer in lives})
+        self._below = assign_offsets(lives, {buffer: guess(buffer.nbytes) for buffer in lives})
         names = dict(
             zip(plan.arguments, [*(x.name for x in tape.inputs), *tape.params], strict=True)
         )
@@ -160,7 +160,7 @@ class Program:
                 if buffer not in outside and buffer.constant is None:
                     lives[buffer] = (lives.get(buffer, (now,))[0], now)
 
-        def walk(plan: Plan) -> None:
+        def walk(plan: Program) -> None:
             for step in plan.steps:
                 if kernel := self.kernels.get(step):
                     touch([b for b in kernel.source.operands if isinstance(b, Buffer)])
@@ -200,7 +200,7 @@ class Program:
         return starts, max(ends.values())
 
 
-def _instructions(plan: Plan) -> Iterator[Step]:
+def _instructions(plan: Program) -> Iterator[Step]:
     """The kernels and the host's ops, in the bodies that the host steps through too."""
     for step in plan.steps:
         if isinstance(step, Call) and step.plans and not is_one_kernel(step):

@@ -10,16 +10,16 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from gorgo.backends.gpu.commands import Commands, CommandStream
+from gorgo.backends.gpu.device_params import DeviceLock, device_param
 from gorgo.backends.gpu.driver import Driver, Place
-from gorgo.backends.gpu.mirrors import DeviceClaim, mirror_of
-from gorgo.backends.gpu.program import Program
-from gorgo.backends.gpu.queueing import Commands, Queueing
+from gorgo.backends.gpu.program import GpuProgram
 from gorgo.backends.gpu.transfers import Transfers, staged_bytes
 from gorgo.backends.registry import Timing
-from gorgo.compiler.nests import Buffer
-from gorgo.compiler.tape import Tape
 from gorgo.errors import BackendError
-from gorgo.graph.nests import unflatten
+from gorgo.graph.tree import unflatten
+from gorgo.loopir.loop_nest import Buffer
+from gorgo.tape import Tape
 
 KEPT_SIZES = 16  # sets of named sizes whose commands are kept
 
@@ -70,7 +70,7 @@ def _interrupts_deferred() -> Iterator[None]:
 class _Schedule:
     """What a call does at one set of sizes."""
 
-    def __init__(self, transfers: Transfers, queueing: Queueing, driver: Driver) -> None:
+    def __init__(self, transfers: Transfers, queueing: CommandStream, driver: Driver) -> None:
         self.transfers, self.queueing, self._driver, self._calls = transfers, queueing, driver, 0
         self._kept = list(queueing.commands()) if queueing.is_fixed else None
 
@@ -99,16 +99,16 @@ class GpuRunner:
     def __init__(self, backend: str, tape: Tape) -> None:
         self._backend, self._portable = backend, tape
         self._driver = driver = driver_for(backend)
-        self._program = program = Program(tape, driver.limits)
+        self._program = program = GpuProgram(tape, driver.limits)
         self.tape = program.tape
-        self._claim = DeviceClaim(tape.params.values(), tape.updates, driver)
+        self._claim = DeviceLock(tape.params.values(), tape.updates, driver)
         self._idle: list[_Workspace] = []
         with driver.in_use():
             names = [f"kernel{i}" for i in range(len(program.sources))]
             kernels = driver.compile(program.text(), names) if names else []
             self._kernels = {s.text: k for s, k in zip(program.sources, kernels, strict=True)}
-            self._mirrors = [mirror_of(param, driver) for param in tape.params.values()]
-            self._updated = [mirror_of(param, driver) for param in tape.updates]
+            self._mirrors = [device_param(param, driver) for param in tape.params.values()]
+            self._updated = [device_param(param, driver) for param in tape.updates]
             self._fixed = self._constants()
         self._fixed |= {b: m.place for b, m in zip(program.params, self._mirrors, strict=True)}
 
@@ -140,7 +140,7 @@ class GpuRunner:
         places = self._fixed | {b: space.arena.after(offset) for b, offset in offsets.items()}
         space.schedules[key] = schedule = _Schedule(
             Transfers(self._portable, program, driver, sizes, offsets, space.arena, space.staging),
-            Queueing(program, driver, self._kernels, sizes, places),
+            CommandStream(program, driver, self._kernels, sizes, places),
             driver,
         )
         if len(space.schedules) > KEPT_SIZES:

@@ -8,14 +8,14 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from gorgo.backends.gpu.driver import Driver, Place
-from gorgo.backends.gpu.program import Program
+from gorgo.backends.gpu.program import GpuProgram
 from gorgo.codegen.gpu.writer import FAULT
-from gorgo.compiler.nests import Buffer
-from gorgo.compiler.tape import Tape
 from gorgo.errors import IndexingError
 from gorgo.graph.dims import Shape, substitute
 from gorgo.graph.dtypes import Array
-from gorgo.ops.gathering import out_of_range
+from gorgo.loopir.loop_nest import Buffer
+from gorgo.ops.gather_scatter import out_of_range
+from gorgo.tape import Tape
 
 
 def raise_any_fault(fault: Array, sites: Sequence[str]) -> None:
@@ -25,7 +25,9 @@ def raise_any_fault(fault: Array, sites: Sequence[str]) -> None:
         raise IndexingError(f"indexing at {sites[site]}: {out_of_range(index, length)}")
 
 
-def staged_bytes(program: Program, offsets: Mapping[Buffer, int], sizes: Mapping[str, int]) -> int:
+def staged_bytes(
+    program: GpuProgram, offsets: Mapping[Buffer, int], sizes: Mapping[str, int]
+) -> int:
     """How much of the arena's start has a copy on the host."""
     last = [FAULT, *program.outputs][-1]
     return offsets[last] + int(substitute(last.nbytes, sizes))
@@ -37,7 +39,7 @@ class Transfers:
     def __init__(
         self,
         tape: Tape,
-        program: Program,
+        program: GpuProgram,
         driver: Driver,
         sizes: Mapping[str, int],
         offsets: Mapping[Buffer, int],

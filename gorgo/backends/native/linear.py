@@ -16,9 +16,9 @@ import numpy as np
 
 from gorgo.backends.native import lapack
 from gorgo.backends.registry import kernel
-from gorgo.compiler.routines import Routine
 from gorgo.graph.dims import Size
 from gorgo.graph.node import Node
+from gorgo.loopir.extern_kernel import ExternKernel
 from gorgo.ops.dense import NEARLY_LARGEST, SMALL
 from gorgo.ops.linear import LU, Cholesky, Cofactors, Diagonalisation, Eigh, Solve, SolveTriangular
 
@@ -35,10 +35,10 @@ for (i64 top = 0; top < n; top += 8)
 """
 
 
-def _factorisation(op: type[Node]) -> Callable[[Callable[[Any, float], Routine]], None]:
+def _factorisation(op: type[Node]) -> Callable[[Callable[[Any, float], ExternKernel]], None]:
     """Register a function of a node and the largest size for plain C. Exports have no LAPACK."""
 
-    def register(function: Callable[..., Routine]) -> None:
+    def register(function: Callable[..., ExternKernel]) -> None:
         kernel(op, "native")(partial(function, limit=SMALL))
         kernel(op, "export")(partial(function, limit=math.inf))
 
@@ -55,14 +55,14 @@ def _by_size(node: Node, limit: float, small: str, large: str) -> str:
     return f"if (n <= {limit}) {{{small}}} else {{{large}}}\n"
 
 
-def _routine(node: Node, code: str, scratch: Size = 0, passes: int = 1) -> Routine:
+def _routine(node: Node, code: str, scratch: Size = 0, passes: int = 1) -> ExternKernel:
     """A routine over the matrices of the first input, which have `n` rows and `k` columns."""
     first = node.inputs[0]
     n, k = first.shape[-2:]
     loop = "GG_UNROLL for" if isinstance(n, int) and n <= TINY else "for"
     called = sorted(set(re.findall(r"\$(\w+)", code)))
     code = re.sub(r"\$(\w+)", lambda match: lapack.call(match[1]), code)
-    return Routine(
+    return ExternKernel(
         "if (!n || !k) return;\n" + re.sub(r"\beach\b", loop, code),
         batch=first.ndim - 2,
         sizes={"n": n, "k": k},
@@ -80,7 +80,7 @@ def _unless(good: str, **counts: str) -> str:
 
 
 @_factorisation(Cholesky)
-def _cholesky(node: Cholesky, limit: float) -> Routine:
+def _cholesky(node: Cholesky, limit: float) -> ExternKernel:
     small = """
     each (i64 j = 0; j < n; j++) {
         T pivot = x0[j * n + j];
@@ -109,7 +109,7 @@ def _cholesky(node: Cholesky, limit: float) -> Routine:
 
 
 @_factorisation(LU)
-def _lu(node: LU, limit: float) -> Routine:
+def _lu(node: LU, limit: float) -> ExternKernel:
     small = """
     each (i64 j = 0; j < n; j++) {
         i64 best = j;
@@ -203,13 +203,13 @@ _COPY = "__builtin_memcpy(y0, x0, n * k * sizeof(T));\n"
 
 
 @_factorisation(SolveTriangular)
-def _solve_triangular(node: SolveTriangular, limit: float) -> Routine:
+def _solve_triangular(node: SolveTriangular, limit: float) -> ExternKernel:
     check = "" if node.unit else _regular("x1")
     return _routine(node, check + _COPY + _substitution(node, limit, "x1", **node.attrs))
 
 
 @_factorisation(Solve)
-def _solve(node: Solve, limit: float) -> Routine:
+def _solve(node: Solve, limit: float) -> ExternKernel:
     steps = [
         _exchanges("x3", backwards=node.transposed),
         _substitution(node, limit, "x2", lower=True, transposed=node.transposed, unit=True),
@@ -220,7 +220,7 @@ def _solve(node: Solve, limit: float) -> Routine:
 
 
 @_factorisation(Cofactors)
-def _cofactors(node: Cofactors, limit: float) -> Routine:
+def _cofactors(node: Cofactors, limit: float) -> ExternKernel:
     adjugate = """
     T after = 1;
     each (i64 i = 0; i < n; i++) after = x2[i] == i ? after : -after;
@@ -239,7 +239,7 @@ def _cofactors(node: Cofactors, limit: float) -> Routine:
 
 
 @_factorisation(Diagonalisation)
-def _diagonalisation(node: Diagonalisation, limit: float) -> Routine:
+def _diagonalisation(node: Diagonalisation, limit: float) -> ExternKernel:
     (a,) = node.inputs
     code = f"""
     T *a = scratch;
@@ -323,7 +323,7 @@ for (i64 j = 0; j < n; j++) {
 
 
 @_factorisation(Eigh)
-def _eigh(node: Eigh, limit: float) -> Routine:
+def _eigh(node: Eigh, limit: float) -> ExternKernel:
     (a,) = node.inputs
     n, epsilon = a.shape[-1], float(np.finfo(a.dtype).eps) / 2
     small = _JACOBI.replace("MAX_SWEEPS", str(MAX_SWEEPS)).replace("EPSILON", repr(epsilon))

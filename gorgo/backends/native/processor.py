@@ -8,20 +8,20 @@ from collections.abc import Set
 import numpy as np
 
 from gorgo.backends.registry import kernel_for
-from gorgo.codegen.formulas import unknown_calls
-from gorgo.compiler.blocking import blocked
-from gorgo.compiler.layouts import with_turned_operands
-from gorgo.compiler.nests import Buffer, Nest
-from gorgo.compiler.packing import Packer
-from gorgo.compiler.routines import Routine
-from gorgo.compiler.steps import Kernel, Launch
+from gorgo.codegen.expr import unknown_calls
 from gorgo.graph.node import Node
+from gorgo.loopir.extern_kernel import ExternKernel
+from gorgo.loopir.ir import Kernel, Launch
+from gorgo.loopir.layout import transpose_operands
+from gorgo.loopir.loop_nest import Buffer, LoopNest
 from gorgo.ops.elementwise import Elementwise
+from gorgo.schedule.cpu import schedule_kernel
+from gorgo.schedule.pack import Packer
 from gorgo_native.target import Target
 
 
 class Processor:
-    """See `gorgo.compiler.devices.Device`."""
+    """See `gorgo.loopir.device.Device`."""
 
     most_buffers = math.inf
 
@@ -29,8 +29,8 @@ class Processor:
         self.vector_bytes = target.vector_bytes
         self._packer = Packer(target.vector_bytes, target.registers)
 
-    def routine(self, node: Node) -> Routine | None:
-        routine: Routine | None = kernel_for(node, "native")
+    def extern_kernel(self, node: Node) -> ExternKernel | None:
+        routine: ExternKernel | None = kernel_for(node, "native")
         return routine
 
     def can_express(self, node: Elementwise) -> bool:
@@ -42,11 +42,11 @@ class Processor:
     def can_scatter(self, node: Node) -> bool:
         return True
 
-    def arranged(self, nest: Nest) -> list[Nest]:
-        return self._packer.packed(nest) if nest.is_product else with_turned_operands(nest)
+    def arrange(self, nest: LoopNest) -> list[LoopNest]:
+        return self._packer.packed(nest) if nest.is_product else transpose_operands(nest)
 
-    def stands_alone(self, nest: Nest) -> bool:
+    def stands_alone(self, nest: LoopNest) -> bool:
         return False
 
-    def launches(self, kernel: Kernel, private: Set[Buffer]) -> list[Launch]:
-        return blocked(kernel, private, self.vector_bytes)
+    def schedule(self, kernel: Kernel, private: Set[Buffer]) -> list[Launch]:
+        return schedule_kernel(kernel, private, self.vector_bytes)

@@ -6,23 +6,23 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from gorgo.backends.listing import FusedTape
-from gorgo.backends.native.assembling import Program
-from gorgo.backends.native.hosting import Host
-from gorgo.backends.native.linking import c_file, linked
+from gorgo.backends.fused_tape import FusedTape
+from gorgo.backends.native.assembler import Assembly
+from gorgo.backends.native.host import Host
+from gorgo.backends.native.linker import c_file, link_kernels
 from gorgo.backends.native.processor import Processor
 from gorgo.backends.registry import Timing, expansion
 from gorgo.backends.rules import wide_scatter
-from gorgo.codegen.kernels import cycles_of, is_one_kernel
-from gorgo.compiler.planning import planned
-from gorgo.compiler.repeats import tabulate_repeats
-from gorgo.compiler.signature import Signature, axis_name
-from gorgo.compiler.steps import Plan
-from gorgo.compiler.tape import Tape
+from gorgo.codegen.cpu.kernels import cycles_of, is_one_kernel
 from gorgo.errors import BackendError, MiscompilationError
-from gorgo.graph import claims
+from gorgo.graph import param_lock
 from gorgo.graph.dims import Dim
-from gorgo.graph.nests import unflatten
+from gorgo.graph.signature import Signature, axis_name
+from gorgo.graph.tree import unflatten
+from gorgo.loopir.dedup import tabulate_repeats
+from gorgo.loopir.ir import Program
+from gorgo.pipeline import build_program
+from gorgo.tape import Tape
 from gorgo_native import target, toolchain
 from gorgo_native.machine import Port
 
@@ -43,7 +43,7 @@ class NativeRunner:
 
     def __init__(self, tape: Tape, threads: int | None = None) -> None:
         self._portable = tape
-        self._claim = claims.Claim(tape.params.values(), tape.updates, writes_last=True)
+        self._claim = param_lock.ParamLock(tape.params.values(), tape.updates, writes_last=True)
         try:
             toolchain.find_compiler()
             self._compile(tape, target.current(), threads or target.usable_cores())
@@ -53,9 +53,9 @@ class NativeRunner:
             raise kind(f"the native backend cannot be used: {error}") from None
 
     def _compile(self, tape: Tape, processor: target.Target, threads: int) -> None:
-        plan, results, copies = planned(tape, RULES, Processor(processor))
+        plan, results, copies = build_program(tape, RULES, Processor(processor))
         tabulate_repeats(plan)
-        program = Program(tape.signature.bindings, processor)
+        program = Assembly(tape.signature.bindings, processor)
         inputs = _input_ports(program, tape.signature, plan)
         for i, param in enumerate(tape.params.values(), len(tape.inputs)):
             program.fix(plan.arguments[i], param.storage)
@@ -84,7 +84,7 @@ class NativeRunner:
             cycles=program.size(sum(map(cycles_of, plan.steps))),
             threads=min(threads, 256),
             host=host,
-            claims=claims.ACTIVE,
+            claims=param_lock.ACTIVE,
             claim=self._claim if tape.params else None,
             container=_container(tape.structure),
         )
@@ -102,7 +102,7 @@ class NativeRunner:
         return [Timing(*fused, nanoseconds[at] / 1e9) for fused, at in pairs]
 
 
-def _input_ports(program: Program, signature: Signature, plan: Plan) -> dict[str, Port]:
+def _input_ports(program: Assembly, signature: Signature, plan: Program) -> dict[str, Port]:
     """Where the arguments go, and the checks of their named sizes."""
     for position, axis, _ in signature.named_axes:
         program.axes[axis_name(position, axis)] = program.code.register(-1)
@@ -126,9 +126,9 @@ def _input_ports(program: Program, signature: Signature, plan: Plan) -> dict[str
     return ports
 
 
-def _linked_host(program: Program, signature: Signature) -> Host:
+def _linked_host(program: Assembly, signature: Signature) -> Host:
     """Compile the kernels and point the code at them. The host keeps them loaded."""
-    addresses, libraries = linked(list(program.sources.values()))
+    addresses, libraries = link_kernels(list(program.sources.values()))
     for at, address in zip(program.sources, addresses, strict=True):
         program.code.registers[program.code.running[at][1]] = address
     sites = {at: source.sites for at, source in program.sources.items()}

@@ -8,15 +8,15 @@ from functools import partial
 from typing import NamedTuple
 
 from gorgo.codegen.control import write_control
-from gorgo.codegen.gpu.sharing import write_scatter, write_shared
-from gorgo.codegen.gpu.tiling import write_tile
+from gorgo.codegen.cpu.kernels import write_block_indices
+from gorgo.codegen.gpu.gemm import write_tile
+from gorgo.codegen.gpu.loops import write_nest_in_group, write_scatter
 from gorgo.codegen.gpu.writer import FAULT, GroupWriter
-from gorgo.codegen.kernels import write_block_indices
 from gorgo.codegen.writer import NAME, Source
-from gorgo.compiler.grouping import ADJACENT, Scattering, Tiling, power_of_two
-from gorgo.compiler.steps import COUNT, Call, Launch, Step
-from gorgo.control.repeating import While
+from gorgo.control.while_loop import While
 from gorgo.graph.dims import guess, product, substitute
+from gorgo.loopir.ir import COUNT, Call, Launch, Step
+from gorgo.schedule.gpu import ADJACENT, GemmLaunch, ScatterLaunch, power_of_two
 from gorgo_native import library
 
 SERIAL_POINTS = 512  # in a body that one thread runs sooner than the host could launch its kernels
@@ -44,7 +44,7 @@ def is_one_kernel(step: Step) -> bool:
     launches = [launch for launch in inner if isinstance(launch, Launch)]
     if any(not call.plans or isinstance(call.node, While) for call in calls):
         return False
-    if any(launch.blocks != 1 or isinstance(launch, Tiling) for launch in launches):
+    if any(launch.blocks != 1 or isinstance(launch, GemmLaunch) for launch in launches):
         return False
     nests = [nest for launch in launches for nest in launch.nests]
     plans = [plan for call in calls for plan in call.plans]
@@ -81,9 +81,9 @@ def gpu_file(sources: Iterable[Source]) -> str:
 def _threads(step: Step, most: int) -> int:
     if not isinstance(step, Launch):
         return 1
-    if isinstance(step, Tiling):
+    if isinstance(step, GemmLaunch):
         return step.side**2
-    if isinstance(step, Scattering):
+    if isinstance(step, ScatterLaunch):
         return step.block
     known = {str(COUNT): step.block}
     points = max(guess(substitute(product(nest.shape), known)) for nest in step.all_nests)
@@ -104,19 +104,19 @@ def _write_launch(w: GroupWriter, launch: Launch, task: str) -> None:
         w.declare(buffer)
     w.line(f"const i64 task = {task};")
     for nest in launch.before:
-        write_shared(w, nest, {})
+        write_nest_in_group(w, nest, {})
     chunk, repeats = w.size(launch.chunk), launch.chunk != 1
     stop = f"gg_least((task + 1) * {chunk}, {w.size(launch.blocks)})" if repeats else ""
     head = f"for (i64 block = task * {chunk}; block < {stop}; block++)"
     with w.block(head) if repeats else nullcontext():
         if launch.rows:
             write_block_indices(w, launch, "block" if repeats else "task")
-        if isinstance(launch, Tiling):
+        if isinstance(launch, GemmLaunch):
             write_tile(w, launch)
-        elif isinstance(launch, Scattering):
+        elif isinstance(launch, ScatterLaunch):
             write_scatter(w, launch)
         else:
             for nest in launch.nests:
-                write_shared(w, nest, {str(COUNT): launch.block})
+                write_nest_in_group(w, nest, {str(COUNT): launch.block})
         if repeats:
             w.barrier()

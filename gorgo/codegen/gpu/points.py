@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
-from gorgo.codegen.formulas import CALL
+from gorgo.codegen.expr import CALL
 from gorgo.codegen.gpu.writer import FAULT, FIRST_SITE, GroupWriter
 from gorgo.codegen.values import Lanes, Term
 from gorgo.codegen.writer import tag
-from gorgo.compiler.grouping import length_of
-from gorgo.compiler.nests import Buffer, Nest, Store, Value, literal
 from gorgo.graph.dtypes import BOOL, INDEX, DType
+from gorgo.loopir.loop_nest import Buffer, LoopNest, Store, Value, literal
+from gorgo.schedule.gpu import length_of
 from gorgo_native import library
 
 _COMPARISON = re.compile(r"\{0\} ([=!])= (\{1\}|0)")
@@ -58,7 +58,7 @@ class Scalars(Lanes):
 class Point:
     """The values and the stores of a nest, once each of its axes has been given an index."""
 
-    def __init__(self, w: GroupWriter, nest: Nest) -> None:
+    def __init__(self, w: GroupWriter, nest: LoopNest) -> None:
         self.w, self.nest, self.scalars = w, nest, Scalars(w)
         self.indices: list[str | None] = [None] * len(nest.shape)
         self.terms: dict[int, Term] = {}

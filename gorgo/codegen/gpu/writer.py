@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from gorgo.codegen.writer import NAME, Address, Source, Writer, tag
-from gorgo.compiler.nests import Buffer
 from gorgo.graph.dims import Dim, Factor, Positive, Size
 from gorgo.graph.dtypes import INDEX, DType
+from gorgo.loopir.loop_nest import Buffer
 
 # Whether an index was bad, and then its site, the index and the axis's length.
 FAULT = Buffer(INDEX, 4)

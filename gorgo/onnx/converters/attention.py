@@ -12,8 +12,8 @@ from gorgo.graph.dims import size_max
 from gorgo.graph.node import Node
 from gorgo.onnx.registry import converter
 from gorgo.onnx.values import broadcast, conformed, dtype_of, require
-from gorgo.ops.normalising import SoftmaxOrZero
 from gorgo.ops.operands import with_dtype
+from gorgo.ops.softmax_family import SoftmaxOrZero
 from gorgo.ops.views import reshaped
 
 

@@ -13,7 +13,7 @@ from gorgo.graph.dtypes import Array
 from gorgo.graph.node import Node
 from gorgo.onnx.registry import converter
 from gorgo.onnx.values import conformed, known, require
-from gorgo.ops.gathering import CheckIndex
+from gorgo.ops.gather_scatter import CheckIndex
 from gorgo.ops.indexing import At
 from gorgo.ops.operands import one_axis
 from gorgo.ops.views import stretched

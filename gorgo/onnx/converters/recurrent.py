@@ -11,7 +11,7 @@ from gorgo.errors import FormatError, UnsupportedError
 from gorgo.graph.node import Node
 from gorgo.onnx.registry import converter
 from gorgo.onnx.values import conformed
-from gorgo.ops.gathering import CheckIndex
+from gorgo.ops.gather_scatter import CheckIndex
 
 Activation: TypeAlias = Callable[[Node], Node]
 Floats: TypeAlias = "list[float] | None"

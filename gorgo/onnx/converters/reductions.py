@@ -10,9 +10,9 @@ from gorgo.graph.node import Node
 from gorgo.onnx.converters.elementwise import divide
 from gorgo.onnx.registry import converter
 from gorgo.onnx.values import integers, sizes
-from gorgo.ops.normalising import Peak
 from gorgo.ops.operands import many_axes, one_axis
 from gorgo.ops.reductions import Extreme
+from gorgo.ops.softmax_family import Peak
 
 Reduction = Callable[[Node, tuple[int, ...], bool], Node]
 

@@ -23,7 +23,7 @@ from gorgo.nn.windows import (
 from gorgo.onnx.registry import converter
 from gorgo.onnx.symbols import NotFixed
 from gorgo.onnx.values import conformed, matched, require, sizes
-from gorgo.ops.placing import Place
+from gorgo.ops.assembly import Place
 from gorgo.ops.views import Slice, reshaped
 
 Ints: TypeAlias = "list[int] | None"

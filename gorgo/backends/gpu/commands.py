@@ -1,0 +1,182 @@
+"""A program at known sizes and addresses, as the commands that a device's queue is given."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gorgo.backends.gpu.driver import Command, Driver, Matrices, Place, Product
+from gorgo.backends.gpu.program import GpuProgram
+from gorgo.backends.gpu.transfers import raise_any_fault
+from gorgo.backends.numpy import prepare_op
+from gorgo.codegen.gpu.writer import FAULT, FIRST_SITE
+from gorgo.control.cond import Cond
+from gorgo.control.scan import Scan
+from gorgo.control.while_loop import While
+from gorgo.graph.dims import Dim, Size, substitute
+from gorgo.graph.dtypes import BOOL, Array
+from gorgo.graph.node import MultiOutputOp, Type
+from gorgo.loopir.ir import Call, Launch, Program, Step
+from gorgo.loopir.loop_nest import Affine, Buffer
+from gorgo.schedule.gpu import GemmLaunch
+
+MOST_KEPT_COMMANDS = 5000
+
+Commands: TypeAlias = "Iterator[tuple[Step | None, Command]]"  # each with any step that it runs
+
+
+class CommandStream:
+    """Walks a program. Each command must be given before the next is asked for, unless `is_fixed`.
+
+    `places` has each buffer's address; those of a body's arguments are set as the walk goes.
+    """
+
+    def __init__(
+        self,
+        program: GpuProgram,
+        driver: Driver,
+        kernels: Mapping[str, Any],
+        sizes: Mapping[str, int],
+        places: dict[Buffer, Place],
+    ) -> None:
+        self._program, self._driver, self._kernels = program, driver, kernels
+        self._sizes, self._places = sizes, places
+        self._values: dict[Size, int] = {}
+
+    def _size(self, size: Size) -> int:
+        if size not in self._values:
+            self._values[size] = int(substitute(size, self._sizes))
+        return self._values[size]
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether the commands are the same in every call, and few enough to keep."""
+        return self._count(self._program.plan) <= MOST_KEPT_COMMANDS
+
+    def _count(self, plan: Program) -> float:
+        total = 0.0
+        for step in plan.steps:
+            if step in self._program.kernels:
+                total += 1
+            elif isinstance(step, Call) and isinstance(step.node, Scan):
+                total += max(self._size(step.node.length), 1) * (self._count(step.plans[0]) + 1)
+            else:
+                return np.inf
+        return total
+
+    def commands(self, plan: Program | None = None) -> Commands:
+        for step in (plan or self._program.plan).steps:
+            if step in self._program.kernels:
+                if command := self._launch(step):
+                    yield step, command
+                continue
+            assert isinstance(step, Call)
+            if isinstance(step.node, Cond):
+                yield from self._branch(step)
+            elif isinstance(step.node, Scan | While):
+                yield from self._loop(step, step.node)
+            else:
+                yield step, partial(self._on_host, step)
+
+    def _launch(self, step: Step) -> Command | None:
+        source, threads = self._program.kernels[step]
+        local = step.local if isinstance(step, Launch) else ()
+        groups = self._size(step.tasks) if isinstance(step, Launch) else 1
+        if not groups or not (
+            source.sites or any(self._size(b.size) for b in step.writes if b not in local)
+        ):
+            return None
+        if isinstance(step, GemmLaunch) and step.in_library:
+            guarded = FAULT in source.operands  # the library would not heed a bad index
+            if not guarded and (command := self._driver.multiply(self._product(step))):
+                return command
+        arguments: list[Place | int] = []
+        for operand in source.operands:
+            if isinstance(operand, Buffer):
+                arguments.append(self._places[operand])
+            else:
+                assert isinstance(operand, Dim)
+                first = operand == FIRST_SITE
+                arguments.append(self._program.first_sites[step] if first else self._size(operand))
+        return self._driver.launch(self._kernels[source.text], groups, threads, arguments)
+
+    def _product(self, launch: GemmLaunch) -> Product:
+        (nest,) = launch.nests
+        (store,) = nest.stores
+        left, right = (nest.values[i] for i in nest.values[store.value].args)
+        axis = {role: nest.roles.find(role) for role in "pmnr"}
+
+        def matrices(buffer: Buffer, at: Affine | None, roles: str) -> Matrices:
+            assert at is not None
+            place = self._places[buffer].after(self._size(at.offset) * buffer.dtype.itemsize)
+            strides = (at.strides[axis[role]] if axis[role] >= 0 else 0 for role in roles)
+            return Matrices(place, *map(self._size, strides))
+
+        batch, rows, columns, depth = (
+            self._size(nest.shape[i]) if i >= 0 else 1 for i in axis.values()
+        )
+        operands = matrices(left.what, left.at, "pmr"), matrices(right.what, right.at, "prn")
+        result = matrices(store.buffer, store.at, "pmn")
+        return Product(left.dtype, batch, rows, columns, depth, *operands, result)
+
+    def _copy(self, target: Buffer, source: Buffer) -> Commands:
+        if nbytes := self._size(target.nbytes):
+            yield None, self._driver.copy(self._places[target], self._places[source], nbytes)
+
+    def _fetched(self, buffer: Buffer, type_: Type) -> Array:
+        array = np.empty([*map(self._size, type_.shape)], type_.dtype)
+        self._driver.read(self._places[buffer], array)
+        return array
+
+    def _check(self) -> None:
+        """The host must not act on what was computed after a bad index."""
+        if self._program.sites:
+            raise_any_fault(self._fetched(FAULT, Type((4,), FAULT.dtype)), self._program.sites)
+
+    def _is_true(self, flag: Buffer) -> bool:
+        self._check()
+        return bool(self._fetched(flag, Type((), BOOL)))
+
+    def _branch(self, call: Call) -> Commands:
+        condition, *captured = call.operands
+        plan = call.plans[0 if self._is_true(condition) else 1]
+        pairs = zip([*plan.arguments, *plan.results], [*captured, *call.results], strict=True)
+        self._places.update({inner: self._places[outer] for inner, outer in pairs})
+        yield from self.commands(plan)
+
+    def _loop(self, call: Call, node: Scan | While) -> Commands:
+        places, (plan,) = self._places, call.plans
+        count, end = node.carries, len(call.operands) - node.captures
+        carries = list(zip(plan.arguments[:count], plan.results, strict=False))
+        for (now, _), first in zip(carries, call.operands, strict=False):
+            yield from self._copy(now, first)
+        for inner, outer in zip(plan.arguments[end:], call.operands[end:], strict=True):
+            places[inner] = places[outer]
+        slices = [*plan.arguments[count:end], *plan.results[count:]]
+        wholes = [*call.operands[count:end], *call.results[count:]]
+        if isinstance(node, Scan):
+            turns: Any = range(self._size(node.length))[:: -1 if node.reverse else 1]
+        else:
+            turns = iter(lambda: self._is_true(plan.arguments[0]), False)
+        for t in turns:
+            for inner, outer in zip(slices, wholes, strict=True):
+                places[inner] = places[outer].after(t * self._size(inner.nbytes))
+            yield from self.commands(plan)
+            for now, then in carries:
+                places[now], places[then] = places[then], places[now]
+        for (now, _), last in zip(carries, call.results, strict=False):
+            yield from self._copy(last, now)
+
+    def _on_host(self, call: Call) -> None:
+        node = call.node
+        self._check()
+        pairs = zip(call.operands, node.inputs, strict=True)
+        arrays = [self._fetched(buffer, x.type) for buffer, x in pairs]
+        with np.errstate(all="ignore"):
+            value = prepare_op(node)(arrays, self._sizes)
+        values = value if isinstance(node, MultiOutputOp) else [value]
+        for buffer, result in zip(call.results, values, strict=True):
+            self._driver.write(self._places[buffer], np.asarray(result, buffer.dtype, order="C"))

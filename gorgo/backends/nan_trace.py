@@ -1,0 +1,251 @@
+"""Runs a tape on NumPy, and tracks which elements owe their value to a NaN or an infinity.
+
+Each bad element that an op makes gets a number, lower for earlier ones. A value's blame is an array
+of its own shape that holds, for each element, the lowest number it derives from, or CLEAN. So the
+least number in the results names both the first fault that matters and its element.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
+import numpy as np
+
+from gorgo.backends.faults import Fault
+from gorgo.backends.numpy import Interpreter, Run, Sizes, prepare_op, run_scan, run_while
+from gorgo.control.cond import Cond
+from gorgo.control.custom_derivatives import CustomGradient
+from gorgo.control.scan import Scan
+from gorgo.control.while_loop import While
+from gorgo.errors import NonFiniteError
+from gorgo.graph.dims import substitute
+from gorgo.graph.dtypes import Array
+from gorgo.graph.function import Function
+from gorgo.graph.leaves import Constant
+from gorgo.graph.node import MultiOutputOp, Node, Result
+from gorgo.ops.contraction import StrongContract
+from gorgo.ops.debug_print import quietly
+from gorgo.ops.elementwise import Elementwise, Where
+from gorgo.ops.gather_scatter import Gather
+from gorgo.ops.logic import IsFinite, IsInf, IsNan
+from gorgo.ops.views import View
+from gorgo.tape import Tape
+
+CLEAN = np.iinfo(np.int64).max
+GRADIENT = 2**62  # where the gradient pass's numbers start, wherever its ops are on the tape
+
+
+class Traced(NamedTuple):
+    """A value and its blame, which is None if no element has any."""
+
+    value: Array
+    blame: Array | None = None
+
+    @property
+    def first(self) -> int:
+        return CLEAN if self.blame is None else int(self.blame.min(initial=CLEAN))
+
+    @property
+    def numbers(self) -> Array | int:
+        return CLEAN if self.blame is None else self.blame
+
+    def blamed(self, numbers: Array | int) -> Traced:
+        """The same value, with more blame."""
+        if isinstance(numbers, int) and numbers == CLEAN:
+            return self
+        blame = np.broadcast_to(np.minimum(self.numbers, numbers), self.value.shape)
+        return Traced(self.value, blame if (blame != CLEAN).any() else None)
+
+
+class _Ledger:
+    """The faults of one call, by the number of their first element."""
+
+    def __init__(self) -> None:
+        self.faults: dict[int, Fault] = {}
+        self._count = 0
+        self._within: list[str] = []
+
+    @contextmanager
+    def inside(self, place: str) -> Iterator[None]:
+        self._within.append(place)
+        yield
+        self._within.pop()
+
+    def charged(
+        self, y: Traced, made: Array, node: Node, operands: Sequence[Array] = (), name: str = ""
+    ) -> Traced:
+        """`y`, with the elements that `node` made bad blamed on it, unless they are blamed yet."""
+        made = made & (y.numbers == CLEAN)
+        if not made.any():
+            return y
+        start = self._count + GRADIENT * node.origin.gradient
+        self._count += made.size
+        self.faults[start] = Fault(node, name or node.name, operands, y.value, (*self._within,))
+        return y.blamed(np.where(made, start + np.arange(made.size).reshape(made.shape), CLEAN))
+
+    def explained(self, number: int, reached: str) -> str:
+        start = max(start for start in self.faults if start <= number)
+        return self.faults[start].explained(number - start, reached)
+
+
+_LEDGER: ContextVar[_Ledger] = ContextVar("ledger")
+
+
+class Inspection:
+    """A tape, prepared to be run for its faults alone. It changes no Param and prints nothing."""
+
+    def __init__(self, tape: Tape) -> None:
+        self._params = list(tape.params.values())
+        self._leaves: dict[str, Node] = {**{x.name: x for x in tape.inputs}, **tape.params}
+        self._program = Interpreter(list(self._leaves.values()), tape.results, _traced)
+        self.result_names = _result_names(tape)
+
+    def __call__(self, arrays: Sequence[Array], sizes: Sizes) -> list[Array]:
+        """The tape's results, or NonFiniteError if any is blamed."""
+        values = [*arrays, *(param.storage for param in self._params)]
+        token = _LEDGER.set(ledger := _Ledger())
+        try:
+            with quietly(), np.errstate(all="ignore"):
+                leaves = [
+                    ledger.charged(Traced(value), np.isnan(value), node, name=name)
+                    for (name, node), value in zip(self._leaves.items(), values, strict=True)
+                ]
+                results: list[Traced] = self._program(leaves, sizes)
+        finally:
+            _LEDGER.reset(token)
+        firsts = [y.first for y in results]
+        if (number := min(firsts, default=CLEAN)) != CLEAN:
+            raise NonFiniteError(ledger.explained(number, self.result_names[firsts.index(number)]))
+        return [y.value for y in results]
+
+
+def _result_names(tape: Tape) -> list[str]:
+    """What messages call each of a tape's results."""
+    names = {param: name for name, param in tape.params.items()}
+    outputs = [f"output {i}" for i in range(len(tape.outputs))]
+    return outputs + [f"the update of {names[param]!r}" for param in tape.updates]
+
+
+def _traced(node: Node) -> Run:
+    """The function that computes a node from Traced values."""
+    match node:
+        case Scan():
+            return functools.partial(_scan, node, _program(node.body))
+        case While():
+            return functools.partial(_while, node, _program(node.body))
+        case Cond():
+            return functools.partial(_cond, node, list(map(_program, node.bodies)))
+        case Result():
+            return lambda xs, sizes: xs[0][node.index]
+        case CustomGradient():  # its other inputs are there for its gradient
+            return lambda xs, sizes: xs[0]
+    rule = _elementwise if isinstance(node, Elementwise) else _whole
+    return functools.partial(rule, node, prepare_op(node))
+
+
+def _program(body: Function) -> Interpreter:
+    return Interpreter(body.arguments, body.outputs, _traced)
+
+
+def _values(xs: Iterable[Traced]) -> list[Array]:
+    return [x.value for x in xs]
+
+
+def _elementwise(node: Node, run: Run, xs: Sequence[Traced], sizes: Sizes) -> Traced:
+    operands = _values(xs)
+    y = Traced(run(operands, sizes))
+    if isinstance(node, IsNan | IsInf | IsFinite):  # these exist to be given such values
+        return y
+    if isinstance(node, Where) and any(x.blame is not None for x in xs):
+        return y.blamed(np.where(operands[0], xs[1].numbers, xs[2].numbers)).blamed(xs[0].numbers)
+    for x in xs:
+        y = y.blamed(x.numbers)
+    if np.isfinite(y.value).all():
+        return y
+    inherited = np.any([np.isinf(x) for x in operands], axis=0)
+    made = np.isnan(y.value) | (np.isinf(y.value) & ~inherited)
+    return _LEDGER.get().charged(y, made, node, operands)
+
+
+def _whole(node: Node, run: Run, xs: Sequence[Traced], sizes: Sizes) -> Traced | list[Traced]:
+    """Any other op. Which of its elements read which operand's is known only if it picks them."""
+
+    def results(arrays: Sequence[Array]) -> list[Array]:
+        return run(arrays, sizes) if isinstance(node, MultiOutputOp) else [run(arrays, sizes)]
+
+    operands = _values(xs)
+    first = min((x.first for x in xs), default=CLEAN)
+    found = []
+    for i, value in enumerate(results(operands)):
+        y, bad = Traced(value), ~np.isfinite(value)
+        if first != CLEAN:
+            if isinstance(node, View | Gather):
+                numbers = np.broadcast_to(xs[0].numbers, operands[0].shape)
+                y = y.blamed(node.evaluate([numbers, *operands[1:]], sizes))
+                y = y.blamed(min((x.first for x in xs[1:]), default=CLEAN))
+            elif bad.any() or isinstance(node, StrongContract):  # whose zeros discard
+                y = y.blamed(np.where(bad, first, CLEAN))
+            else:
+                y = y.blamed(first)
+        elif bad.any():
+            if isinstance(node, Constant):
+                bad = np.isnan(value)
+            elif any(np.isinf(x).any() for x in operands):
+                # An infinity is this op's own if it is still there without the operands' ones.
+                tamed = [np.where(np.isinf(x), x.dtype.type(1), x) for x in operands]
+                bad = np.isnan(value) | (bad & np.isinf(results(tamed)[i]))
+            y = _LEDGER.get().charged(y, bad, node, operands)
+        found.append(y)
+    return found if isinstance(node, MultiOutputOp) else found[0]
+
+
+def _cond(
+    node: Cond, bodies: list[Interpreter], xs: Sequence[Traced], sizes: Sizes
+) -> list[Traced]:
+    taken = 0 if xs[0].value else 1
+    with _LEDGER.get().inside(f"in the {('then', 'else')[taken]} branch of cond ({node.origin})"):
+        return [y.blamed(xs[0].first) for y in bodies[taken](xs[1:], sizes)]
+
+
+def _while(node: While, body: Interpreter, xs: Sequence[Traced], sizes: Sizes) -> list[Traced]:
+    carry, steps, decided = list(xs[: node.carries]), 0, xs[0].first
+
+    def step(_: Sequence[Array], sizes: Sizes) -> list[Array]:
+        nonlocal carry, steps, decided
+        with _LEDGER.get().inside(f"in step {steps} of while_loop ({node.origin})"):
+            carry = body([*carry, *xs[node.carries :]], sizes)
+        steps, decided = steps + 1, min(decided, carry[0].first)
+        return _values(carry)
+
+    run_while(node, step, _values(xs), sizes)
+    return [y.blamed(decided) for y in carry]
+
+
+def _scan(node: Scan, body: Interpreter, xs: Sequence[Traced], sizes: Sizes) -> list[Traced]:
+    count, end = node.carries, node.carries + node.sequences
+    length = int(substitute(node.length, sizes))
+    carry, steps = list(xs[:count]), iter(range(length)[:: -1 if node.reverse else 1])
+    stacked: dict[int, Array] = {}
+
+    def step(arrays: Sequence[Array], sizes: Sizes) -> list[Array]:
+        t = next(steps)
+        elements = [
+            Traced(value).blamed(CLEAN if x.blame is None else x.blame[t, ...])
+            for value, x in zip(arrays[count:end], xs[count:end], strict=True)
+        ]
+        with _LEDGER.get().inside(f"in step {t} of scan ({node.origin})"):
+            outputs: list[Traced] = body([*carry, *elements, *xs[end:]], sizes)
+        carry[:] = outputs[:count]
+        for i, y in enumerate(outputs[count:]):
+            if y.blame is not None:
+                if i not in stacked:
+                    stacked[i] = np.full((length, *y.value.shape), CLEAN)
+                stacked[i][t] = y.blame
+        return _values(outputs)
+
+    stacks = run_scan(node, step, _values(xs), sizes)[count:]
+    return [*carry, *(Traced(stack, stacked.get(i)) for i, stack in enumerate(stacks))]

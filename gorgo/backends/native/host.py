@@ -1,0 +1,84 @@
+"""What the runtime asks of Python: conversions, error messages, and ops that have no C."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from gorgo.backends.numpy import Run
+from gorgo.errors import IndexingError, ShapeError
+from gorgo.graph.dims import substitute
+from gorgo.graph.dtypes import Array, cast_safely
+from gorgo.graph.node import MultiOutputOp, Node, Type
+from gorgo.graph.signature import Signature
+from gorgo.ops.gather_scatter import out_of_range
+
+
+class Callback(NamedTuple):
+    """An op that NumPy runs, and the registers that hold its arrays' addresses."""
+
+    node: Node
+    run: Run
+    operands: Sequence[int]
+    results: Sequence[int]
+
+
+class Host:
+    """See `gorgo_native.machine.Host`. It also keeps alive all that the code points to."""
+
+    def __init__(
+        self,
+        signature: Signature,
+        names: Mapping[str, int],
+        callbacks: Mapping[int, Callback],
+        sites: Mapping[int, Sequence[str]],
+        owned: object,
+    ) -> None:
+        self._signature, self._names = signature, names
+        self._callbacks, self._sites, self._owned = callbacks, sites, owned
+
+    def convert(self, position: int, value: object) -> Array:
+        x = self._signature.inputs[position]
+        return cast_safely(value, x.dtype, f"the input {x.name!r}")
+
+    def run(self, number: int, registers: bytes) -> None:
+        node, run, operands, results = self._callbacks[number]
+        words = memoryview(registers).cast("q")
+        sizes = {name: words[register] for name, register in self._names.items()}
+
+        def view(register: int, type_: Type) -> Array:
+            shape = [int(substitute(size, sizes)) for size in type_.shape]
+            nbytes = int(np.prod(shape)) * type_.dtype.itemsize
+            memory: Any = (ctypes.c_char * nbytes).from_address(words[register])
+            return np.frombuffer(memory, type_.dtype).reshape(shape)
+
+        # Copies, since the op's code may keep or change what it is given.
+        arrays = [
+            view(register, x.type).copy() for register, x in zip(operands, node.inputs, strict=True)
+        ]
+        with np.errstate(all="ignore"):
+            value = run(arrays, sizes)
+        values, types = (
+            (value, node.types) if isinstance(node, MultiOutputOp) else ([value], [node.type])
+        )
+        for register, type_, result in zip(results, types, values, strict=True):
+            view(register, type_)[...] = result
+
+    def reject_call(self, values: tuple[Any, ...], keywords: tuple[str, ...] | None) -> NoReturn:
+        count = len(values) - len(keywords or ())
+        self._signature.arrays(
+            values[:count], dict(zip(keywords or (), values[count:], strict=True))
+        )
+        raise AssertionError("the arguments were in order")
+
+    def reject(self, arguments: tuple[Any, ...]) -> NoReturn:
+        sizes = self._signature.sizes(self._signature.arrays(arguments, {}))
+        where = f" where {sizes}" if sizes else ""
+        raise ShapeError(f"this function's arrays are too large for any memory{where}.")
+
+    def reject_index(self, instruction: int, site: int, index: int, length: int) -> NoReturn:
+        line = self._sites[instruction][site]
+        raise IndexingError(f"indexing at {line}: {out_of_range(index, length)}")

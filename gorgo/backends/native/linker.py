@@ -1,0 +1,52 @@
+"""From kernels' text to their addresses: equal kernels once, and files in parallel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from gorgo.codegen.writer import NAME, Source
+from gorgo_native import cache, library
+from gorgo_native.target import usable_cores
+
+FILE_CHARACTERS = 6000  # less than this is not worth starting another compiler for
+MAX_FILE_CHARACTERS = 400_000
+
+
+def c_file(sources: Iterable[Source]) -> str:
+    """One C file, in which the kernels are named `kernel0`, `kernel1`, ..."""
+    sources = list(sources)
+    helpers = dict.fromkeys(helper for source in sources for helper in source.helpers)
+    kernels = [source.text.replace(NAME, f"kernel{i}") for i, source in enumerate(sources)]
+    body = "\n\n".join([*helpers, *kernels])
+    variants = [variant for source in sources for variant in source.variants]
+    return f'#include "kernel.h"\n{library.preamble(variants, body)}\n{body}'
+
+
+def _weight(source: Source, present: Iterable[str] = ()) -> int:
+    """How much text a kernel adds to a file that has some helpers already."""
+    return len(source.text) + sum(map(len, source.helpers.keys() - present))
+
+
+def link_kernels(sources: Sequence[Source]) -> tuple[list[int], list[cache.Library]]:
+    """Each kernel's address, and the libraries, which must outlive any use of those."""
+    unique = sorted({source.text: source for source in sources}.values(), key=lambda s: -_weight(s))
+    total = sum(map(_weight, unique))
+    count = max(min(usable_cores(), 1 + total // FILE_CHARACTERS), 1 + total // MAX_FILE_CHARACTERS)
+    files: list[list[Source]] = [[] for _ in range(min(count, len(unique)))]
+    helpers, weights = [set[str]() for _ in files], [0] * len(files)
+    for source in unique:
+        grown = [
+            weight + _weight(source, own) for weight, own in zip(weights, helpers, strict=True)
+        ]
+        lightest = grown.index(min(grown))
+        files[lightest].append(source)
+        helpers[lightest].update(source.helpers)
+        weights[lightest] = grown[lightest]
+    files = [file for file in files if file]
+    libraries = cache.load([c_file(file) for file in files])
+    addresses = {
+        source.text: loaded.address(f"kernel{i}")
+        for file, loaded in zip(files, libraries, strict=True)
+        for i, source in enumerate(file)
+    }
+    return [addresses[source.text] for source in sources], libraries

@@ -1,0 +1,1 @@
+"""Loop nests to C text for a processor."""

@@ -1,0 +1,239 @@
+"""C for a whole step: a launch, a routine, or a small loop with its body."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gorgo.codegen.control import write_control
+from gorgo.codegen.cpu.gemm import write_product
+from gorgo.codegen.cpu.loops import write_nest
+from gorgo.codegen.writer import MAX_LOCAL_BYTES, Address, Outlined, Source, Writer, tag
+from gorgo.control.cond import Cond
+from gorgo.control.scan import Scan
+from gorgo.graph.dims import Size, names_in, product, substitute
+from gorgo.graph.dtypes import INDEX
+from gorgo.graph.node import MultiOutputOp
+from gorgo.loopir.ir import COUNT, Call, Launch, Step
+from gorgo.loopir.loop_nest import Affine, Buffer, LoopNest, retarget
+from gorgo_native import library
+
+SMALL_BODY_CYCLES = 2000  # beyond this, a turn of the tape loop costs nothing by comparison
+SMALL_BODY_VALUES = 4000
+OUTLINED_POINTS = 256  # a nest this large is a function of its own, which equal nests share
+POLL_CYCLES = 1 << 24  # a loop that may run longer than this checks for Ctrl-C
+POLL = "if (GG_UNLIKELY(++ticks % 4096 == 0) && gg_interrupted(r)) return GG_RAISED;"
+
+
+def tasks_of(step: Step) -> Size:
+    """Into how many parts, which threads may share, a step's kernel is cut."""
+    if isinstance(step, Launch):
+        return step.tasks
+    assert isinstance(step, Call)
+    return _items(step) if step.extern_kernel and step.extern_kernel.parallel else 1
+
+
+def _items(call: Call) -> Size:
+    assert call.extern_kernel is not None
+    return product(call.node.inputs[0].shape[: call.extern_kernel.batch])
+
+
+def cycles_of(step: Step) -> Size:
+    """A rough cost. A loop of unknown length, or a call into Python, counts as very long."""
+    if isinstance(step, Launch):
+        return step.cycles + 5
+    assert isinstance(step, Call)
+    if step.extern_kernel:
+        return _items(step) * (step.extern_kernel.work + 5)
+    bodies = sum(cycles_of(inner) for plan in step.plans for inner in plan.steps)
+    if isinstance(step.node, Scan):
+        return step.node.length * (bodies + 2)
+    return bodies if isinstance(step.node, Cond) else POLL_CYCLES
+
+
+def is_one_kernel(step: Step) -> bool:
+    """Whether a step is one C function. A loop or a branch is if its body is small."""
+    if not isinstance(step, Call) or step.extern_kernel:
+        return True
+    inner = [inner for plan in step.plans for inner in plan.all_steps()]
+    loops = [s for s in inner if isinstance(s, Call) and s.plans]
+    work = [s for s in inner if s not in loops]
+    if not step.plans or not all(map(is_one_kernel, work)):
+        return False
+    cycles = sum(map(cycles_of, work))
+    values = sum(len(nest.values) for s in work if isinstance(s, Launch) for nest in s.nests)
+    return isinstance(cycles, int) and cycles <= SMALL_BODY_CYCLES and values <= SMALL_BODY_VALUES
+
+
+def source_of(step: Step, vector_bytes: int, registers: int) -> Source:
+    """The kernel that runs tasks `begin` to `end` of a step."""
+    w = Writer(vector_bytes, registers)
+    if isinstance(step, Call) and step.plans:
+        w.line("u64 ticks = 0;")
+    _write_step(w, step, "begin", "end")
+    return w.finished()
+
+
+def _write_step(w: Writer, step: Step, begin: str, end: str) -> None:
+    with w.block():
+        if isinstance(step, Launch):
+            _write_launch(w, step, begin, end)
+        elif isinstance(step, Call) and step.extern_kernel:
+            serial = not step.extern_kernel.parallel
+            _write_routine(
+                w, step, "0" if serial else begin, w.size(_items(step)) if serial else end
+            )
+        else:
+            assert isinstance(step, Call)
+            short = isinstance(cycles := cycles_of(step), int) and cycles < POLL_CYCLES
+            write_control(
+                w,
+                step,
+                lambda inner: _write_step(w, inner, "0", w.size(tasks_of(inner))),
+                None if short else POLL,
+            )
+
+
+def _write_nests(w: Writer, nests: Sequence[LoopNest], known: dict[str, int]) -> None:
+    least = OUTLINED_POINTS if len(nests) <= 16 else OUTLINED_POINTS // 8
+    for nest in nests:
+        write = write_product if nest.is_product else write_nest
+        if nest.points < least or nest.may_fail:
+            write(w, nest, known)
+            continue
+        if nest.vector and len(nest.shape) > 1 and nest.shape[nest.vector[0]] == COUNT:
+            # Its innermost loop is short, so knowing the length of a full block matters.
+            rows = known[str(COUNT)]
+            full = replace(nest, shape=tuple(substitute(size, known) for size in nest.shape))
+            w.line(f"if (count == {rows}) {_call(w, write, full, known)} else")
+        w.line(_call(w, write, nest, known))
+
+
+def _call(w: Writer, write: Callable[..., None], nest: LoopNest, known: dict[str, int]) -> str:
+    inner = Outlined(w)
+    write(inner, _from_own_pointers(inner, nest), known)
+    return inner.call()
+
+
+def _from_own_pointers(inner: Outlined, nest: LoopNest) -> LoopNest:
+    """The nest without the offsets that differ from block to block, which its caller adds."""
+    moved: dict[tuple[Buffer, Size], Buffer] = {}
+
+    def change(access: Any, buffer: Buffer) -> Any:
+        offset, strides = access.at
+        fixed = substitute(offset, dict.fromkeys(names_in(offset), 0))
+        if (key := (buffer, offset - fixed)) not in moved:
+            moved[key] = inner.pointer(*key)
+        return retarget(access, moved[key])._replace(at=Affine(fixed, strides))
+
+    return nest.map_accesses(change)
+
+
+def _from_bases(w: Writer, launch: Launch) -> Launch:
+    """The launch in terms of pointers that a table of its `bases` has moved."""
+    table = Buffer(INDEX, len(launch.bases), np.array([*launch.bases.values()], INDEX))
+    moved = {buffer: Buffer(buffer.dtype, buffer.size) for buffer in launch.bases}
+    for entry, (buffer, own) in enumerate(moved.items()):
+        w.point(own, buffer, f"{w.operand(table)}[{entry}]")
+
+    def change(access: Any, buffer: Buffer) -> Any:
+        if buffer not in moved:
+            return access
+        at = Affine(access.at.offset - launch.bases[buffer], access.at.strides)
+        return retarget(access, moved[buffer])._replace(at=at)
+
+    before, nests, after = (
+        [nest.map_accesses(change) for nest in part]
+        for part in (launch.before, launch.nests, launch.after)
+    )
+    return replace(launch, before=before, nests=nests, after=after)
+
+
+def _write_launch(w: Writer, launch: Launch, begin: str, end: str) -> None:
+    launch = _from_bases(w, launch) if launch.bases else launch
+    _declare(w, launch)
+    if launch.blocks == 1:
+        return _write_nests(w, launch.all_nests, {})
+    with w.block(f"for (i64 task = {begin}; task < {end}; task++)"), ExitStack() as loop:
+        _write_nests(w, launch.before, {})
+        block = "task"
+        if launch.chunk != 1:
+            block, chunk = "block", w.size(launch.chunk)
+            stop = f"gg_least((task + 1) * {chunk}, {w.size(launch.blocks)})"
+            loop.enter_context(
+                w.block(f"for (i64 block = task * {chunk}; block < {stop}; block++)")
+            )
+        write_block_indices(w, launch, block)
+        _write_nests(w, launch.nests, {str(COUNT): launch.block})
+        loop.close()
+        _write_nests(w, launch.after, {})
+    return None
+
+
+def write_block_indices(w: Writer, launch: Launch, block: str) -> None:
+    """Define `start`, `count` and each `row`, for the block that has this number."""
+    *outer, last = launch.rows
+    across, step = w.size((last + launch.step - 1) // launch.step), w.size(launch.step)
+    w.line(f"const i64 start = {f'{block} % {across}' if outer else block} * {step};")
+    w.line(f"const i64 count = gg_least({step}, {w.size(last)} - start);")
+    for axis, size in enumerate(outer):
+        rest = w.size(product(outer[axis + 1 :]))
+        w.line(f"const i64 row{axis} = {block} / ({across} * {rest}) % {w.size(size)};")
+
+
+def _declare(w: Writer, launch: Launch) -> None:
+    """Give the local buffers memory. A finished one passes it to the next of its size."""
+    lasting = {b for nest in (*launch.before, *launch.after) for b in (*nest.reads, *nest.writes)}
+    last_use = {b: i for i, nest in enumerate(launch.nests) for b in (*nest.reads, *nest.writes)}
+    waiting, free = set(launch.local), dict[Size, list[Buffer]]()
+    held: list[Buffer] = []
+    for i, nest in enumerate(launch.nests):
+        for buffer in filter(waiting.__contains__, nest.writes):
+            waiting.remove(buffer)
+            small = isinstance(buffer.nbytes, int) and buffer.nbytes <= MAX_LOCAL_BYTES
+            if free.get(buffer.nbytes) and buffer not in lasting:
+                w.bind(buffer, f"(void *){w.operand(free[buffer.nbytes].pop())}")
+            else:
+                w.declare(buffer)
+            held += [] if small or buffer in lasting else [buffer]
+        for buffer in [buffer for buffer in held if last_use[buffer] == i]:
+            held.remove(buffer)
+            free.setdefault(buffer.nbytes, []).append(buffer)
+
+
+def _write_routine(w: Writer, call: Call, begin: str, end: str) -> None:
+    node, routine = call.node, call.extern_kernel
+    assert routine is not None
+    results = node.types if isinstance(node, MultiOutputOp) else (node.type,)
+    arrays = [(f"x{i}", x.type, "const ") for i, x in enumerate(node.inputs)]
+    arrays += [(f"y{i}", type_, "") for i, type_ in enumerate(results)]
+    main = tag(node.inputs[0].dtype)
+    variant, known = w.variant(main, 1), library.functions(main, 1)
+    code = re.sub(
+        r"\b\w+(?=\()", lambda m: f"gg_{m[0]}_{variant}" if m[0] in known else m[0], routine.code
+    )
+    parameters = [f"{const}{tag(type_.dtype)} *restrict {name}" for name, type_, const in arrays]
+    arguments = [
+        f"{w.operand(buffer)} + item * {w.size(product(type_.shape[routine.batch :]))}"
+        for buffer, (_, type_, _) in zip([*call.operands, *call.results], arrays, strict=True)
+    ]
+    lines = [f"typedef {tag(type_.dtype)} {name.upper()} GG_UNUSED;" for name, type_, _ in arrays]
+    lines.append("typedef X0 T GG_UNUSED;")
+    for name, size in routine.sizes.items():
+        if isinstance(size, int):
+            lines.append(f"const i64 {name} GG_UNUSED = {size};")
+        else:
+            parameters.append(f"const i64 {name}")
+            arguments.append(w.size(size))
+    parameters += [f"void *{name}" for name in (*routine.addresses, "scratch")]
+    arguments += [w.operand(Address(value)) for value in routine.addresses.values()]
+    arguments.append(w.scratch(routine.scratch))
+    body = f"({', '.join(parameters)}) {{\n" + "\n".join(lines) + f"\n{code}\n}}"
+    name = w.function("routine", body, inline=True)
+    w.line(f"for (i64 item = {begin}; item < {end}; item++)")
+    w.line(f"    {name}({', '.join(arguments)});")

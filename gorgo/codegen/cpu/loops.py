@@ -1,0 +1,277 @@
+"""C loops for a nest.
+
+Kept axes go outside and reduced ones inside, so running totals stay in registers. Each value is
+computed in the outermost loop that it can be. Long reductions go by strips, each with its own
+total: rounding errors then grow with the logarithm of the length, and the strips overlap in time.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from gorgo.codegen.cpu.transpose import write_transpose
+from gorgo.codegen.values import Lanes, Term
+from gorgo.codegen.writer import Writer
+from gorgo.graph.dims import Size, substitute
+from gorgo.graph.dtypes import BOOL
+from gorgo.loopir.loop_nest import Affine, Buffer, LoopNest, Store, Value
+from gorgo.loopir.vectorize import dependence, lane_bytes, transpose_axes
+
+STRIP = 16  # steps
+FUNCTION_COST = 16
+MOST_INLINED_FUNCTIONS = 12
+UNROLLED_COST = 64
+LIGHT_COST = 8
+UNKNOWN_STRIPS = 3  # levels, for an axis of named length
+
+Totals = dict[int, Term]  # by the store's position
+
+
+def write_nest(writer: Writer, nest: LoopNest, known: dict[str, int]) -> None:
+    """Write a nest. `known` bounds the sizes that vary from block to block."""
+    with writer.block():
+        if axes := transpose_axes(nest):
+            write_transpose(writer, nest, *axes)
+        else:
+            _NestWriter(writer, nest, known).write()
+
+
+class _NestWriter:
+    def __init__(self, writer: Writer, nest: LoopNest, known: dict[str, int]) -> None:
+        self.w, self.nest = writer, nest
+        self._bounds = [substitute(size, known) for size in nest.shape]
+        self._varying = dependence(nest)
+        self._cost = sum(value.cost for value in nest.values)
+        self._axis, self._lanes = nest.vector or (-1, 1)
+        self._width = lane_bytes(nest, self._axis, self._varying) if nest.vector else 4
+        axes = range(len(nest.shape))
+        self._order = sorted(axes, key=lambda axis: (nest.roles[axis] == "r", axis == self._axis))
+        self._kept = len(nest.shape) - nest.roles.count("r")
+        self._indices = [writer.fresh("x") for _ in axes]
+        self._levels: dict[int, list[int]] = {}
+        for position, bits in enumerate(self._varying):
+            inside = (level + 1 for level, axis in enumerate(self._order) if bits >> axis & 1)
+            self._levels.setdefault(max(inside, default=0), []).append(position)
+        self._terms: dict[int, Term] = {}
+        self._reducing = {
+            i: store.combine
+            for i, store in enumerate(nest.stores)
+            if store.combine and ("r" in nest.roles or not store.onto)
+        }
+
+    def write(self) -> None:
+        self._inside(0, self._with(None), {})
+
+    def _with(self, count: str | None) -> Lanes:
+        return Lanes(self.w, self._lanes, self._width, count)
+
+    def _inside(self, level: int, lanes: Lanes, totals: Totals) -> None:
+        """What goes within the first `level` loops."""
+        for position in self._levels.get(level, ()):
+            self._terms[position] = self._value(position, lanes)
+        if level == self._kept:
+            totals = self._identities(lanes)
+        if level == len(self._order):
+            self._innermost(lanes, totals)
+        else:
+            self._loop(level, lanes, totals)
+        for position, total in totals.items() if level == self._kept else ():
+            self._finish(self.nest.stores[position], total, lanes)
+
+    def _loop(self, level: int, lanes: Lanes, totals: Totals) -> None:
+        axis = self._order[level]
+        size, bound, index = self.nest.shape[axis], self._bounds[axis], self._indices[axis]
+        step = self._lanes if axis == self._axis else 1
+        length = self.w.size(size)
+        whole = str(size // step * step) if isinstance(size, int) else length
+        whole = f"({length} & -{step})" if step > 1 and not isinstance(size, int) else whole
+
+        def steps(start: str, end: str, into: Totals) -> None:
+            if self._unrolls(level):
+                self.w.line("GG_UNROLL")
+            elif self._is_light_reduction(level):
+                self.w.line("GG_UNROLL_BY_4")
+            with self.w.block(f"for (i64 {index} = {start}; {index} < {end}; {index} += {step})"):
+                self._nested(level, lanes, into)
+
+        if not (isinstance(bound, int) and bound < step):
+            self._in_strips(self._strips(level, step), "0", whole, lanes, totals, steps)
+        if step > 1 and (not isinstance(size, int) or size % step):
+            with self.w.block("" if isinstance(size, int) else f"if ({length} & {step - 1})"):
+                self.w.line(f"const i64 {index} = {whole};")
+                count = str(size % step) if isinstance(size, int) else f"({length} & {step - 1})"
+                self._nested(level, self._with(count), totals)
+
+    def _nested(self, level: int, lanes: Lanes, totals: Totals) -> None:
+        """One step of a loop. Long reduced loops within it get their own totals."""
+        inner = [self._trips(axis) for axis in self._order[level + 1 :]]
+        if level >= self._kept and inner and _many([self._trips(self._order[level]), *inner]):
+            own = self._identities(lanes)
+            self._inside(level + 1, lanes, own)
+            self._gather(totals, own, lanes)
+        else:
+            self._inside(level + 1, lanes, totals)
+
+    def _unrolls(self, level: int) -> bool:
+        """Whether a loop and those within it are so short that their control would cost most."""
+        axes = self._order[level:]
+        if not all(isinstance(self.nest.shape[axis], int) for axis in axes):
+            return False
+        steps = math.prod(max(1, int(self._trips(axis))) for axis in axes)
+        return steps <= 8 and steps * self._cost <= UNROLLED_COST
+
+    def _is_light_reduction(self, level: int) -> bool:
+        """Whether a loop is like a dot product's, where control is a large part of each step."""
+        innermost = self._kept <= level == len(self._order) - 1
+        return innermost and self._lanes > 1 and self._cost <= LIGHT_COST
+
+    def _trips(self, axis: int) -> Size:
+        return self._bounds[axis] // (self._lanes if axis == self._axis else 1)
+
+    def _strips(self, level: int, step: int) -> list[int]:
+        """The lengths of the strips that a loop goes by, longest first."""
+        trips = self._trips(self._order[level])
+        if level < self._kept or not self._reducing:
+            return []
+        levels = UNKNOWN_STRIPS if not isinstance(trips, int) else 0
+        while isinstance(trips, int) and trips > 2 * STRIP ** (levels + 1):
+            levels += 1
+        return [step * STRIP**power for power in range(levels, 0, -1)]
+
+    def _in_strips(
+        self,
+        strips: Sequence[int],
+        start: str,
+        end: str,
+        lanes: Lanes,
+        totals: Totals,
+        steps: Callable[[str, str, Totals], None],
+    ) -> None:
+        if not strips:
+            return steps(start, end, totals)
+        at, length = self.w.fresh("s"), strips[0]
+        with self.w.block(f"for (i64 {at} = {start}; {at} < {end}; {at} += {length})"):
+            self.w.line(f"const i64 {at}_end = gg_least({at} + {length}, {end});")
+            own = self._identities(lanes)
+            self._in_strips(strips[1:], at, f"{at}_end", lanes, own, steps)
+            self._gather(totals, own, lanes)
+        return None
+
+    def _identities(self, lanes: Lanes) -> Totals:
+        starts = {i: lanes.spread(lanes.literal(c.identity)) for i, c in self._reducing.items()}
+        return {i: lanes.define(term.text, term.dtype, wide=True) for i, term in starts.items()}
+
+    def _gather(self, totals: Totals, terms: Totals, lanes: Lanes) -> None:
+        for i, total in totals.items():
+            text = lanes.apply(self._reducing[i].expression, [terms[i], total], total.dtype)
+            self.w.line(f"{total.text} = {text};")
+
+    def _innermost(self, lanes: Lanes, totals: Totals) -> None:
+        terms: Totals = {}
+        for i, store in enumerate(self.nest.stores):
+            term = self._terms[store.value]
+            if i not in self._reducing:
+                self._store(store, term, lanes)
+                continue
+            if lanes.count and self.nest.roles[self._axis] == "r":  # idle lanes must add nothing
+                variant, identity = (
+                    lanes.type(term.dtype),
+                    lanes.literal(self._reducing[i].identity),
+                )
+                choices = f"{lanes.spread(term).text}, {lanes.spread(identity).text}"
+                text = f"gg_select_{variant}(gg_first_{variant}({lanes.count}), {choices})"
+                term = Term(text, term.dtype, wide=True)
+            terms[i] = term
+        self._gather(totals, terms, lanes)
+
+    def _finish(self, store: Store, total: Term, lanes: Lanes) -> None:
+        assert store.combine is not None
+        if total.wide and self.nest.roles[self._axis] == "r" and not store.lanes:
+            across, variant = store.combine.across, lanes.type(total.dtype)
+            if total.dtype == BOOL:  # true is -1 in a mask, so "any" is the least lane
+                across = "hmin" if across in ("hmax", "hsum") else "hmax"
+            text = f"gg_{across}_{variant}({total.text})" + " != 0" * (total.dtype == BOOL)
+            total = lanes.define(text, total.dtype, wide=False)
+        self._store(store, total, lanes)
+
+    def _store(self, store: Store, term: Term, lanes: Lanes) -> None:
+        pointer, stride, extra = self._address(store.buffer, store.at, store.args, store.scales)
+        stride = "1" if store.lanes else stride
+        if not (store.onto and store.combine):
+            return lanes.store(pointer, term, stride, extra)
+        if any(index.wide for index, _ in extra):  # lanes may meet, so they go one at a time
+            with lanes.lane_loop():
+                pointer = f"{pointer[:-1]} + l * {stride}]" if stride else pointer
+                extra = [(lanes.lane(index, "l"), scale) for index, scale in extra]
+                return self._merge(store, lanes.lane(term, "l"), lanes, pointer, None, extra)
+        return self._merge(store, term, lanes, pointer, stride, extra)
+
+    def _merge(
+        self,
+        store: Store,
+        term: Term,
+        lanes: Lanes,
+        pointer: str,
+        stride: str | None,
+        extra: list[tuple[Term, str]],
+    ) -> None:
+        assert store.combine is not None
+        dtype, wide = term.dtype, stride is not None
+        old = lanes.define(lanes.load(pointer, dtype, stride, extra), dtype, wide)
+        new = lanes.define(lanes.apply(store.combine.expression, [term, old], dtype), dtype, wide)
+        lanes.store(pointer, new, stride, extra)
+
+    def _address(
+        self, buffer: Buffer, at: Affine, args: Sequence[int], scales: Sequence[Size]
+    ) -> tuple[str, str | None, list[tuple[Term, str]]]:
+        pointer = f"{self.w.operand(buffer)}[{self.w.position(at, self._indices)}]"
+        extra = [
+            (self._terms[i], self.w.size(scale)) for i, scale in zip(args, scales, strict=True)
+        ]
+        return pointer, self._stride(at), extra
+
+    def _stride(self, at: Affine) -> str | None:
+        moves = self._lanes > 1 and at.strides[self._axis] != 0
+        return self.w.size(at.strides[self._axis]) if moves else None
+
+    def _may_inline(self, lanes: Lanes) -> bool:
+        """Whether one more function such as exp is worth its time to compile here."""
+        bound = self._bounds[self._axis] if lanes.count else 0
+        if not isinstance(bound, int) or bound >= 4 * self._lanes:  # a tail, of little weight
+            return False
+        self.w.inlined_functions += 1
+        return self.w.inlined_functions <= MOST_INLINED_FUNCTIONS
+
+    def _value(self, position: int, lanes: Lanes) -> Term:
+        value: Value = self.nest.values[position]
+        wide = self._lanes > 1 and bool(self._varying[position] >> self._axis & 1)
+        args, at = [self._terms[i] for i in value.args], value.at or Affine(0, ())
+        if value.kind == "literal":
+            return lanes.literal(value)
+        if value.kind == "prefetch":
+            self.w.line(f"__builtin_prefetch(&{self._address(value.what, at, (), ())[0]});")
+            return Term("", value.dtype)
+        if value.kind == "check":
+            self.w.source.sites.append(value.what)
+            return lanes.checked(args[0], *map(self.w.size, (*value.scales, at.offset)))
+        if value.kind == "load":
+            pointer, stride, extra = self._address(value.what, at, value.args, value.scales)
+            text = lanes.load(pointer, value.dtype, stride, extra)
+        elif value.kind == "index":
+            text = self.w.position(at, self._indices)
+            text = lanes.counting(text, self._stride(at) or "0", value.dtype) if wide else text
+        elif value.kind == "cast":
+            text = lanes.cast(args[0], value.dtype)
+        elif value.cost >= FUNCTION_COST and not self._may_inline(lanes):
+            text = lanes.called(value.what, args, value.dtype)
+        else:
+            text = lanes.apply(value.what, args, value.dtype)
+        return lanes.define(text, value.dtype, wide)
+
+
+def _many(trips: Sequence[Size]) -> bool:
+    total: Size = 1
+    for count in trips:
+        total = total * (count or 1)
+    return not isinstance(total, int) or total > 2 * STRIP

@@ -1,0 +1,87 @@
+"""A matrix product by tiles: a group copies panels of both operands into its memory, and each
+thread keeps a few rows by a few columns of sums in registers.
+
+The operands may have any strides, so a convolution reads its windows where they lie.
+"""
+
+from __future__ import annotations
+
+from gorgo.codegen.gpu.points import Point
+from gorgo.codegen.gpu.writer import GroupWriter
+from gorgo.codegen.writer import tag
+from gorgo.loopir.layout import magnitude
+from gorgo.loopir.loop_nest import Buffer, Value
+from gorgo.loopir.nest_builder import strong_sides
+from gorgo.schedule.gpu import GemmLaunch, axes_of, length_of
+
+STRIP = 256  # no running sum is longer; the strips' sums are then added
+
+
+def write_tile(w: GroupWriter, launch: GemmLaunch) -> None:
+    """Write the tile of the block whose indices are `row0` (split), `row1`, `row2` and `start`."""
+    (nest,), side = launch.nests, launch.side
+    (store,), point = nest.stores, Point(w, nest)
+    left, right = (nest.values[i] for i in nest.values[store.value].args)
+    tall, wide, type_ = launch.rows_each, launch.columns_each, tag(left.dtype)
+    depth = length_of(nest, axes_of(nest, "r"))
+    share = w.size((depth + launch.splits - 1) // launch.splits)
+    w.line(f"const i64 top = row2 * {tall * side}, edge = start * {wide * side};")
+    w.line(f"const i64 first = row0 * {share}, last = gg_least(first + {share}, {w.size(depth)});")
+    w.line(f"const u32 down = thread / {side}, across = thread % {side};")
+    point.locate(axes_of(nest, "p"), "row1")
+    w.line(f"{type_} total[{tall}][{wide}] = {{{{0}}}}, sum[{tall}][{wide}] = {{{{0}}}};")
+
+    def each(statement: str) -> None:
+        w.line(f"GG_UNROLL for (int i = 0; i < {tall}; i++)")
+        w.line(f"    GG_UNROLL for (int j = 0; j < {wide}; j++) {statement}")
+
+    with w.block(f"for (i64 k = first; k < last; k += {side})"):
+        a = _panel(point, left, "m", "top", tall, side)
+        b = _panel(point, right, "n", "edge", wide, side)
+        w.barrier()
+        with w.block(f"for (int step = 0; step < {side}; step++)"):
+            x = f"{a}[step * {tall * side + 1} + i * {side} + down]"
+            y = f"{b}[step * {wide * side + 1} + j * {side} + across]"
+            total = f"gg_fma_{w.variant(type_, 1)}({x}, {y}, sum[i][j])"
+            for factor, strong in zip((x, y), strong_sides(nest), strict=True):
+                total = f"{factor} == 0 ? sum[i][j] : {total}" if strong else total
+            each(f"sum[i][j] = {total};")
+        with w.block(f"if ((k - first) % {STRIP} == {STRIP - side})"):
+            each("total[i][j] += sum[i][j], sum[i][j] = 0;")
+        w.barrier()
+    rows, columns = (axes_of(nest, role) for role in "mn")
+    with (
+        w.block(f"GG_UNROLL for (int i = 0; i < {tall}; i++)"),
+        w.block(f"GG_UNROLL for (int j = 0; j < {wide}; j++)"),
+    ):
+        w.line(f"const i64 m = top + i * {side} + down, n = edge + j * {side} + across;")
+        ends = [w.size(length_of(nest, axes)) for axes in (rows, columns)]
+        with w.block(f"if (m < {ends[0]} && n < {ends[1]})"):
+            point.locate(rows, "m")
+            point.locate(columns, "n")
+            part = w.size(length_of(nest, axes_of(nest, "pmn")))
+            at = f"row0 * {part} + {w.position(store.at, point.indices)}"
+            w.line(f"{w.operand(store.buffer)}[{at}] = total[i][j] + sum[i][j];")
+
+
+def _panel(point: Point, load: Value, role: str, origin: str, each: int, side: int) -> str:
+    """Copy an operand's next `side` steps into the group's memory, with zeros beyond its edges."""
+    w, nest, width = point.w, point.nest, each * side
+    assert load.at is not None
+    own, summed = axes_of(nest, role), axes_of(nest, "r")
+    panel = Buffer(load.dtype, side * (width + 1))  # the odd pitch spreads it over memory banks
+    w.declare(panel)
+    pitches = [magnitude(load.at.strides[axes[-1]]) if axes else 0 for axes in (own, summed)]
+    step, place = (f"e % {side}", f"e / {side}")
+    if pitches[0] <= pitches[1]:
+        step, place = (f"e / {width}", f"e % {width}")
+    with w.block(f"GG_UNROLL for (u32 turn = 0; turn < {each}; turn++)"):
+        w.line(f"const u32 e = turn * {side * side} + thread, step = {step}, place = {place};")
+        w.line(f"const i64 line = {origin} + place, term = k + step;")
+        w.line(f"{tag(load.dtype)} element = 0;")
+        with w.block(f"if (line < {w.size(length_of(nest, own))} && term < last)"):
+            point.locate(own, "line")
+            point.locate(summed, "term")
+            w.line(f"element = {point.element(load.what, load)[0]};")
+        w.line(f"{w.operand(panel)}[step * {width + 1} + place] = element;")
+    return w.operand(panel)

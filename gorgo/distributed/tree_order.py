@@ -1,0 +1,39 @@
+"""Pairing the leaves of different ranks' nests, whose dicts may list their keys in any order."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterator
+from typing import Any
+
+from gorgo.graph.node import Node
+from gorgo.graph.tree import flatten
+
+
+def _key(key: Any) -> str:
+    """A key as text that is the same in every process. Where there is none, its position counts."""
+    if isinstance(key, tuple):
+        return f"({', '.join(map(_key, key))})"
+    if isinstance(key, Node):
+        return key.name
+    if isinstance(key, str):
+        return repr(str(key))
+    return str(key) if isinstance(key, numbers.Number | bytes | None) else type(key).__name__
+
+
+def _paths(nest: Any) -> Iterator[tuple[str | int, ...]]:
+    if isinstance(nest, dict):
+        for key, item in nest.items():
+            yield from ((_key(key), *path) for path in _paths(item))
+    elif any(leaf is nest for leaf in flatten(nest)):
+        yield ()
+    else:
+        for i, item in enumerate(nest or ()):
+            yield from ((i, *path) for path in _paths(item))
+
+
+def by_path(nest: Any) -> tuple[list[int], str]:
+    """The positions of a nest's leaves in the order in which ranks send them, and their names."""
+    paths = list(_paths(nest))
+    order = sorted(range(len(paths)), key=lambda i: [(isinstance(x, str), x) for x in paths[i]])
+    return order, ", ".join("x" + "".join(f"[{step}]" for step in paths[i]) for i in order)

@@ -1,0 +1,37 @@
+"""What the compiler needs to know of the hardware that it plans for."""
+
+from __future__ import annotations
+
+from collections.abc import Set
+from typing import Protocol
+
+from gorgo.graph.node import Node
+from gorgo.loopir.extern_kernel import ExternKernel
+from gorgo.loopir.ir import Kernel, Launch
+from gorgo.loopir.loop_nest import Buffer, LoopNest
+from gorgo.ops.elementwise import Elementwise
+
+
+class Device(Protocol):
+    """A processor or a GPU, as the passes see it."""
+
+    vector_bytes: int  # adjacent memory that is read at once
+    most_buffers: float  # that one kernel can be given
+
+    def extern_kernel(self, node: Node) -> ExternKernel | None:
+        """The hand-written kernel for a node, if there is one."""
+
+    def can_express(self, node: Elementwise) -> bool:
+        """Whether an elementwise op has a C expression for its dtype."""
+
+    def can_scatter(self, node: Node) -> bool:
+        """Whether a scatter is as accurate in a kernel as it is on NumPy."""
+
+    def arrange(self, nest: LoopNest) -> list[LoopNest]:
+        """A new nest in the form that suits the device, after any that lay out its operands."""
+
+    def stands_alone(self, nest: LoopNest) -> bool:
+        """Whether a nest must be a kernel of its own."""
+
+    def schedule(self, kernel: Kernel, private: Set[Buffer]) -> list[Launch]:
+        """A kernel, cut into tasks. No other step touches the `private` buffers."""

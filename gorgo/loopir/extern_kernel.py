@@ -1,0 +1,35 @@
+"""Hand-written C for an op that is no loop nest, such as a sort or a factorisation."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from gorgo.graph.dims import Size
+
+
+@dataclass(frozen=True)
+class ExternKernel:
+    """What a function registered with `@kernel(Op, "native")` returns.
+
+    `code` is the body of a C function that returns nothing. It runs once for each item of the
+    first `batch` axes, which all inputs and results share, perhaps on several threads. It sees:
+
+    - `x0`, `x1`, ...: the item's part of each input, C-ordered and read-only;
+    - `y0`, `y1`, ...: the same for each result, every element of which it must write;
+    - `X0`, `Y0`, ...: their element types (bool is `u8`), and `T`, which is `X0`;
+    - an `i64` for each of `sizes`, which is a constant wherever the size is known;
+    - a `void *` for each of `addresses`, such as a LAPACK function's;
+    - `void *scratch`, with `scratch` bytes of its own, aligned to 64.
+
+    A call such as `sqrt(v)` of a function in gorgo's C library is renamed to the one for `T`.
+    An item of any input or result may be empty.
+    """
+
+    code: str
+    batch: int = 0
+    sizes: Mapping[str, Size] = field(default_factory=dict)
+    scratch: Size = 0
+    work: Size = 0  # roughly the operations for one item, to judge whether threads would pay
+    addresses: Mapping[str, int] = field(default_factory=dict)
+    parallel: bool = True  # false for code that runs its own threads

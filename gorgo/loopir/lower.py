@@ -1,0 +1,253 @@
+"""Graph to loop nests: one nest for each node that gets memory of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gorgo.graph.dims import Shape, guess, product
+from gorgo.graph.function import HigherOrderOp
+from gorgo.graph.leaves import Constant, Iota, SizeValue
+from gorgo.graph.node import MultiOutputOp, Node, Result
+from gorgo.graph.traversal import toposort
+from gorgo.loopir.device import Device
+from gorgo.loopir.extern_kernel import ExternKernel
+from gorgo.loopir.ir import Call, Program, Step
+from gorgo.loopir.layout import Layout, natural_order, reducing_order, split_axes
+from gorgo.loopir.loop_nest import Affine, Buffer, LoopNest, Store, Value, fill_nest, literal
+from gorgo.loopir.lower_contract import product_nest, suits_tiles
+from gorgo.loopir.materialize import Materialization
+from gorgo.loopir.nest_builder import Builder, combiner, term_expression
+from gorgo.ops.assembly import Assembly, Overwrite, Place
+from gorgo.ops.contraction import Contract
+from gorgo.ops.elementwise import Elementwise
+from gorgo.ops.gather_scatter import Gather, Scatter, ScatterAdd
+from gorgo.ops.reductions import Reduce, Sum
+from gorgo.ops.views import Region, Reshape, Strided, View
+
+
+def lower_function(arguments: Sequence[Node], outputs: Sequence[Node], device: Device) -> Program:
+    """The unfused plan that computes the outputs, each into a buffer of its own."""
+    return _Lowering(arguments, outputs, device).plan
+
+
+class _Lowering:
+    def __init__(self, arguments: Sequence[Node], outputs: Sequence[Node], device: Device) -> None:
+        self._device = device
+        self._steps: list[Step] = []
+        self._layouts = {x: Layout.of(Buffer(x.dtype, x.size), x.shape) for x in arguments}
+        self._results: dict[Node, list[Buffer]] = {}
+        order = toposort(outputs)
+        self._inlining = Materialization(order, outputs)
+        self._c_ordered = set(outputs)
+        for node in reversed(order):
+            if isinstance(node, Reshape) and node in self._c_ordered:
+                self._c_ordered.add(node.inputs[0])
+        for node in order:
+            if node not in self._layouts:
+                self._lower(node)
+        given = [self._layouts[x].buffer for x in arguments]
+        taken, results = set(given), []
+        for y in outputs:
+            buffer = self._whole(y)
+            if buffer in taken or buffer.constant is not None:
+                buffer = self._copy(y).buffer
+            taken.add(buffer)
+            results.append(buffer)
+        self.plan = Program(given, self._steps, results)
+
+    def _lower(self, node: Node) -> None:
+        if isinstance(node, Constant):
+            self._layouts[node] = Layout.of(Buffer(node.dtype, node.size, node.value), node.shape)
+        elif isinstance(node, Result):
+            self._layouts[node] = Layout.of(self._results[node.inputs[0]][node.index], node.shape)
+        elif routine := self._device.extern_kernel(node):
+            self._call(node, routine)
+        elif isinstance(node, View):
+            self._view(node)
+        elif isinstance(node, Iota | SizeValue | Gather) or (
+            isinstance(node, Elementwise) and self._device.can_express(node)
+        ):
+            if isinstance(node, Gather):
+                self._stored(node.inputs[0])
+            if not self._inlining.inlines(node):
+                self._stored(node)
+        elif isinstance(node, Reduce):
+            self._reduce(node)
+        elif isinstance(node, Contract):
+            self._contract(node)
+        elif isinstance(node, Assembly):
+            self._assemble(node)
+        elif isinstance(node, Overwrite):
+            self._layouts[node] = layout = self._copy(node.inputs[0])
+            self._put(node, node.inputs[1], layout, node.region, onto=False)
+        elif isinstance(node, Scatter) and self._device.can_scatter(node):
+            self._scatter(node)
+        else:
+            self._call(node, None)
+
+    def _builder(self, shape: Shape) -> Builder:
+        return Builder(len(shape), self._layouts.get)
+
+    def _emit(
+        self,
+        node: Node,
+        builder: Builder,
+        shape: Shape,
+        roles: str,
+        store: Store,
+        order: Sequence[int],
+    ) -> None:
+        nest = LoopNest(shape, roles, builder.values.items, [], [*{**builder.nodes, node: None}])
+        if not any(size == 0 and role != "r" for size, role in zip(shape, roles, strict=True)):
+            self._steps += self._device.arrange(
+                nest.with_stores([store]).with_axes(order).without_unit_axes()
+            )
+
+    def _copy(self, node: Node, c_order: bool = True) -> Layout:
+        """A new buffer that holds a node's value."""
+        builder = self._builder(node.shape)
+        value = builder.value(node, builder.index)
+        order = range(node.ndim) if c_order else natural_order(node.shape, builder.values.items)
+        layout = Layout.new(node.dtype, node.shape, order)
+        store = Store(layout.buffer, layout.at(builder.index, node.ndim), value)
+        self._emit(node, builder, node.shape, "p" * node.ndim, store, order)
+        return layout
+
+    def _stored(self, node: Node) -> Layout:
+        """A node's place in memory. It gets one if it has none."""
+        if node not in self._layouts:
+            self._layouts[node] = self._copy(node, node in self._c_ordered)
+        return self._layouts[node]
+
+    def _whole(self, node: Node) -> Buffer:
+        """A buffer that holds a node in C order, and nothing else."""
+        if node not in self._layouts or not self._layouts[node].whole:
+            self._layouts[node] = self._copy(node)
+        return self._layouts[node].buffer
+
+    def _view(self, node: View) -> None:
+        (x,) = node.inputs
+        source = self._layouts.get(x)
+        if isinstance(node, Strided):
+            layout = source and source.region(node.region, node.shape)
+        else:
+            layout = source and source.reshaped(node.shape)
+            if layout is None and split_axes(x.shape, node.shape) is None:
+                layout = Layout.of(self._whole(x), node.shape)
+        if layout is None and not self._inlining.inlines(node):
+            self._stored(x)
+            self._view(node)
+        elif layout is not None:
+            self._layouts[node] = layout
+
+    def _reduction(
+        self,
+        node: Node,
+        op: type[Reduce],
+        builder: Builder,
+        shape: Shape,
+        value: int,
+        kept: Sequence[int | None],
+    ) -> None:
+        """Reduce a value; `kept` has the nest's axis, if any, for each of the node's."""
+        roles = "".join("p" if axis in kept else "r" for axis in range(len(shape)))
+        order = [i for i in natural_order(shape, builder.values.items) if shape[i] != 1]
+        order = reducing_order(shape, roles, order)
+        place = {axis: i for i, axis in enumerate(order)}
+        axes = list(range(node.ndim))
+        if node not in self._c_ordered:
+            axes.sort(key=lambda i: place.get(kept[i], -1))  # type: ignore[arg-type]
+        self._layouts[node] = layout = Layout.new(node.dtype, node.shape, axes)
+        origin = Affine(0, (0,) * len(shape))
+        at = layout.at(
+            [origin if axis is None else builder.index[axis] for axis in kept], len(shape)
+        )
+        store = Store(layout.buffer, at, value, combine := combiner(op, node.dtype))
+        if all(roles[axis] == "p" for axis in order):  # there is one element to each result
+            both = (value, builder.values.add(combine.identity))
+            value = builder.values.add(Value("op", node.dtype, combine.expression, both))
+            store = Store(layout.buffer, at, value)
+        self._emit(node, builder, shape, roles, store, order)
+
+    def _reduce(self, node: Reduce) -> None:
+        (x,) = node.inputs
+        builder = self._builder(x.shape)
+        kept = [None if axis in node.axis else axis for axis in range(x.ndim)]
+        kept = kept if node.keepdims else [axis for axis in kept if axis is not None]
+        self._reduction(node, type(node), builder, x.shape, builder.value(x, builder.index), kept)
+
+    def _contract(self, node: Contract) -> None:
+        if suits_tiles(node):
+            a, b = map(self._stored, node.inputs)
+            nest, self._layouts[node] = product_nest(node, a, b, self._device.vector_bytes)
+            self._steps += self._device.arrange(nest)
+            return
+        # The labels of the largest array lead, so that the loops follow it through memory.
+        sizes, arrays = node.sizes, [*node.inputs, node]
+        largest = sorted(range(3), key=lambda i: -guess(arrays[i].size))
+        labels = list(dict.fromkeys(label for i in largest for label in node.labels[i]))
+        shape = tuple(sizes[label] for label in labels)
+        builder, factors = self._builder(shape), []
+        for x, own in zip(node.inputs, node.labels, strict=False):
+            if x.size != product(shape):
+                self._stored(x)
+            factors.append(builder.value(x, tuple(builder.index[labels.index(k)] for k in own)))
+        term = Value("op", node.dtype, term_expression(node.dtype, node.strong), tuple(factors))
+        kept = [labels.index(label) for label in node.labels[2]]
+        self._reduction(node, Sum, builder, shape, builder.values.add(term), kept)
+
+    def _put(self, node: Node, piece: Node, whole: Layout, region: Region, onto: bool) -> None:
+        """Write a piece into a region of an array, or add it."""
+        builder, target = self._builder(piece.shape), whole.region(region, piece.shape)
+        value, at = builder.value(piece, builder.index), target.at(builder.index, piece.ndim)
+        store = Store(whole.buffer, at, value, combiner(Sum, node.dtype) if onto else None, onto)
+        order = natural_order(piece.shape, [Value("load", node.dtype, at=at)])
+        self._emit(node, builder, piece.shape, "p" * piece.ndim, store, order)
+
+    def _assemble(self, node: Assembly) -> None:
+        pieces = list(zip(node.inputs, node.regions, strict=True))
+        order = list(range(node.ndim))
+        if node not in self._c_ordered:  # lie as the largest piece does
+            piece, region = max(pieces, key=lambda pair: guess(pair[0].size))
+            builder = self._builder(piece.shape)
+            builder.value(piece, builder.index)
+            own = [
+                i for i in natural_order(piece.shape, builder.values.items) if piece.shape[i] != 1
+            ]
+            moved = list(dict.fromkeys(move[0] for i in own if (move := region.moves[i])))
+            spare = iter(moved)
+            order = [next(spare) if axis in moved else axis for axis in order]
+        self._layouts[node] = layout = Layout.new(node.dtype, node.shape, order)
+        tiled = node.tiled
+        if not tiled:
+            assert isinstance(node, Place)
+            fill = fill_nest(layout.buffer, literal(node.fill, node.dtype), node.size)
+            for axis, size in enumerate([node.shape[i] for i in order][:-1]):
+                fill = fill.split(axis, size) if node.size != 0 else fill
+            fill.nodes = [node]
+            self._steps.append(fill.without_unit_axes())
+        for count, (piece, region) in enumerate(pieces):
+            onto = not tiled and (count > 0 or region.overlaps(piece.shape))
+            self._put(node, piece, layout, region, onto)
+
+    def _scatter(self, node: Scatter) -> None:
+        base, values, *indices = node.inputs
+        self._layouts[node] = layout = self._copy(base)
+        builder = self._builder(values.shape)
+        at, args, scales = builder.indexed(layout, indices, builder.index)
+        combine = combiner(Sum, node.dtype) if isinstance(node, ScatterAdd) else None
+        value = builder.value(values, builder.index)
+        store = Store(layout.buffer, at, value, combine, combine is not None, args, scales)
+        self._emit(node, builder, values.shape, "p" * values.ndim, store, range(values.ndim))
+
+    def _call(self, node: Node, routine: ExternKernel | None) -> None:
+        types = node.types if isinstance(node, MultiOutputOp) else (node.type,)
+        results = [Buffer(type_.dtype, product(type_.shape)) for type_ in types]
+        call = Call(node, [self._whole(x) for x in node.inputs], results, routine)
+        if isinstance(node, HigherOrderOp):
+            call.plans = [lower_function(b.arguments, b.outputs, self._device) for b in node.bodies]
+        self._steps.append(call)
+        if isinstance(node, MultiOutputOp):
+            self._results[node] = results
+        else:
+            self._layouts[node] = Layout.of(results[0], node.shape)

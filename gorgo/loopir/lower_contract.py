@@ -1,0 +1,127 @@
+"""Arranges a contraction as a matrix product for the register-tile kernel.
+
+The kernel reads its left operand one number at a time, through any strides, and its right operand
+and its result in vectors along one axis, the columns. Either operand may take either part.
+"""
+
+from __future__ import annotations
+
+from gorgo.graph.dims import Size, guess, product
+from gorgo.loopir.layout import Layout, magnitude
+from gorgo.loopir.loop_nest import Affine, LoopNest, Store, Value
+from gorgo.loopir.nest_builder import combiner, term_expression
+from gorgo.ops.contraction import Contract, Labels, Sides, roles
+from gorgo.ops.reductions import Sum
+
+LARGE_OPERAND = 1 << 16  # elements; threads should each read a part of such a one, not all of it
+MIN_TILED_WORK = 512  # multiplications in one matrix product; fewer are quicker as plain loops
+
+
+def suits_tiles(node: Contract) -> bool:
+    """Whether both operands' elements are used often enough to be worth holding in registers."""
+    sizes = node.sizes
+    batch, rows, columns, depth = (
+        guess(product(sizes[label] for label in group)) for group in roles(node.labels)
+    )
+    return (
+        node.dtype.kind == "f"
+        and batch > 0
+        and min(rows, columns, depth) > 1
+        and max(rows, columns) >= 4
+        and rows * columns * depth >= MIN_TILED_WORK
+    )
+
+
+def product_nest(
+    node: Contract, a: Layout, b: Layout, vector_bytes: int
+) -> tuple[LoopNest, Layout]:
+    """The product's nest, and the layout that it gives its result."""
+    left, right, out = node.labels
+    choices = [
+        _arranged(node, a, b, (left, right, out), node.strong),
+        _arranged(node, b, a, (right, left, out), node.strong[::-1]),
+    ]
+    lanes = vector_bytes // node.dtype.itemsize
+    nest, layout = min(choices, key=lambda choice: _cost(choice[0], choice[1], lanes))
+    return _led(_with_joined_columns(nest)), layout
+
+
+def _with_joined_columns(nest: LoopNest) -> LoopNest:
+    for axis in reversed(range(len(nest.shape) - 1)):
+        if nest.roles[axis] == "n" and nest.joinable(axis):
+            nest = nest.joined(axis)
+    return nest
+
+
+def extent(nest: LoopNest, roles: str) -> int:
+    """About how long the axes with these roles are, together."""
+    return guess(
+        product(n for n, role in zip(nest.shape, nest.roles, strict=True) if role in roles)
+    )
+
+
+def _led(nest: LoopNest) -> LoopNest:
+    """The nest with the axes first that are best cut into tasks. Usually those are the rows."""
+    batch, rows, columns, depth = (extent(nest, role) for role in "pmnr")
+    left, lead = nest.values[0].at, "m"
+    assert left is not None
+    along = {role: magnitude(left.strides[nest.roles.index(role)]) for role in "mr"}
+    if batch == 1 and depth >= max(1024, 4 * rows, 4 * columns) and along["r"] > along["m"]:
+        lead = "r"
+    elif batch == 1 and rows < 64 and columns >= 128 and nest.roles.count("n") == 1:
+        lead = "n" if columns * depth >= LARGE_OPERAND else "m"
+    return nest.with_axes(
+        sorted(range(len(nest.shape)), key=lambda i: nest.roles[i] not in "p" + lead)
+    )
+
+
+def _arranged(
+    node: Contract, a: Layout, b: Layout, labels: tuple[Labels, Labels, Labels], strong: Sides
+) -> tuple[LoopNest, Layout]:
+    sizes, out = node.sizes, labels[2]
+    of_a, of_b = (
+        dict(zip(own, x.strides, strict=True)) for own, x in zip(labels, (a, b), strict=False)
+    )
+
+    def by_stride(group: Labels, strides: dict[int, Size]) -> list[int]:
+        return sorted((k for k in group if sizes[k] != 1), key=lambda k: -magnitude(strides[k]))
+
+    batch, rows, columns, summed = roles(labels)
+    groups = [
+        [label for label in batch if sizes[label] != 1],
+        [label for label in rows if sizes[label] != 1],
+        by_stride(columns, of_b),
+        by_stride(summed, of_a),
+    ]
+    order = [label for group in groups for label in group]
+    laid = [k for k in out if sizes[k] == 1] + [label for group in groups[:3] for label in group]
+    layout = Layout.new(node.dtype, node.shape, [out.index(label) for label in laid])
+    of_out = dict(zip(out, layout.strides, strict=True))
+
+    def at(x: Layout, strides: dict[int, Size]) -> Affine:
+        return Affine(x.offset, tuple(strides.get(label, 0) for label in order))
+
+    values = [
+        Value("load", node.dtype, a.buffer, at=at(a, of_a)),
+        Value("load", node.dtype, b.buffer, at=at(b, of_b)),
+        Value("op", node.dtype, term_expression(node.dtype, strong), (0, 1)),
+    ]
+    store = Store(layout.buffer, at(layout, of_out), 2, combiner(Sum, node.dtype))
+    letters = "".join(letter * len(group) for letter, group in zip("pmnr", groups, strict=True))
+    return LoopNest(
+        tuple(sizes[label] for label in order), letters, values, [store], [node]
+    ), layout
+
+
+def _cost(nest: LoopNest, result: Layout, lanes: int) -> float:
+    """The time that an arrangement takes, relative to the processor's peak."""
+    nest = nest.collapse()
+    rows, depth = extent(nest, "m"), extent(nest, "r")
+    column = nest.roles.rindex("n")
+    columns, right = guess(nest.shape[column]), nest.values[1].at
+    assert right is not None
+    packing = 1 if right.strides[column] == 1 else 6 if right.strides[-1] == 1 else 2 * lanes
+    packing *= nest.values[1].what.constant is None  # a constant is packed while compiling
+    # A transposed result may have to be turned back, and keeps its readers out of the kernel.
+    turning = 0 if result.whole else 0.3 + 2 * lanes / depth
+    return -(-columns // lanes) * lanes / columns * (1 + packing / min(rows, 128)) + turning

@@ -1,0 +1,138 @@
+"""Builds a nest's values: one element of a node, in terms of the nest's axes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+
+from gorgo.graph.dims import Size
+from gorgo.graph.dtypes import DType
+from gorgo.graph.leaves import Iota, SizeValue
+from gorgo.graph.node import Node
+from gorgo.loopir.layout import Layout, split_axes
+from gorgo.loopir.loop_nest import Affine, Combine, LoopNest, Value, Values, literal, unit_index
+from gorgo.ops.arithmetic import Add, Maximum, Minimum, Mul
+from gorgo.ops.contraction import Sides
+from gorgo.ops.elementwise import Elementwise
+from gorgo.ops.gather_scatter import CheckIndex, Gather
+from gorgo.ops.reductions import Reduce
+from gorgo.ops.views import Reshape, Strided
+
+Index = tuple[Affine, ...]
+_ACROSS = {Add: "hsum", Mul: "hprod", Maximum: "hmax", Minimum: "hmin"}
+
+
+def expression_of(op: type[Elementwise], dtype: DType) -> str:
+    """The C expression of an arithmetic op for a dtype."""
+    assert isinstance(op.c, Mapping)
+    return next(text for kinds, text in op.c.items() if dtype.kind in kinds)
+
+
+def term_expression(dtype: DType, strong: Sides) -> str:
+    """The C expression of one term of a contraction, whose zeros may be strong on either side."""
+    text = expression_of(Mul, dtype)
+    for x in (f"{{{side}}}" for side in (0, 1) if strong[side]):
+        zero = f"(real({x}) == 0) & (imag({x}) == 0)" if dtype.kind == "c" else f"{x} == 0"
+        text = f"select({zero}, {x}, {text})"
+    return text
+
+
+def strong_sides(product: LoopNest) -> Sides:
+    """Whether the zeros of a product's left operand are strong, and those of its right one."""
+    term = product.values[product.stores[0].value]
+    every = itertools.product((False, True), (False, True))
+    return next(sides for sides in every if term_expression(term.dtype, sides) == term.what)
+
+
+def combiner(reduction: type[Reduce], dtype: DType) -> Combine:
+    """How a reduction merges values of a dtype."""
+    identity = literal(reduction.identity(dtype), dtype)
+    return Combine(expression_of(reduction.combine, dtype), identity, _ACROSS[reduction.combine])
+
+
+class Builder:
+    """The values of one nest of `ndim` axes. Nodes with a layout are loaded; others inlined."""
+
+    def __init__(self, ndim: int, layout_of: Callable[[Node], Layout | None]) -> None:
+        self.ndim, self._layout_of = ndim, layout_of
+        self.index = unit_index(ndim)
+        self.values = Values()
+        self.nodes: dict[Node, None] = {}
+        self._known: dict[tuple[Node, Index], int] = {}
+
+    def value(self, node: Node, index: Index) -> int:
+        """The position among the values of one element of a node."""
+        if (node, index) not in self._known:
+            layout = self._layout_of(node)
+            found = self.computed(node, index) if layout is None else self.load(layout, index)
+            self._known[node, index] = found
+        return self._known[node, index]
+
+    def load(self, layout: Layout, index: Index) -> int:
+        at = layout.at(index, self.ndim)
+        return self.values.add(Value("load", layout.buffer.dtype, layout.buffer, at=at))
+
+    def indexed(
+        self, layout: Layout, indices: Sequence[Node], index: Index
+    ) -> tuple[Affine, tuple[int, ...], tuple[Size, ...]]:
+        """Where `array[indices]` has an element: the affine part, and the values that add to it."""
+        own, rest = index[: indices[0].ndim], index[indices[0].ndim :]
+        parts, args, scales = [], [], []
+        for node, stride in zip(indices, layout.strides, strict=False):
+            position = self.value(node, own)
+            value = self.values.items[position]
+            if value.kind == "index" and value.at:
+                parts.append(value.at)
+            else:
+                parts.append(self._fixed(0))
+                args.append(position)
+                scales.append(stride)
+        return layout.at((*parts, *rest), self.ndim), tuple(args), tuple(scales)
+
+    def _fixed(self, number: Size) -> Affine:
+        return Affine(number, (0,) * self.ndim)
+
+    def computed(self, node: Node, index: Index) -> int:
+        """As `value`, but from the node's inputs even if it has a layout."""
+        self.nodes[node] = None
+        add = self.values.add
+        if isinstance(node, Iota | SizeValue):
+            at = index[0] if isinstance(node, Iota) else self._fixed(node.of)
+            return add(Value("index", node.dtype, at=at))
+        if isinstance(node, Strided | Reshape):
+            return self.value(node.inputs[0], self._through(node, index))
+        if isinstance(node, Gather):
+            layout = self._layout_of(node.inputs[0])
+            assert layout is not None
+            at, args, scales = self.indexed(layout, node.inputs[1:], index)
+            return add(Value("load", node.dtype, layout.buffer, args, at, scales, cost=8))
+        assert isinstance(node, Elementwise)
+        args = tuple(self.value(x, index) for x in node.inputs)
+        if isinstance(node, CheckIndex):
+            length = self._fixed(node.length)
+            lowest = (-node.length if node.wraps else 0,)
+            return add(
+                Value("check", node.dtype, str(node.origin), args, length, lowest, node.cost)
+            )
+        if (text := node.expression()) == "{0}":
+            same = node.dtype == node.inputs[0].dtype
+            return args[0] if same else add(Value("cast", node.dtype, args=args[:1]))
+        return add(Value("op", node.dtype, text, args, cost=node.cost))
+
+    def _through(self, view: Strided | Reshape, index: Index) -> Index:
+        """The index into a view's input that an index into the view means."""
+        (x,) = view.inputs
+        starts: Sequence[Size] = [0] * x.ndim
+        moves: Sequence[tuple[int, Size] | None] | None
+        if isinstance(view, Strided):
+            starts, moves = view.region
+        else:
+            moves = split_axes(x.shape, view.shape)
+        assert moves is not None
+        pairs = [(move, part) for move, part in zip(moves, index, strict=True) if move]
+        return tuple(
+            Affine.sum(
+                start, ((move[1], part) for move, part in pairs if move[0] == axis), self.ndim
+            )
+            for axis, start in enumerate(starts)
+        )

@@ -1,0 +1,71 @@
+"""Scaled dot-product attention."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from gorgo.errors import DTypeError, ShapeError
+from gorgo.graph.dims import may_equal, size_max
+from gorgo.graph.leaves import Iota
+from gorgo.graph.node import Node
+from gorgo.ops.elementwise import Where
+from gorgo.ops.operands import as_float, as_node, with_dtype
+from gorgo.ops.shapes import matrix_transpose
+from gorgo.ops.softmax_family import Softmax, SoftmaxOrZero
+
+if TYPE_CHECKING:
+    from gorgo.ops.operands import Operand
+
+
+def _with_mask(scores: Node, mask: Node) -> Node:
+    if mask.dtype.kind not in "bf":
+        raise DTypeError(
+            f"attention: the mask must be bool (True to attend) or float (added to the scores), "
+            f"but {mask.name} is {mask.dtype}. For zeros and ones, pass mask != 0."
+        )
+    pairs = zip(mask.shape[::-1], scores.shape[::-1], strict=False)
+    if mask.ndim > scores.ndim or not all(a == 1 or may_equal(a, b) for a, b in pairs):
+        raise ShapeError(
+            f"attention: the mask {mask.name} {mask.shape} must broadcast to the scores, "
+            f"(..., queries, keys), which are {scores.shape}."
+        )
+    if mask.dtype.kind == "b":
+        return Where(mask, scores, -math.inf)
+    return scores + with_dtype(mask, scores.dtype)
+
+
+def attention(
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    mask: Operand | None = None,
+    causal: bool = False,
+    *,
+    scale: Operand | None = None,
+) -> Node:
+    """softmax(q @ k.T * scale) @ v, for operands of shape (..., length, width).
+
+    `scale` is 1 / sqrt(width) unless it is given. `mask` broadcasts to (..., queries, keys): it is
+    True where a query may attend, or a float to add to the score. With `causal`, query i sees keys
+    0 to i only. A query that sees no key gives zeros.
+    """
+    q, k, v = (as_float("attention", x) for x in (q, k, v))
+    if min(q.ndim, k.ndim, v.ndim) < 2 or not (
+        may_equal(q.shape[-1], k.shape[-1]) and may_equal(k.shape[-2], v.shape[-2])
+    ):
+        raise ShapeError(
+            f"attention: q {q.shape}, k {k.shape} and v {v.shape} must each be (..., length, "
+            "width), with one width for q and k, and one length for k and v."
+        )
+    scores = q @ matrix_transpose(k)
+    if scale is None:
+        width = size_max(q.shape[-1], 1)
+        scale = (width if isinstance(width, int) else as_node(width)) ** -0.5
+    scores = scores * with_dtype(scale, scores.dtype)
+    if mask is not None:
+        scores = _with_mask(scores, as_node(mask))
+    if causal:
+        queries, keys = (Iota(length, "int32") for length in scores.shape[-2:])
+        scores = Where(keys <= queries[:, None], scores, -math.inf)
+    return (Softmax if mask is None else SoftmaxOrZero)(scores) @ v

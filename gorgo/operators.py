@@ -1,0 +1,262 @@
+"""Gives Node and Dim their operators, methods and NumPy protocols.
+
+They are declared, for editors and type checkers, in `gorgo.graph.declarations`.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+import gorgo as gg
+from gorgo.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
+from gorgo.graph.dims import Dim
+from gorgo.graph.feed import by_name, inputs_for
+from gorgo.graph.node import Node
+from gorgo.graph.size_conditions import SizeCondition
+from gorgo.ops.indexing import At, index
+from gorgo.ops.operands import as_node, is_number
+from gorgo.passes.implicit_updates import without_implicit_updates
+
+_BINARY = {
+    "add": "add",
+    "sub": "subtract",
+    "mul": "multiply",
+    "truediv": "divide",
+    "floordiv": "floor_divide",
+    "mod": "remainder",
+    "pow": "power",
+    "matmul": "matmul",
+    "and": "bitwise_and",
+    "or": "bitwise_or",
+    "xor": "bitwise_xor",
+    "lshift": "left_shift",
+    "rshift": "right_shift",
+}
+_RENAMED = {
+    "__lt__": "less",
+    "__le__": "less_equal",
+    "__gt__": "greater",
+    "__ge__": "greater_equal",
+    "__neg__": "negative",
+    "__pos__": "positive",
+    "__abs__": "abs",
+    "__invert__": "invert",
+    "__round__": "round",
+    "flatten": "ravel",
+    "conjugate": "conj",
+    "copy": "positive",
+}
+_METHODS = (
+    "sum prod max min any all mean var std argmax argmin cumsum cumprod swapaxes squeeze ravel "
+    "astype conj round clip dot take repeat diagonal trace argsort"
+)
+_PROPERTIES = {"T": "transpose", "mT": "matrix_transpose", "real": "real", "imag": "imag"}
+_LOGIC = ("and", "or", "xor", "eq", "ne")
+_UFUNC_NAMES = {"expit": "sigmoid", "psi": "digamma", "fabs": "abs"}
+_ON_SIZES: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "floor_divide": operator.floordiv,
+    "remainder": operator.mod,
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+}
+
+
+def _method(name: str) -> Callable[..., Any]:
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return getattr(gg, name)(*args, **kwargs)
+
+    method.__name__ = name
+    method.__doc__ = f"See `gorgo.{name}`."
+    return method
+
+
+def _reflected(name: str) -> Callable[[Any, Any], Any]:
+    return lambda self, other: getattr(gg, name)(other, self)
+
+
+def _equality(name: str) -> Callable[[Node, Any], Any]:
+    def compare(self: Node, other: Any) -> Any:
+        return (
+            NotImplemented
+            if other is None or isinstance(other, str)
+            else getattr(gg, name)(self, other)
+        )
+
+    return compare
+
+
+def _packed(name: str) -> Callable[..., Any]:
+    """A method that takes a tuple, or its items as separate arguments."""
+    return lambda self, *items: getattr(gg, name)(
+        self, items[0] if len(items) == 1 else items or None
+    )
+
+
+def _length(self: Node) -> int:
+    if not self.shape:
+        raise DTypeError(f"{self!r} is a scalar, so it has no length and no items.")
+    if not isinstance(length := self.shape[0], int):
+        raise ShapeError(
+            f"the length of {self!r} is not known until the function is called. "
+            "Use .shape[0] for the size, and gorgo.scan or gorgo.vmap to go through the items."
+        )
+    return length
+
+
+def _items(self: Node) -> Iterator[Node]:
+    return iter([self[i] for i in range(_length(self))])
+
+
+def _no_value(self: Node, *_: Any, **__: Any) -> NoReturn:
+    raise DTypeError(
+        f"{self!r} has no value until the graph runs. Get values from gorgo.compile(...), "
+        ".eval(...) or a Param's .value. To build on it use gorgo's functions: gorgo.stack for a "
+        "list of nodes, gorgo.Constant(array)[node] to index an array with it, and "
+        "gorgo.Constant(frame) @ node where pandas or another library is on the left."
+    )
+
+
+def _no_assignment(self: Node, key: Any, value: Any) -> NoReturn:
+    raise DTypeError("a Node is immutable. Write x = x.at[key].set(value) for a changed copy.")
+
+
+def _eval(self: Node, inputs: Mapping[Any, Any] | None = None, /, **named: Any) -> Any:
+    """The value, given the inputs by name or in a dict: a quick look, on the NumPy backend."""
+    inputs = by_name("eval", inputs, named)
+    needed = inputs_for([self], inputs)
+    given = {x.name: inputs[x.name] for x in needed if x.name in inputs}
+    if len(given) < len({x.name for x in needed}):
+        given = inputs  # the call then names the misspelt or missing one
+    return gg.compile(needed, without_implicit_updates([self])[0], backend="numpy")(**given)
+
+
+def _counterpart(name: str, module: str) -> Callable[..., Any]:
+    ours: Any = gg.linalg if module == "numpy.linalg" else gg
+    if module not in ("numpy", "numpy.linalg") or name not in ours.__all__ or name == "save":
+        raise UnsupportedError(
+            f"{module}.{name} cannot take a node: gorgo has no such function. Build it from "
+            "gorgo's functions, or apply it to the arrays that the compiled function returns."
+        )
+    return getattr(ours, name)  # type: ignore[no-any-return]
+
+
+def _array_ufunc(_: Any, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+    if method != "__call__" or kwargs:
+        raise UnsupportedError(
+            f"numpy.{ufunc.__name__} takes nodes only in a plain call, with no options. "
+            "For array += node, write array = array + node."
+        )
+    return _counterpart(_UFUNC_NAMES.get(ufunc.__name__, ufunc.__name__), "numpy")(*args)
+
+
+class _UfuncOfClass:
+    """NumPy asks the class. A masked array asks the node, and defers to it only if told None."""
+
+    def __get__(self, node: Node | None, owner: type) -> Callable[..., Any] | None:
+        return _array_ufunc if node is None else None
+
+
+def _size_ufunc(self: Dim, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+    """A NumPy integer and a dimension give a dimension; `np.sqrt(n)` and the rest give a node."""
+    if ufunc.__name__ in _ON_SIZES and method == "__call__" and not kwargs:
+        sizes = [x for x in args if isinstance(x, Dim) or _is_integer(x)]
+        if len(sizes) == 2:
+            return _ON_SIZES[ufunc.__name__](*(x if isinstance(x, Dim) else int(x) for x in sizes))
+    return _array_ufunc(self, ufunc, method, *args, **kwargs)
+
+
+def _is_integer(value: object) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.ndim == 0 and value.dtype.kind in "iu"
+    return isinstance(value, int | np.integer)
+
+
+def _array_function(
+    _: Node, function: Callable[..., Any], __: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    if function in (np.shape, np.ndim, np.size) and len(args) == 1:
+        return getattr(args[0], function.__name__)
+    if kwargs.get("out") is not None:
+        raise ArgumentError(f"numpy.{function.__name__} cannot write a node into `out`.")
+    options = {key: value for key, value in kwargs.items() if key != "out"}
+    return _counterpart(function.__name__, function.__module__)(*args, **options)
+
+
+def _as_value(operation: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
+    if isinstance(a, SizeCondition) or isinstance(b, SizeCondition):
+        return _with_conditions(operation, a, b)
+    return operation(*(as_node(x) if isinstance(x, Dim) else x for x in (a, b)))
+
+
+def _with_conditions(operation: Callable[..., Any], *operands: Any) -> Any:
+    """As a bool would, a condition counts as 0 or 1 among numbers, and is boolean among arrays."""
+    numbers = all(is_number(x) or isinstance(x, bool | Dim | SizeCondition) for x in operands)
+    convert = operator.attrgetter("indicator") if numbers else as_node
+    return operation(*(convert(x) if isinstance(x, SizeCondition) else x for x in operands))
+
+
+def _condition_operator(name: str, reflected: bool = False) -> Callable[..., Any]:
+    operation = getattr(operator, f"__{name}__")
+
+    def method(self: SizeCondition, other: Any) -> Any:
+        if name in _LOGIC and (both := self.combined(operation, other)) is not None:
+            return both
+        if other is None or isinstance(other, str):
+            return NotImplemented
+        own = as_node(self) if name in ("and", "or", "xor") else self  # sizes have no bits
+        return _with_conditions(operation, *((other, own) if reflected else (own, other)))
+
+    return method
+
+
+def _bind_conditions() -> None:
+    members: dict[str, Any] = {"__array_ufunc__": _array_ufunc}
+    members["__array_function__"] = _array_function
+    for name in [*_BINARY, "eq", "ne", "lt", "le", "gt", "ge"]:
+        members[f"__{name}__"] = _condition_operator(name)
+    for name in _BINARY:
+        members[f"__r{name}__"] = _condition_operator(name, reflected=True)
+    members["__neg__"] = lambda self: -self.indicator
+    for name, member in members.items():
+        setattr(SizeCondition, name, member)
+
+
+def bind() -> None:
+    """Set the attributes."""
+    members: dict[str, Any] = {name: _method(name) for name in _METHODS.split()}
+    members |= {name: _method(function) for name, function in _RENAMED.items()}
+    members |= {name: property(_method(function)) for name, function in _PROPERTIES.items()}
+    for name, function in _BINARY.items():
+        members |= {f"__{name}__": _method(function), f"__r{name}__": _reflected(function)}
+    members |= dict.fromkeys(["__array__", "__float__", "__int__", "__complex__"], _no_value)
+    members |= {
+        "__eq__": _equality("equal"),
+        "__ne__": _equality("not_equal"),
+        "__getitem__": index,
+        "__setitem__": _no_assignment,
+        "__len__": _length,
+        "__iter__": _items,
+        "__array_ufunc__": _UfuncOfClass(),
+        "__array_function__": _array_function,
+        "__pandas_priority__": 10_000,  # so that `series * node` is left to the node
+        "at": property(At, doc="`x.at[key].set(values)` and `.add(values)` give changed copies."),
+        "reshape": _packed("reshape"),
+        "transpose": _packed("transpose"),
+        "eval": _eval,
+        "_repr_svg_": _method("draw"),
+    }
+    for name, member in members.items():
+        setattr(Node, name, member)
+    shared = ("truediv", "rtruediv", "pow", "rpow", "lt", "le", "gt", "ge")
+    of_dim = {f"__{name}__": members[f"__{name}__"] for name in shared}
+    of_dim |= {"_as_value": staticmethod(_as_value), "__array_ufunc__": _size_ufunc}
+    for name, member in of_dim.items():
+        setattr(Dim, name, member)
+    _bind_conditions()

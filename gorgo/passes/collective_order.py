@@ -1,0 +1,104 @@
+"""One order for a function's collectives, the same on every rank.
+
+Ranks' graphs differ in their constants and sizes, so rewrites and fusion treat them differently.
+Before either runs, each collective is made to depend on the one before it, and a result on the
+last. No pass can then merge, drop, hoist or reorder one without breaking the flow of data.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from gorgo.control.cond import Cond
+from gorgo.control.scan import Scan
+from gorgo.control.while_loop import While
+from gorgo.graph.collectives import Collective, collectives_in
+from gorgo.graph.dims import guess
+from gorgo.graph.function import Function, all_nodes, arguments_like
+from gorgo.graph.leaves import Constant
+from gorgo.graph.node import MultiOutputOp, Node, Result
+from gorgo.graph.origins import OriginScope
+from gorgo.graph.traversal import toposort
+from gorgo.ops.elementwise import Where
+from gorgo.ops.views import filled
+
+
+def order_collectives(results: Sequence[Node]) -> list[Node]:
+    """The results, with their collectives chained."""
+    found = [node for node in all_nodes(results) if isinstance(node, Collective)]
+    if all(node.total == len(found) for node in found):
+        return list(results)
+    *new, token = _Chain(found).through(results, Constant(0))
+    i = min(range(len(new)), key=lambda i: (bool(new[i].size == 0), guess(new[i].size)))
+    with OriginScope(new[i].origin):
+        new[i] = Where(token >= 0, new[i], filled(new[i].type, 0))  # the condition always holds
+    return new
+
+
+def _priority(node: Node) -> tuple[int, ...]:
+    """Other ops first; then collectives as the program made them; then gradients, in reverse."""
+    keys = ((x.level, -x.number if x.level % 2 else x.number) for x in collectives_in(node))
+    return max(keys, default=())
+
+
+def _by_priority(outputs: Sequence[Node]) -> list[tuple[Node, bool]]:
+    """The nodes in an order that ignores the graph's layout, and which of them communicate."""
+    nodes = {node.serial: node for node in toposort(outputs)}
+    waiting = {node: len(set(node.inputs)) for node in nodes.values()}
+    readers: dict[Node, list[Node]] = defaultdict(list)
+    for node in nodes.values():
+        for x in set(node.inputs):
+            readers[x].append(node)
+    ready = sorted((_priority(node), node.serial) for node in waiting if not node.inputs)
+    order = []
+    while ready:
+        priority, serial = heapq.heappop(ready)
+        order.append((nodes[serial], bool(priority)))
+        for reader in readers[nodes[serial]]:
+            waiting[reader] -= 1
+            if not waiting[reader]:
+                heapq.heappush(ready, (_priority(reader), reader.serial))
+    return order
+
+
+class _Chain:
+    def __init__(self, collectives: Sequence[Collective]) -> None:
+        # Counted within the function, since one rank may have built other graphs before it.
+        self._numbers = {n: i for i, n in enumerate(sorted({x.number for x in collectives}))}
+        self._total = len(collectives)
+
+    def through(self, outputs: Sequence[Node], token: Node) -> list[Node]:
+        """The outputs with a token passed through their collectives, and then the last token."""
+        new: dict[Node, Node] = {}
+        results: dict[Node, list[Node]] = {}
+        for node, communicates in _by_priority(outputs):
+            if isinstance(node, Result) and node.inputs[0] in results:
+                new[node] = results[node.inputs[0]][node.index]
+            elif communicates:
+                with OriginScope(node.origin):
+                    token, results[node] = self._step(node, [new[x] for x in node.inputs], token)
+            else:
+                new[node] = node.with_inputs(new[x] for x in node.inputs)
+        return [*(new[y] for y in outputs), token]
+
+    def _step(self, node: Node, inputs: list[Node], token: Node) -> tuple[Node, list[Node]]:
+        """The token after a collective, a loop or a branch, and its results."""
+        if isinstance(node, Collective):
+            op: Callable[..., MultiOutputOp] = type(node)
+            place = {"number": self._numbers[node.number], "total": self._total}
+            results = list(op(token, *inputs[1:], **{**node.attrs, **place}).results)
+            return results[0], results
+        assert isinstance(node, Cond | Scan | While)
+        # The token is a loop's last carry, or a branch's first argument and first result.
+        at = 0 if isinstance(node, Cond) else node.carries
+        arguments, bodies = list(node.bodies[0].arguments), []
+        arguments[at:at] = arguments_like([token])
+        for body in node.bodies:
+            *outputs, last = self.through(body.outputs, arguments[at])
+            bodies.append(Function(tuple(arguments), (*outputs[:at], last, *outputs[at:])))
+        inputs.insert(at + isinstance(node, Cond), token)
+        counts = {"carries": at + 1} if isinstance(node, Scan) else {}
+        results = list(node.replace(inputs, bodies, **counts).results)
+        return results.pop(at), results

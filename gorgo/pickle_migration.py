@@ -1,0 +1,66 @@
+"""Opens the pickles of earlier releases, which name classes by the modules that they had then."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+# Each old module that a pickle can name, and the module that now has its classes and functions.
+MOVED = {
+    "autodiff.batching": "autodiff.vmap",
+    "checking": "gradcheck",
+    "compiler": "loopir",
+    "compiler.signature": "graph.signature",
+    "compiler.tape": "tape",
+    "control.branching": "control.cond",
+    "control.custom": "control.custom_derivatives",
+    "control.repeating": "control.while_loop",
+    "control.scanning": "control.scan",
+    "distributed.broadcasting": "distributed.param_broadcast",
+    "distributed.matching": "distributed.tree_order",
+    "distributed.reducing": "distributed.reduce",
+    "exporting": "exporters",
+    "graph.bodies": "graph.function",
+    "nn.attending": "nn.dot_product_attention",
+    "nn.dropping": "nn.dropout_mask",
+    "onnx.loading": "onnx.model",
+    "ops.gathering": "ops.gather_scatter",
+    "ops.normalising": "ops.softmax_family",
+    "ops.placing": "ops.assembly",
+    "ops.searching": "search",
+    "ops.sorting": "ops.sort_family",
+    "ops.watching": "ops.debug_print",
+    "optim.minimising": "optim.scipy_bridge",
+    "optim.training": "optim.base",
+    "profiling": "profiler",
+    "storage.reading": "storage.reader",
+}
+RENAMED = {"Body": "Function"}
+
+
+class _Finder:
+    """An importer of last resort. Its modules forward each name to its present home."""
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        if name.startswith("gorgo.") and name.removeprefix("gorgo.") in MOVED:
+            return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        home = f"gorgo.{MOVED[module.__name__.removeprefix('gorgo.')]}"
+
+        def forward(name: str) -> Any:
+            return getattr(importlib.import_module(home), RENAMED.get(name, name))
+
+        vars(module)["__getattr__"] = forward
+
+
+def install() -> None:
+    """Let `pickle` import the old modules."""
+    sys.meta_path.append(_Finder())

@@ -1,0 +1,72 @@
+"""A graph in double precision, with the same formulas and the same constants."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gorgo.errors import DTypeError
+from gorgo.graph.function import Function
+from gorgo.graph.leaves import Argument
+from gorgo.graph.node import MultiOutputOp, Node, Type
+from gorgo.graph.origins import OriginScope
+from gorgo.graph.traversal import toposort
+
+Hook = Callable[[Node, Node], Node]
+
+
+def double_type(type_: Type) -> Type:
+    """The type with float64 for float32, and complex128 for complex64."""
+    inexact = type_.dtype.kind in "fc"
+    return type_._replace(dtype=np.promote_types(type_.dtype, "float64")) if inexact else type_
+
+
+def rebuilt(outputs: Sequence[Node], hook: Hook) -> list[Node]:
+    """The outputs in the precision that they have, with `hook` as in `in_double`."""
+    new: dict[Node, Node] = {}
+    for node in toposort(outputs):
+        new[node] = hook(node, node.with_inputs(new[x] for x in node.inputs))
+    return [new[node] for node in outputs]
+
+
+def in_double(
+    outputs: Sequence[Node], hook: Hook = lambda _, new: new, given: Mapping[Node, Node] = {}
+) -> list[Node]:
+    """The outputs, computed in double precision. `hook(old, new)` may replace any new node.
+
+    Raises DTypeError if an op insists on single precision.
+    """
+    new = dict(given)
+    for node in toposort(outputs):
+        if node in new:
+            continue
+        with OriginScope(node.origin):
+            inputs = [new[x] for x in node.inputs]
+            attrs = {key: _setting(value) for key, value in node.attrs.items()}
+            if not inputs:
+                wide = node.astype(double_type(node.type).dtype) if _single(node) else node
+            elif any(map(_single, [node, *node.inputs])) or {"body", "bodies"} & set(attrs):
+                op: Callable[..., Node] = type(node)
+                wide = op(*inputs, **attrs)
+            else:
+                wide = node.with_inputs(inputs)
+            if _single(wide):
+                raise DTypeError(f"{node.name} (at {node.origin}) has no double-precision form.")
+            new[node] = hook(node, wide)
+    return [new[node] for node in outputs]
+
+
+def _single(node: Node) -> bool:
+    types = node.types if isinstance(node, MultiOutputOp) else (node.type,)
+    return any(double_type(type_) != type_ for type_ in types)
+
+
+def _setting(value: Any) -> Any:
+    if isinstance(value, Function):
+        arguments: dict[Node, Node] = {x: Argument(double_type(x.type)) for x in value.arguments}
+        return Function(tuple(arguments.values()), tuple(in_double(value.outputs, given=arguments)))
+    if isinstance(value, np.dtype):
+        return double_type(Type((), value)).dtype
+    return tuple(map(_setting, value)) if type(value) is tuple else value

@@ -1,0 +1,123 @@
+"""Applies rules to a graph from the leaves up, merging equal nodes on the way."""
+
+from __future__ import annotations
+
+import logging
+import zlib
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gorgo.graph.function import Function, HigherOrderOp
+from gorgo.graph.leaves import Argument, Constant, Input, Param
+from gorgo.graph.node import Node
+from gorgo.graph.origins import OriginScope
+
+log = logging.getLogger("gorgo.rewrite")
+_HASHED_BYTES = 1 << 20  # so that large weights cost little; few constants can be as large
+_INEXACT = (float, complex, np.inexact)  # whose == takes -0.0 for 0.0
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A function from a node of some ops to a better one of the same type, or to None."""
+
+    ops: tuple[type[Node], ...]
+    apply: Callable[[Any], Node | None]
+
+
+def rewrite(*ops: type[Node]) -> Callable[[Callable[[Any], Node | None]], Rule]:
+    """Make a rule of the decorated function."""
+    return lambda function: Rule(ops, function)
+
+
+class _SameBits:
+    """A constant's value as a key. Equality of bits tells 0.0 from -0.0, and NaN equals NaN."""
+
+    def __init__(self, node: Constant) -> None:
+        self._type, self._bytes = node.type, node.value.reshape(-1).view("uint8").data
+
+    def __hash__(self) -> int:
+        return zlib.crc32(self._bytes[:_HASHED_BYTES])
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, _SameBits)
+            and self._type == other._type
+            and self._bytes == other._bytes
+        )
+
+
+def identity(node: Node) -> Hashable:
+    """What, besides equal inputs, makes two nodes equal."""
+    if isinstance(node, Constant):
+        return _SameBits(node)
+    if isinstance(node, Input | Param | Argument):
+        return id(node)
+    settings: list[Any] = [repr(v) if isinstance(v, _INEXACT) else v for v in node.attrs.values()]
+    return id(type(node)), *settings
+
+
+class _Rewriter:
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self._rules = rules
+        self._by_op: dict[type[Node], list[Rule]] = {}
+        self._bodies: dict[Function, Function] = {}
+
+    def run(self, outputs: Iterable[Node]) -> list[Node]:
+        outputs = list(outputs)
+        done: dict[Node, Node] = {}
+        known: dict[Hashable, Node] = {}
+        waiting: dict[Node, tuple[Hashable, Node]] = {}  # for its replacement to be rewritten
+        stack = outputs[::-1]
+        while stack:
+            node = stack[-1]
+            if node in waiting:
+                key, replacement = waiting.pop(node)
+                done[node] = known[key] = done[replacement]
+            if node in done:
+                stack.pop()
+            elif missing := [x for x in reversed(node.inputs) if x not in done]:
+                stack += missing
+            else:
+                inputs = [done[x] for x in node.inputs]
+                key = (identity(node), *map(id, inputs))
+                if key in known:
+                    done[node] = known[key]
+                    continue
+                current = node.with_inputs(inputs)
+                if (better := self._improved(current)) is None:
+                    done[node] = done[current] = known[key] = current
+                else:
+                    waiting[node] = key, better
+                    stack.append(better)
+        return [done[node] for node in outputs]
+
+    def _improved(self, node: Node) -> Node | None:
+        op = type(node)
+        if op not in self._by_op:
+            self._by_op[op] = [rule for rule in self._rules if issubclass(op, rule.ops)]
+        with OriginScope(node.origin):
+            if isinstance(node, HigherOrderOp):
+                bodies = tuple(map(self._body, node.bodies))
+                if bodies != node.bodies:
+                    return node.replace(node.inputs, bodies)
+            for rule in self._by_op[op]:
+                if (new := rule.apply(node)) is not None:
+                    assert new.type == node.type, (rule.apply.__name__, node, new)
+                    log.debug("%s: %r at %s", rule.apply.__name__, node, node.origin)
+                    return new
+        return None
+
+    def _body(self, body: Function) -> Function:
+        if body not in self._bodies:
+            new = Function(body.arguments, tuple(self.run(body.outputs)))
+            self._bodies[body] = self._bodies[new] = new
+        return self._bodies[body]
+
+
+def apply_rules(outputs: Iterable[Node], rules: Sequence[Rule] = ()) -> list[Node]:
+    """The outputs once no rule applies any more, in bodies too. Equal nodes become one."""
+    return _Rewriter(rules).run(outputs)

@@ -1,0 +1,45 @@
+"""The stabilising rules. They alone may turn a NaN or an infinity into the value that was meant.
+
+The optimiser applies them from the leaves up, and differentiation from the result down, so each
+must recognise its operands both as they were written and as the other rules leave them.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Container
+
+from gorgo.graph.node import Node, next_serial
+from gorgo.graph.traversal import toposort
+from gorgo.rewrite.rewriter import Rule
+from gorgo.rewrite.stabilize import idioms, kinks, logarithms
+from gorgo.rewrite.stabilize.patterns import Matcher, Pattern, opaque
+
+PATTERNS = [*idioms.PATTERNS, *logarithms.PATTERNS, *kinks.PATTERNS]
+_OPS = frozenset(op for pattern in PATTERNS for op in pattern.ops)
+
+
+def _rule(pattern: Pattern) -> Rule:
+    @functools.wraps(pattern.function)
+    def apply(node: Node) -> Node | None:
+        return pattern.apply(node, Matcher())
+
+    return Rule(pattern.ops, apply)
+
+
+RULES = [_rule(pattern) for pattern in PATTERNS]
+
+
+def stable_form(node: Node, protected: Container[Node]) -> list[Node]:
+    """The new nodes, in order, of a stable equal of `node`, which is the last of them.
+
+    There are none if no rule applies. No rule looks into a protected node or a `stop_gradient`.
+    """
+    if type(node) not in _OPS:
+        return []
+    start, matcher = next_serial(), Matcher(protected)
+    for pattern in PATTERNS:
+        if (new := pattern.apply(node, matcher)) is not None:
+            new = opaque(new) if new.serial < start else new
+            return [x for x in toposort([new], lambda x: x.serial < start) if x.serial > start]
+    return []

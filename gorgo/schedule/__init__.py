@@ -1,0 +1,1 @@
+"""How each kernel is cut into tasks and blocks, for a processor or a GPU."""

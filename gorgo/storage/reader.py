@@ -1,0 +1,242 @@
+"""A tape from a file's header and arrays, neither of which is trusted."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any, cast
+
+from gorgo import errors
+from gorgo.errors import FormatError, GorgoError
+from gorgo.graph.dims import as_shape, names_in
+from gorgo.graph.dtypes import Array
+from gorgo.graph.function import Function, HigherOrderOp
+from gorgo.graph.leaves import Argument, Constant, Input, Param
+from gorgo.graph.node import Composite, MultiOutputOp, Node, Requirement, Result, Type
+from gorgo.graph.origins import Origin, OriginScope
+from gorgo.graph.random_state import RandomState
+from gorgo.graph.signature import Signature
+from gorgo.graph.tree import flatten, unflatten
+from gorgo.storage import checks
+from gorgo.storage.op_names import op_named
+from gorgo.storage.values import (
+    count,
+    decode,
+    decode_shape,
+    decode_size,
+    dtype_named,
+    exactly,
+    expecting,
+    item,
+    listed,
+)
+from gorgo.tape import Tape, lower
+
+MAX_NESTING = 32  # of bodies within bodies, which passes do recurse over
+_ERRORS: dict[str, type[GorgoError]] = {
+    name: kind for name, kind in vars(errors).items() if isinstance(kind, type)
+}
+
+
+@cache
+def _is_runnable(op: Any) -> bool:
+    """Whether a class is an op that an instruction can hold, and no mere base of others."""
+    declared = (pair for base in op.__mro__ for pair in inspect.get_annotations(base).items())
+    if any("ClassVar" in str(hint) and not hasattr(op, name) for name, hint in declared):
+        return False
+    if issubclass(op, Input | Param | Constant | Argument) or op is HigherOrderOp:
+        return False
+    computed = hasattr(op, "numpy") or op.evaluate is not Node.evaluate
+    return computed or issubclass(op, Composite | HigherOrderOp)
+
+
+def _type(entry: Any) -> Type:
+    return Type(as_shape(decode_shape(entry["shape"])), dtype_named(entry["dtype"]))
+
+
+def _origin(entry: Any) -> Origin:
+    file, line, scope, gradient = listed(entry)
+    names = tuple(exactly(str, name) for name in listed(scope))
+    # In angle brackets it is no path, so a message never opens a file that this one names.
+    return Origin(f"<{exactly(str, file)}>", count(line), names, exactly(bool, gradient))
+
+
+def _requirement(entry: Any) -> Requirement:
+    margin, message = decode_size(entry["margin"]), exactly(str, entry["message"])
+    return Requirement(margin, _ERRORS[entry["error"]], message)
+
+
+@cache
+def _record_type(name: str, fields: tuple[str, ...]) -> type[Any]:
+    """A class like a namedtuple's. `collections` would compile text made from the names."""
+    if not all(field.isidentifier() and not field.startswith("_") for field in fields):
+        raise FormatError(f"{fields!r:.60} are not the names of fields.")
+    members = {field: property(operator.itemgetter(i)) for i, field in enumerate(fields)}
+    methods = {
+        "__new__": lambda cls, *items: tuple.__new__(cls, items),
+        "__reduce__": lambda self: (_record, (name, fields, tuple(self))),
+        "_asdict": lambda self: dict(zip(fields, self, strict=True)),
+    }
+    return type(name, (tuple,), {**members, **methods, "_fields": fields, "__slots__": ()})
+
+
+def _record(name: str, fields: tuple[str, ...], items: Sequence[Any]) -> Any:
+    return _record_type(name, fields)(*items)
+
+
+def _nest(data: Any, leaves: list[Node]) -> Any:
+    def key(data: Any) -> Any:
+        is_leaf = isinstance(data, dict) and "slot" in data
+        return item(leaves, data["slot"]) if is_leaf else decode(data)
+
+    match data:
+        case None | 0:
+            return data
+        case list():
+            return [_nest(part, leaves) for part in data]
+        case {"dict": list(pairs)}:
+            return {key(name): _nest(part, leaves) for name, part in map(listed, pairs)}
+        case {"tuple": list(items), "name": str(name), "fields": list(fields)}:
+            if len(items) == len(fields):
+                return _record(name, tuple(fields), _nest(items, leaves))
+        case {"tuple": list(items)}:
+            return tuple(_nest(items, leaves))
+    raise FormatError(f"{data!r:.60} is not a nest.")
+
+
+class _Reader:
+    def __init__(
+        self, origins: list[Origin], arrays: list[Array], classes: Mapping[str, type[Node]]
+    ) -> None:
+        self.requirements: list[Requirement] = []
+        self._origins, self._arrays, self._classes = origins, arrays, classes
+        self._constants: dict[int, Node] = {}
+        self._stand_ins: dict[tuple[int, Type], Node] = {}
+        self._indices = checks.IndexRanges()
+
+    def _made_at(self, entry: Any) -> OriginScope:
+        return OriginScope(item(self._origins, entry["origin"]))
+
+    def input(self, entry: Any) -> Input:
+        with self._made_at(entry):
+            return Input(entry["name"], *_type(entry))
+
+    def param(self, entry: Any, value: Array) -> Param:
+        op = op_named(entry["op"], self._classes)
+        if not issubclass(op, Param):
+            raise FormatError(f"{op.__name__} is not a kind of Param.")
+        param = object.__new__(op)  # a subclass's own constructor may take anything
+        with self._made_at(entry):
+            Param.__init__(param, value, entry["name"] if exactly(bool, entry["named"]) else None)
+        if isinstance(param, RandomState):
+            param.set_seeded(exactly(bool, entry.get("seeded", True)))
+        return param
+
+    def _attr(self, data: Any, depth: int) -> Any:
+        match data:
+            case {"body": block} | {"bodies": block}:
+                if depth >= MAX_NESTING:
+                    raise FormatError(f"loops and branches nest more than {MAX_NESTING} deep.")
+                arguments = tuple(Argument(_type(entry)) for entry in listed(block["arguments"]))
+                outputs = self.block(block, arguments, depth + 1)
+                bodies = tuple(Function(arguments, tuple(nodes)) for nodes in outputs)
+                return bodies[0] if "body" in data else bodies
+        return decode(data)
+
+    def _stand_in(self, position: int, x: Node) -> Node:
+        if isinstance(x, MultiOutputOp):
+            return x
+        if (position, x.type) not in self._stand_ins:
+            self._stand_ins[position, x.type] = Argument(x.type)
+        return self._stand_ins[position, x.type]
+
+    def _node(self, entry: Any, slots: list[Node], depth: int) -> Node:
+        op = op_named(entry["op"], self._classes)
+        if op is Constant:
+            value = item(self._arrays, entry["array"])
+            if entry["array"] not in self._constants:
+                self._constants[entry["array"]] = Constant(value)
+            return self._constants[entry["array"]]
+        if not _is_runnable(cast(type, op)):
+            raise FormatError(f"{op.__name__} cannot be an instruction.")
+        inputs = [item(slots, slot) for slot in listed(entry["inputs"])]
+        if any(isinstance(x, MultiOutputOp) != issubclass(op, Result) for x in inputs):
+            raise FormatError("an op with several results is read through Result, and no other is.")
+        attrs = {name: self._attr(data, depth) for name, data in entry["attrs"].items()}
+        checks.check_attrs(op, attrs)
+        inputs = self._indices.guarded(op, inputs)
+        # A constructor may judge a constant that folding has put in its way, so it sees only types.
+        stand_ins = [self._stand_in(*pair) for pair in enumerate(inputs)]
+        build: Callable[..., Node] = op
+        bare = build(*stand_ins, **attrs)
+        if [*map(id, bare.inputs)] != [*map(id, stand_ins)] or not checks.same(bare.attrs, attrs):
+            raise FormatError(f"{op.__name__}(*inputs, **attrs) gives other inputs or attrs.")
+        node = bare.with_inputs(inputs)
+        self.requirements += checks.requirements(node)
+        self._indices.note(node)
+        return node
+
+    def block(self, block: Any, leaves: Sequence[Node], depth: int = 0) -> list[list[Node]]:
+        """The lists of outputs. Instructions see only earlier slots, so a body is closed."""
+        slots = list(leaves)
+        for entry in listed(block["instructions"]):
+            with expecting(f"instruction {len(slots)}"), self._made_at(entry):
+                slots.append(self._node(entry, slots, depth))
+        outputs = [[item(slots, i) for i in listed(part)] for part in listed(block["outputs"])]
+        if any(isinstance(node, MultiOutputOp) for nodes in outputs for node in nodes):
+            raise FormatError("an op with several results cannot be an output.")
+        return outputs
+
+
+def _signature(inputs: Sequence[Input], requirements: Sequence[Requirement]) -> Signature:
+    """Of requirements with one margin, the first gives the message."""
+    distinct: dict[Any, Requirement] = {}
+    for requirement in requirements:
+        distinct.setdefault(requirement.margin, requirement)
+    signature = Signature(inputs, list(distinct.values()))
+    for name in names_in((*distinct, *(x.shape for x in inputs))):
+        if name not in signature.bindings:
+            raise FormatError(f"no input's shape gives the size of the dimension {name!r}.")
+    if any(isinstance(margin, int) for margin in distinct):
+        raise FormatError("a requirement must depend on a named size.")
+    return signature
+
+
+def tape_from(
+    header: Any,
+    arrays: list[Array],
+    classes: Mapping[str, type[Node]],
+    given: Sequence[Param] | None = None,
+) -> Tape:
+    """The tape that a header describes, on new Params or on the `given` ones.
+
+    The stored requirements only add to the derived ones.
+    """
+    with expecting("its contents"):
+        reader = _Reader([*map(_origin, listed(header["origins"]))], arrays, classes)
+        inputs = [*map(reader.input, listed(header["inputs"]))]
+        entries = listed(header["params"])
+        if given is None:
+            given = [reader.param(entry, item(arrays, i)) for i, entry in enumerate(entries)]
+        names = [exactly(str, entry["name"]) for entry in entries]
+        params = dict(zip(names, given, strict=True))
+        leaves: list[Any] = [*inputs, *params.values()]
+        if len({*params, *(x.name for x in inputs)}) != len(inputs) + len(entries):
+            raise FormatError("two inputs or Params have one name.")
+        outputs, values = reader.block(header, leaves)
+        updated = [item(leaves, slot) for slot in listed(header["updated"])]
+        structure = _nest(header["structure"], leaves)
+        if len(flatten(structure)) != len(outputs) or len(set(updated)) != len(updated):
+            raise FormatError("the outputs or the updates do not match their descriptions.")
+        updates = dict(zip(updated, values, strict=True))
+        tape = lower(inputs, unflatten(structure, outputs), updates, optimize=False)
+        stored = [*map(_requirement, listed(header["requirements"]))]
+        return dataclasses.replace(
+            tape,
+            signature=_signature(inputs, [*stored, *reader.requirements]),
+            params=params,
+            optimize=exactly(bool, header["optimize"]),
+        )
