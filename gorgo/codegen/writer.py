@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from gorgo.graph.dims import Dim, Size, exact_quotient, names_in, substitute
 from gorgo.graph.dtypes import DType
+from gorgo.loopir.extern_kernel import Symbol
 from gorgo.loopir.loop_nest import Affine, Buffer
 
 ALIGNMENT = 64
@@ -30,7 +31,7 @@ def padded(nbytes: Size) -> Size:
 class Address(NamedTuple):
     """A place in this process, which must not be written into text that is cached."""
 
-    value: int
+    value: int | Symbol
 
 
 @dataclass

@@ -129,7 +129,8 @@ def _foreign(plan: Program) -> Iterator[str]:
             if step.extern_kernel is None:
                 yield f"{what} has no C kernel, so it runs only in Python."
             elif step.extern_kernel.addresses:
-                yield f"{what} calls {', '.join(step.extern_kernel.addresses)} in this Python process."
+                called = ", ".join(step.extern_kernel.addresses)
+                yield f"{what} calls {called} in this Python process."
 
 
 def _refuse(reasons: Sequence[str]) -> None:

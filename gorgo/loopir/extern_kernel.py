@@ -2,10 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple, SupportsIndex
 
 from gorgo.graph.dims import Size
+
+
+class Symbol(NamedTuple):
+    """An address that is looked up when a program is linked, so that the program can be cached.
+
+    `resolve(*args)` gives it, as an integer or as an object that owns the memory there. Both must
+    be picklable, and the arguments hashable.
+    """
+
+    resolve: Callable[..., SupportsIndex]
+    args: tuple[Any, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -31,5 +43,5 @@ class ExternKernel:
     sizes: Mapping[str, Size] = field(default_factory=dict)
     scratch: Size = 0
     work: Size = 0  # roughly the operations for one item, to judge whether threads would pay
-    addresses: Mapping[str, int] = field(default_factory=dict)
+    addresses: Mapping[str, int | Symbol] = field(default_factory=dict)
     parallel: bool = True  # false for code that runs its own threads

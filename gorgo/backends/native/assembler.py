@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from functools import reduce
 from itertools import accumulate
+from typing import SupportsIndex
 
 from gorgo.backends.native.host import Callback
 from gorgo.backends.numpy import prepare_op
@@ -32,6 +33,7 @@ class Assembly:
         self.callbacks: dict[int, Callback] = {}
         self.axes: dict[str, int] = {}  # the registers that hold arguments' named sizes
         self.arrays: dict[int, Array] = {}  # by the register that holds the address
+        self.owners: list[SupportsIndex] = []  # of the memory at symbols' addresses
         self._bindings, self._target = bindings, target
         self._sizes: dict[Size, int] = {}
         self._addresses: dict[Buffer, int] = {}
@@ -124,10 +126,13 @@ class Assembly:
         for operand in source.operands:
             if isinstance(operand, Buffer):
                 code.operands.append(self.address(operand))
+            elif not isinstance(operand, Address):
+                code.operands.append(self.size(operand))
+            elif isinstance(symbol := operand.value, int):
+                code.operands.append(self.size(symbol))
             else:
-                code.operands.append(
-                    self.size(operand.value if isinstance(operand, Address) else operand)
-                )
+                self.owners.append(symbol.resolve(*symbol.args))
+                code.operands.append(self.size(self.owners[-1].__index__()))
         self.scratch = self._folded(Op.MAXIMUM, [self.scratch, *map(self.size, source.scratch)])
         tasks, cycles = self._tasks(step), self.size(cycles_of(step))
         at = code.emit(Op.KERNEL, code.register(), tasks, cycles, first)

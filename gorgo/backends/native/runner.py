@@ -133,4 +133,6 @@ def _linked_host(program: Assembly, signature: Signature) -> Host:
         program.code.registers[program.code.running[at][1]] = address
     sites = {at: source.sites for at, source in program.sources.items()}
     names = {name: program.size(Dim(name)) for name in signature.bindings}
-    return Host(signature, names, program.callbacks, sites, (libraries, program.arrays))
+    return Host(
+        signature, names, program.callbacks, sites, (libraries, program.arrays, program.owners)
+    )
