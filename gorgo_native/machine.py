@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
@@ -12,7 +13,8 @@ from gorgo_native.extension import runtime
 RESERVED_REGISTERS = 2
 Op = IntEnum(
     "Op",
-    "END ADD MULTIPLY DIVIDE MAXIMUM REQUIRE SWAP COPY LOAD SKIP REPEAT KERNEL HOST",
+    "END ADD MULTIPLY DIVIDE MAXIMUM REQUIRE SWAP COPY LOAD SKIP REPEAT KERNEL HOST "
+    "CALL RETURN ROOT",
     start=0,
 )
 _FOLDS: dict[Op, Callable[[int, int], int]] = {
@@ -20,6 +22,7 @@ _FOLDS: dict[Op, Callable[[int, int], int]] = {
     Op.MULTIPLY: lambda a, b: a * b,
     Op.MAXIMUM: max,
     Op.DIVIDE: lambda a, b: a // b if b else 0,
+    Op.ROOT: lambda a, _: math.isqrt(max(a, 0)),
 }
 
 
@@ -40,6 +43,9 @@ class Host(Protocol):
 
     def reject_index(self, instruction: int, site: int, index: int, length: int) -> NoReturn:
         """A kernel has met an index that is out of range."""
+
+    def warm(self) -> None:
+        """Called once, at the end of the call that `warm_after` names."""
 
 
 class Port(NamedTuple):
@@ -88,7 +94,8 @@ class Assembler:
         return self._values.get(register)
 
     def sized(self, op: Op, b: int, c: int) -> int:
-        """A register that `sizing` computes from two others."""
+        """A register that `sizing` computes from two others. ROOT ignores `c`."""
+        c = b if op == Op.ROOT else c
         if b in self._values and c in self._values:
             folded = _FOLDS[op](self._values[b], self._values[c])
             if abs(folded) < 2**63:  # else the call fails, with a message
@@ -120,14 +127,25 @@ class Assembler:
         claims: list[Any],
         claim: object,
         container: Callable[[list[Any]], Any] | None,
+        committed: int | None = None,
+        warm_after: int = 0,
     ) -> Any:
-        """The callable. It returns `container(results)`, or the one result if that is None."""
+        """The callable. It returns `container(results)`, or the one result if that is None.
+
+        `committed` is the place in `running` of the first instruction that writes a Param. A call
+        that has got that far cannot be interrupted. If `warm_after` is above 0, `host.warm()` is
+        called once, after that many successful calls.
+        """
         end = [[Op.END, 0, 0, 0, 0]]
         parts = [*self.running, *end, *self.sizing, *end, *self.placing, *end]
         sizing = len(self.running) + 1
         calls_host = any(op == Op.HOST for op, *_ in self.running)
         starts = [sizing, sizing + len(self.sizing) + 1, 0]
         layout = [*starts, self.arena, arena_bytes, scratch_bytes, cycles, threads, calls_host]
+        layout += [
+            len(self.running) if committed is None else committed,
+            min(warm_after, 2**31 - 1),
+        ]
         ports = [[t, a, len(sizes), *sizes] for t, a, sizes in (*inputs.values(), *outputs)]
         return runtime().Function(
             array("i", layout),

@@ -14,16 +14,20 @@ _SIZING = {
     Op.MULTIPLY: "if (gg_multiply_overflows({b}, {c}, &{a})) return 0;",
     Op.DIVIDE: "{a} = gg_floor_quotient({b}, {c});",
     Op.MAXIMUM: "{a} = gg_most({b}, {c});",
+    Op.ROOT: "{a} = gg_floor_root({b});",
     Op.REQUIRE: "if ({a} < 0) return 0;",
 }
 _RUNNING = {
     Op.ADD: "{a} = {b} + {c};",
+    Op.MULTIPLY: "{a} = (i64){b} * {c};",
+    **{op: _SIZING[op] for op in (Op.DIVIDE, Op.MAXIMUM, Op.ROOT)},
     Op.SWAP: "{{ const i64 held = {a}; {a} = {b}, {b} = held; }}",
     Op.COPY: "__builtin_memcpy(GG_POINTER({a}), GG_POINTER({b}), (size_t){c});",
     Op.LOAD: "{a} = *(const u8 *)GG_POINTER({b});",
     Op.SKIP: "if (!{a}) goto step{target};",
     Op.REPEAT: "goto step{target};",
 }
+_WRITES = (Op.ADD, Op.MULTIPLY, Op.DIVIDE, Op.MAXIMUM, Op.ROOT, Op.LOAD, Op.CALL)
 
 
 class Driver:
@@ -37,7 +41,7 @@ class Driver:
     ) -> None:
         self._model, self._code, self._kernels = model, model.program.code, kernels
         code, ports = self._code, model.ports
-        written = (a for op, a, *_ in code.running if op in (Op.ADD, Op.LOAD))
+        written = (a for op, a, *_ in code.running if op in _WRITES)
         self._variables = {register: f"v{i}" for i, register in enumerate(dict.fromkeys(written))}
         self._texts = {register: f"(intptr_t){name}" for register, name in arrays.items()}
         self._texts |= {port.address: f"a[{i}]" for i, port in enumerate(ports)} | self._variables
@@ -74,7 +78,12 @@ class Driver:
 
     def _running(self) -> Iterator[str]:
         code, sources = self._code, self._model.program.sources
-        targets = {target for op, *_, target in code.running if op in (Op.SKIP, Op.REPEAT)}
+        targets = {target for op, *_, target in code.running if op in (Op.SKIP, Op.REPEAT, Op.CALL)}
+        returns: dict[int, list[int]] = {}  # by the register that holds the place
+        for after, (op, link, *_) in enumerate(code.running, 1):
+            if op == Op.CALL:
+                returns.setdefault(link, []).append(after)
+                targets.add(after)
         if self._variables:
             yield f"i64 {', '.join(f'{name} = 0' for name in self._variables.values())};"
         sites = 0
@@ -87,6 +96,13 @@ class Driver:
                 kernel, listed = self._kernels[source.text], ", ".join(operands) or "0"
                 yield f"GG_CALL({kernel}, {self._text(tasks)}, {sites}, {listed});"
                 sites += len(source.sites)
+            elif step[0] == Op.CALL:
+                yield self._filled(f"{{a}} = {at + 1}; goto step{{target}};", step)
+            elif step[0] == Op.RETURN:  # a switch, since WebAssembly has no computed goto
+                if places := returns.get(step[1]):
+                    cases = "".join(f"case {place}: goto step{place}; " for place in places[1:])
+                    cases += f"default: goto step{places[0]};"
+                    yield f"switch ({self._text(step[1])}) {{ {cases} }}"
             else:
                 yield self._filled(_RUNNING[Op(step[0])], step)
         if len(code.running) in targets:

@@ -22,7 +22,7 @@
 typedef struct {
     i32 sizing, placing, running; /* where each part of the code starts */
     i32 arena, arena_bytes, scratch_bytes, cycles; /* registers */
-    i32 threads, calls_host;
+    i32 threads, calls_host, commit_at, warm_after;
 } Layout;
 
 /* An argument or a result is a run of words: these, and then a register for each size. An
@@ -56,6 +56,7 @@ typedef struct Function {
     Py_ssize_t inputs, outputs;
     Frame *idle;
     int idle_count, updates;
+    int until_warm; /* successful calls left before the host is told, or 0 */
 } Function;
 
 static PyArray_Descr *descriptors[NPY_NTYPES_LEGACY];
@@ -106,6 +107,8 @@ static int poll_signals(void *argument) {
     Frame *frame = argument;
     if (!frame->thread) /* a short call has no claim, so it must let no Python run */
         return GG_DONE;
+    if (frame->machine.committed)
+        return GG_DONE;
     i64 now = now_ns();
     if (now - frame->polled_at < POLL_NS)
         return GG_DONE;
@@ -146,7 +149,7 @@ static Frame *take_frame(Function *self) {
     i64 *registers = malloc((size_t)self->registers.len);
     frame->machine = (Machine){.code = self->code.buf, .operands = self->operands.buf,
                                .registers = registers, .threads = layout_of(self)->threads,
-                               .host = call_host};
+                               .host = call_host, .commit_at = layout_of(self)->commit_at};
     frame->function = self;
     frame->held = calloc(ports, sizeof *frame->held);
     frame->scalars = calloc(ports, sizeof *frame->scalars);
@@ -385,6 +388,13 @@ static PyObject *pack(Function *self, Frame *frame, const i32 *port) {
     return list;
 }
 
+static int warm(Function *self) {
+    self->until_warm = 0;
+    PyObject *done = PyObject_CallMethod(self->host, "warm", NULL);
+    Py_XDECREF(done);
+    return done ? 0 : -1;
+}
+
 static PyObject *call_timed(Function *self, PyObject *const *args, Py_ssize_t count,
                             PyObject *keywords, i64 *nanoseconds) {
     Frame *frame = take_frame(self);
@@ -396,6 +406,8 @@ static PyObject *call_timed(Function *self, PyObject *const *args, Py_ssize_t co
                  run(self, frame, nanoseconds);
     PyObject *result = failed ? NULL : pack(self, frame, ports);
     give_back(self, frame);
+    if (GG_UNLIKELY(self->until_warm) && result && !--self->until_warm && warm(self))
+        Py_CLEAR(result);
     return result;
 }
 
@@ -427,6 +439,7 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) 
                           &names, &PyList_Type, &claims, &claim, &container))
         return Py_DECREF(self), NULL;
     self->call = call, self->inputs = PyDict_GET_SIZE(names);
+    self->until_warm = layout_of(self)->warm_after > 0 ? layout_of(self)->warm_after : 0;
     self->host = Py_NewRef(host), self->names = Py_NewRef(names), self->claims = Py_NewRef(claims);
     self->claim = Py_NewRef(claim), self->container = Py_NewRef(container);
     if (claim != Py_None) {

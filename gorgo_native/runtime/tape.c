@@ -13,6 +13,13 @@ static i64 floor_quotient(i64 top, i64 bottom) {
     return top / bottom - (top % bottom != 0 && (top < 0) != (bottom < 0));
 }
 
+static i64 floor_root(i64 square) {
+    i64 root = 0;
+    for (i64 bit = (i64)1 << 31; bit; bit >>= 1)
+        root += root + bit <= square / (root + bit) ? bit : 0;
+    return root;
+}
+
 static int run_kernel(const Machine *machine, const Instruction *step) {
     const i64 *r = machine->registers, tasks = r[step->b], cycles = r[step->c];
     GgKernel kernel = (GgKernel)(intptr_t)r[step->a];
@@ -26,8 +33,12 @@ static int run_kernel(const Machine *machine, const Instruction *step) {
 int tape_run(Machine *machine, int start) {
     i64 *r = machine->registers, until_poll = CYCLES_PER_POLL;
     i64 clock = machine->nanoseconds ? now_ns() : 0;
-    for (int next = start;;) {
+    machine->committed = 0;
+    for (int next = start, depth = 0;;) {
         const int at = next++;
+        /* A subroutine's place says nothing of when it runs. */
+        if (at >= machine->commit_at && (!depth || at == machine->commit_at))
+            machine->committed = 1;
         const Instruction *step = &machine->code[at];
         int status = GG_DONE;
         i64 held;
@@ -75,6 +86,15 @@ int tape_run(Machine *machine, int start) {
             break;
         case OP_HOST:
             status = machine->host(machine, step->target);
+            break;
+        case OP_CALL:
+            r[step->a] = next, next = step->target, depth++;
+            break;
+        case OP_RETURN:
+            next = (int)r[step->a], depth--;
+            break;
+        case OP_ROOT:
+            r[step->a] = floor_root(r[step->b]);
             break;
         }
         if (GG_UNLIKELY(status != GG_DONE)) {

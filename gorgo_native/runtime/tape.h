@@ -18,6 +18,9 @@ enum {
     OP_REPEAT,   /* go back to `target`, after about a cycles of work; a long loop polls here */
     OP_KERNEL,   /* run the function a for b tasks, of c cycles in all, on operands from `target` on */
     OP_HOST,     /* call the host with the number `target` */
+    OP_CALL,     /* a = the place of the next instruction, and go to `target`; never recursive */
+    OP_RETURN,   /* go to the place in a, which is the register that the OP_CALL set */
+    OP_ROOT,     /* a = floor(sqrt(max(b, 0))) */
 };
 
 typedef struct {
@@ -33,6 +36,8 @@ typedef struct Machine {
     int threads;
     int (*host)(struct Machine *, int number); /* returns GG_DONE or GG_RAISED */
     i64 *nanoseconds;                          /* if not null, each instruction's time is added */
+    int commit_at; /* the first instruction that writes a Param */
+    int committed; /* whether the run has got that far, and so must not be interrupted */
     int failed_at;
 } Machine;
 
