@@ -73,7 +73,31 @@ def test_every_op_has_a_check():
     for module in op_names.LAZY_MODULES:
         __import__(module)
     own = [op for name, op in gg.Node.ops.items() if "." not in name and reader._is_runnable(op)]
-    assert [op for op in own if not issubclass(op, tuple(checks.RULES))] == []
+    assert [op for op in own if not checks.is_checked(op)] == []
+
+
+def test_a_new_op_of_gorgos_own_needs_only_annotations_and_verify(monkeypatch):
+    monkeypatch.setattr(gg.Node, "ops", dict(gg.Node.ops))
+
+    class Tagged(gg.Node):
+        __module__ = "gorgo.tagged"
+
+        def __init__(self, x, tag: str, flag: bool, count: int):
+            super().__init__([x], x.type, tag=tag, flag=flag, count=count)
+
+        numpy = staticmethod(lambda x, **attrs: x)
+
+    def reload(*attrs):
+        x = gg.Input("x")
+        return loads(dumps(gg.compile([x], Tagged(x, *attrs), backend="numpy")), "numpy")
+
+    with pytest.raises(gg.GorgoError, match="has no verify"):
+        reload("a", True, 1)
+    Tagged.verify = lambda self: ()
+    assert reload("a", True, 1)(2.0) == 2
+    for attrs in [(1, True, 1), ("a", 1, 1), ("a", True, -1), ("a", True, True)]:
+        with pytest.raises(gg.GorgoError, match="cannot have"):
+            reload(*attrs)
 
 
 def test_values_and_nests_come_back():

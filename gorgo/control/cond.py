@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,7 @@ from gorgo.control.mask_layouts import MaskLayout, layouts_of, pack, unpack
 from gorgo.errors import ArgumentError, ShapeError
 from gorgo.graph.dtypes import BOOL
 from gorgo.graph.function import Function, HigherOrderOp, Trace, arguments_like
-from gorgo.graph.node import Node
+from gorgo.graph.node import Node, Requirement, Type
 from gorgo.graph.size_conditions import check_not_decided
 from gorgo.graph.traversal import bind_arguments
 from gorgo.graph.tree import flatten, flatten_like, unflatten
@@ -34,6 +34,13 @@ class Cond(HigherOrderOp):
 
     def __init__(self, *inputs: Node, bodies: tuple[Function, ...]) -> None:
         super().__init__(inputs, [y.type for y in bodies[0].outputs], bodies=bodies)
+
+    def verify(self) -> Iterable[Requirement]:
+        self.insist(self.inputs[0].type == Type((), BOOL), "its condition is not one bool")
+        self.insist(len(self.bodies) == 2, "it needs two bodies")
+        for body in self.bodies:
+            body.verify(self, [x.type for x in self.inputs[1:]], self.types)
+        return ()
 
     @property
     def captures(self) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from gorgo.autodiff.derivatives import is_duplicate, nodes_of
@@ -11,7 +11,7 @@ from gorgo.control.cond import batch_function
 from gorgo.errors import ArgumentError, GraphError
 from gorgo.graph.function import Function, Trace, arguments_like
 from gorgo.graph.leaves import Argument
-from gorgo.graph.node import Composite, Node
+from gorgo.graph.node import Composite, Node, Requirement
 from gorgo.graph.origins import OriginScope, current_origin
 from gorgo.graph.traversal import replace_nodes, toposort
 from gorgo.graph.tree import flatten_like
@@ -29,6 +29,11 @@ class CustomGradient(Composite):
 
     def __init__(self, *inputs: Node, body: Function) -> None:
         super().__init__(inputs, inputs[0].type, body=body)
+
+    def verify(self) -> Iterable[Requirement]:
+        types = [x.type for x in self.inputs]
+        self.body.verify(self, [self.type, *types], types[1:][: len(self.body.outputs)])
+        return ()
 
     def expand(self) -> Node:
         return self.inputs[0]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from typing import Any
 
 from gorgo.autodiff.activity import SINGULAR, Activity, Context, may_hold, source_of
@@ -28,7 +28,7 @@ from gorgo.graph.dims import Size, SizeLike, as_shape
 from gorgo.graph.dtypes import BOOL, INDEX
 from gorgo.graph.function import Function, HigherOrderOp, Trace, arguments_like
 from gorgo.graph.leaves import Argument, Constant, Iota
-from gorgo.graph.node import Node, Type
+from gorgo.graph.node import Node, Requirement, Type
 from gorgo.graph.trace_context import iteration_scope
 from gorgo.graph.traversal import bind_arguments, toposort
 from gorgo.graph.tree import unflatten
@@ -69,6 +69,16 @@ class Scan(HigherOrderOp):
         types = [*(x.type for x in inputs[:carries]), *stacks]
         settings = {"carries": carries, "sequences": sequences, "length": length}
         super().__init__(inputs, types, bodies=bodies, reverse=reverse, **settings)
+
+    def verify(self) -> Iterable[Requirement]:
+        (body,), count, arguments = self.bodies, self.carries, [x.type for x in self.inputs]
+        self.insist(self.captures >= 0, "it has too few inputs")
+        for i in range(count, count + self.sequences):
+            shape, dtype = arguments[i]
+            self.insist(shape[:1] == (self.length,), "a sequence has the wrong length")
+            arguments[i] = Type(shape[1:], dtype)
+        body.verify(self, arguments, [*arguments[:count], *(y.type for y in body.outputs[count:])])
+        yield Requirement(self.length, ShapeError, f"the length {self.length} is negative")
 
     @property
     def body(self) -> Function:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from typing import TYPE_CHECKING, Any
 
 from gorgo.autodiff.activity import Context
@@ -25,7 +25,7 @@ from gorgo.control.mask_layouts import CarriedMasks, pack, unpack
 from gorgo.graph.dtypes import BOOL, INDEX
 from gorgo.graph.function import Function, HigherOrderOp, Trace, arguments_like
 from gorgo.graph.leaves import Argument, Constant
-from gorgo.graph.node import Node, Type
+from gorgo.graph.node import Node, Requirement, Type
 from gorgo.graph.trace_context import iteration_scope
 from gorgo.graph.traversal import bind_arguments
 from gorgo.graph.tree import unflatten
@@ -43,6 +43,12 @@ class While(HigherOrderOp):
 
     def __init__(self, *inputs: Node, bodies: tuple[Function, ...]) -> None:
         super().__init__(inputs, [y.type for y in bodies[0].outputs], bodies=bodies)
+
+    def verify(self) -> Iterable[Requirement]:
+        (body,), arguments = self.bodies, [x.type for x in self.inputs]
+        self.insist(self.types[:1] == (Type((), BOOL),), "its condition is not one bool")
+        body.verify(self, arguments, arguments[: self.carries])
+        return ()
 
     @property
     def body(self) -> Function:

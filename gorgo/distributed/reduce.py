@@ -33,6 +33,7 @@ class AllReduce(Collective):
     `label` says what the values are, so that ranks which send different ones find out.
     """
 
+    checks_itself = True
     average: bool
     label: str
     regularity = Regularity.LINEAR

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from gorgo.graph.leaves import Argument, Input, Param
-from gorgo.graph.node import MultiOutputOp, Node, Result, next_serial
+from gorgo.graph.node import MultiOutputOp, Node, Result, Type, next_serial
 from gorgo.graph.traversal import replace_nodes, toposort
 
 
@@ -30,6 +30,13 @@ class Function:
         """The positions of the arguments that some outputs depend on."""
         nodes = set(toposort(self.outputs[i] for i in outputs))
         return {i for i, argument in enumerate(self.arguments) if argument in nodes}
+
+    def verify(self, op: Node, arguments: Iterable[Type], outputs: Iterable[Type]) -> None:
+        """For `op.verify`: its body takes and gives these types."""
+        op.insist(
+            [x.type for x in self.arguments] == [*arguments], "a body's arguments do not match"
+        )
+        op.insist([y.type for y in self.outputs] == [*outputs], "a body's outputs do not match")
 
 
 def arguments_like(values: Iterable[Node]) -> list[Node]:

@@ -189,6 +189,7 @@ class Constant(Node):
 class SizeValue(Node):
     """A dimension used as a number. It is weak, as a Python integer is."""
 
+    checks_itself = True
     weak = True
     of: Size
 
@@ -202,6 +203,8 @@ class SizeValue(Node):
 
 class Iota(Node):
     """0, 1, ..., length - 1."""
+
+    checks_itself = True
 
     def __init__(self, length: Size, dtype: DTypeLike = "int64") -> None:
         type_ = Type(as_shape(length), as_dtype(dtype))

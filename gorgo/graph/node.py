@@ -5,6 +5,7 @@ which every pass relies:
 
 - `type(node)(*node.inputs, **node.attrs)` builds an equal node. Attrs are hashable, and are made of
   numbers, strings, sizes, dtypes and tuples.
+- Each attr is annotated (see attrs.py) and `verify()` checks the rest, for nodes read from files.
 - `numpy(*arrays, **attrs)` gives its value, with the named sizes in attrs bound to integers.
 - `vjp(grad)` gives its gradient, and `batched(*inputs)` maps it over a new leading axis.
 """
@@ -69,6 +70,7 @@ class Node(NodeOperators):
     serial: int | Fraction  # grows with the time of creation, so it is above those of the inputs
     keeps_order: ClassVar[bool] = False  # true of the leaves whose order of creation has a meaning
     pure: ClassVar[bool] = True  # false if running it has an effect, so that it is never folded
+    checks_itself: ClassVar[bool] = False  # true if the constructor leaves nothing to `verify`
     regularity: ClassVar[Regularity] = Regularity.SINGULAR
     weak = False  # promotes as a Python number does
     numpy: Any
@@ -147,7 +149,8 @@ class Node(NodeOperators):
     def verify(self) -> Iterable[Requirement]:
         """Check what the constructor takes on trust, as must be done for a node from a file.
 
-        It raises GraphError, or gives what must hold of the named sizes to stay within bounds.
+        It raises GraphError, or gives what must hold of the named sizes to stay within bounds. An
+        op of gorgo's own that is no Composite needs this, or `checks_itself`, to be saved.
         """
         return ()
 
@@ -266,6 +269,7 @@ class MultiOutputOp(Node):
 class Result(Node):
     """One result of an op that has several."""
 
+    checks_itself = True
     regularity = Regularity.LINEAR
     index: int
     inputs: tuple[MultiOutputOp]

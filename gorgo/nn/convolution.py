@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from gorgo.errors import ShapeError
 from gorgo.graph.dims import Shape, Size, exact_quotient
@@ -40,9 +40,7 @@ class Convolution(Windowed):
     groups: Size
     regularity = Regularity.POLYNOMIAL
 
-    def __init__(
-        self, x: Node, kernel: Node, windows: Sequence[Sequence[Any]], groups: Size
-    ) -> None:
+    def __init__(self, x: Node, kernel: Node, windows: Sequence[Sweep], groups: Size) -> None:
         positions = counts([Sweep(*sweep) for sweep in windows], x.shape[2:])
         type_ = Type((x.shape[0], kernel.shape[0], *positions), x.dtype)
         super().__init__([x, kernel], type_, windows=plain(windows), groups=groups)

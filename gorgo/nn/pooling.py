@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from gorgo.autodiff.reverse import pull_back
 from gorgo.graph.dims import Shape, Size, product, size_max, size_min
@@ -39,7 +39,7 @@ class Pool(Windowed):
     reduction: ClassVar[type[Reduce]]
     regularity = Regularity.LINEAR
 
-    def __init__(self, x: Node, windows: Sequence[Sequence[Any]]) -> None:
+    def __init__(self, x: Node, windows: Sequence[Sweep]) -> None:
         positions = counts([Sweep(*sweep) for sweep in windows], x.shape[2:])
         super().__init__([x], Type((*x.shape[:2], *positions), x.dtype), windows=plain(windows))
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from gorgo.errors import ArgumentError, GraphError, ShapeError
+from gorgo.graph.attrs import Stride
 from gorgo.graph.dims import Dim, Shape, Size, size_max
 from gorgo.graph.node import Composite, Node, Requirement
 from gorgo.ops.assembly import Place
@@ -20,11 +21,11 @@ class Sweep(NamedTuple):
     """How a window moves along one axis."""
 
     size: Size
-    stride: int
-    dilation: int  # the step between the window's elements
+    stride: Stride
+    dilation: Stride  # the step between the window's elements
     before: Size  # padding; a negative amount crops
     after: Size
-    spacing: int = 1  # the step between the input's elements, with padding in the gaps
+    spacing: Stride = 1  # the step between the input's elements, with padding in the gaps
 
     @property
     def span(self) -> Size:

@@ -43,6 +43,7 @@ class Assembly(Rearrangement):
 class Concatenate(Assembly):
     """The operands, one after another along `axis`."""
 
+    checks_itself = True
     axis: int
 
     def __init__(self, *operands: Operand, axis: int = 0) -> None:
@@ -87,14 +88,21 @@ class Place(Assembly):
     It pads, and it is the gradient of slices and windows. `fill` is 0 wherever pieces can meet.
     """
 
-    fill: Any
+    fill: complex
 
     def __init__(
-        self, *pieces: Node, shape: Shape, regions: Iterable[Sequence[Any]], fill: Any = 0
+        self, *pieces: Node, shape: Shape, regions: Iterable[Region], fill: complex = 0
     ) -> None:
         plain = tuple(tuple(region) for region in regions)
         type_ = Type(tuple(shape), pieces[0].dtype)
         super().__init__(pieces, type_, shape=type_.shape, regions=plain, fill=fill)
+
+    def verify(self) -> Iterable[Requirement]:
+        self.insist(all(x.dtype == self.dtype for x in self.inputs), "its pieces' dtypes differ")
+        with np.errstate(over="ignore"):
+            np.array(np.array(self.fill).item(), self.dtype)  # raises if it does not fit
+        for piece, region in zip(self.inputs, self.regions, strict=True):
+            yield from region.verify(self, piece.shape, self.shape)
 
     @property
     def regions(self) -> list[Region]:
@@ -112,7 +120,7 @@ class Place(Assembly):
             return False
         if any(region.overlaps(piece.shape) for piece, region in pairs):
             return False
-        boxes = [_bounds(region, piece.shape) for piece, region in pairs]
+        boxes = [region.bounds(piece.shape) for piece, region in pairs]
         return any(_apart([box[axis] for box in boxes]) for axis in range(self.ndim))
 
     @staticmethod
@@ -151,6 +159,10 @@ class Overwrite(Node):
     ) -> None:
         super().__init__([base, piece], base.type, starts=starts, moves=moves, needs=needs)
 
+    def verify(self) -> Iterable[Requirement]:
+        self.insist(self.inputs[1].dtype == self.dtype, "its operands' dtypes differ")
+        return self.region.verify(self, self.inputs[1].shape, self.shape)
+
     requirements = Slice.requirements
 
     @property
@@ -177,15 +189,6 @@ class Overwrite(Node):
 
     def batched(self, *inputs: Node) -> Node:
         return Overwrite(inputs[0], inputs[1], *self.region.batched(), self.attrs["needs"])
-
-
-def _bounds(region: Region, shape: Shape) -> list[tuple[Size, Size]]:
-    """The first and last index that a region touches on each axis."""
-    low, high = list(region.starts), list(region.starts)
-    for move, size in zip(region.moves, shape, strict=True):
-        if move:
-            (high if move[1] > 0 else low)[move[0]] += move[1] * (size - 1)
-    return list(zip(low, high, strict=True))
 
 
 def _apart(spans: list[tuple[Size, Size]]) -> bool:

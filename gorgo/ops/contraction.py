@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from gorgo.errors import ShapeError
 from gorgo.graph.dims import Shape, Size
 from gorgo.graph.dtypes import Array
-from gorgo.graph.node import Node, Type
+from gorgo.graph.node import Node, Requirement, Type
 from gorgo.graph.regularity import Regularity
 from gorgo.ops.operands import as_node, common_shape, common_size, promote_all
 from gorgo.ops.views import filled, reshaped, stretched
@@ -45,6 +45,17 @@ class Contract(Node):
         sizes = dict(zip(left + right, a.shape + b.shape, strict=True))
         type_ = Type(tuple(sizes[label] for label in out), a.dtype)
         super().__init__([a, b], type_, labels=(left, right, out))
+
+    def verify(self) -> Iterable[Requirement]:
+        (a, b), sizes, labels = self.inputs, self.sizes, self.labels
+        every = [label for part in labels for label in part]
+        self.insist(all(len(set(part)) == len(part) for part in labels), "an axis is repeated")
+        self.insist(all(every.count(label) > 1 for label in every), "an axis is in one array only")
+        shapes = [tuple(sizes[label] for label in part) for part in labels[:2]]
+        self.insist(
+            shapes == [a.shape, b.shape] and a.dtype == b.dtype, "its operands do not match"
+        )
+        return ()
 
     @property
     def sizes(self) -> dict[int, Size]:

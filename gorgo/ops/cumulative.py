@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from gorgo.graph.dims import size_max, size_min
-from gorgo.graph.dtypes import Array, DType, as_dtype
-from gorgo.graph.node import Node
+from gorgo.graph.dtypes import BOOL, Array, DType, as_dtype
+from gorgo.graph.node import Node, Requirement
 from gorgo.graph.regularity import Regularity
 from gorgo.ops.assembly import Place
 from gorgo.ops.elementwise import Where, astype
@@ -55,6 +55,11 @@ class Cumulative(Node):
     def __init__(self, *inputs: Node, axis: int) -> None:
         axis = one_axis(type(self).__name__, axis, inputs[0].ndim)
         super().__init__(inputs, inputs[0].type, axis=axis)
+
+    def verify(self) -> Iterable[Requirement]:
+        match = [x.type for x in self.inputs] == [self.type] * self.step.count("{")
+        self.insist(match and self.dtype != BOOL, "its operands do not match")
+        return ()
 
     def batched(self, *inputs: Node) -> Node:
         return type(self)(*inputs, axis=self.axis + 1)

@@ -9,7 +9,7 @@ import numpy as np
 
 from gorgo.errors import ArgumentError, DTypeError, ShapeError
 from gorgo.graph.dtypes import BOOL, Array, DType, as_dtype, inexact, supported_dtype
-from gorgo.graph.node import Node, Type
+from gorgo.graph.node import Node, Requirement, Type
 from gorgo.graph.regularity import Regularity
 from gorgo.graph.size_conditions import check_not_decided
 from gorgo.graph.tree import flatten, map_tree
@@ -87,6 +87,10 @@ class Elementwise(Node):
         super().__init__([stretched(x, shape) for x in nodes], Type(shape, result), **attrs)
         if not shape and stays_weak(values[1:] if isinstance(self, Where) else values):
             self.__dict__["weak"] = True
+
+    def verify(self) -> Iterable[Requirement]:
+        self.insist(all(x.shape == self.shape for x in self.inputs), "its operands' shapes differ")
+        return ()
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from gorgo.errors import ShapeError
 from gorgo.graph.dtypes import Array
-from gorgo.graph.node import Node, Type
+from gorgo.graph.node import Node, Requirement, Type
 from gorgo.graph.regularity import Regularity
 
 
@@ -22,6 +23,10 @@ class Fourier(Node):
 
     def __init__(self, z: Node, reverse: bool) -> None:
         super().__init__([z], Type(z.shape, np.promote_types(z.dtype, "c8")), reverse=reverse)
+
+    def verify(self) -> Iterable[Requirement]:
+        self.insist(self.ndim, "its operand has no axis")
+        yield Requirement(self.shape[-1] - 1, ShapeError, "its axis is empty")
 
     @staticmethod
     def numpy(z: Array, reverse: bool) -> Array:

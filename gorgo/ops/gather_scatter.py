@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from gorgo.errors import IndexingError
 from gorgo.graph.dims import Size, product
 from gorgo.graph.dtypes import INDEX, Array
 from gorgo.graph.leaves import Constant, Iota
-from gorgo.graph.node import Node, Type
+from gorgo.graph.node import Node, Requirement, Type
 from gorgo.graph.regularity import Regularity
 from gorgo.ops.arithmetic import Minimum
 from gorgo.ops.elementwise import Where, ZeroGradient
@@ -70,11 +70,23 @@ def _with_batch_index(indices: Sequence[Node]) -> list[Node]:
     return [stretched(own, shape), *indices]
 
 
+def _verify_indexing(node: Node, indices: Sequence[Node], values: Node) -> Iterable[Requirement]:
+    base = node.inputs[0]
+    node.insist(0 < len(indices) <= base.ndim, "it has the wrong number of indices")
+    node.insist({x.type for x in indices} == {Type(indices[0].shape, INDEX)}, "its indices differ")
+    picked = Type(indices[0].shape + base.shape[len(indices) :], base.dtype)
+    node.insist(values.type == picked, "its values do not match its indices")
+    return ()
+
+
 class Gather(Rearrangement):
     """`x[indices]`: one array of checked indices, all of one shape, for each leading axis."""
 
     def __init__(self, x: Node, *indices: Node) -> None:
         super().__init__([x, *indices], Type(indices[0].shape + x.shape[len(indices) :], x.dtype))
+
+    def verify(self) -> Iterable[Requirement]:
+        return _verify_indexing(self, self.inputs[1:], self)
 
     @staticmethod
     def numpy(x: Array, *indices: Array) -> Array:
@@ -96,6 +108,9 @@ class Scatter(Node):
 
     def __init__(self, base: Node, values: Node, *indices: Node) -> None:
         super().__init__([base, values, *indices], base.type)
+
+    def verify(self) -> Iterable[Requirement]:
+        return _verify_indexing(self, self.inputs[2:], self.inputs[1])
 
     def batched(self, *inputs: Node) -> Node:
         return type(self)(inputs[0], inputs[1], *_with_batch_index(inputs[2:]))

@@ -88,6 +88,8 @@ def _check_factors(op: Node, a: Node, factors: Sequence[Node]) -> None:
 class PerMatrix(Node):
     """An op on each matrix of a batch. All its inputs have the same batch axes."""
 
+    checks_itself = True
+
     def batched(self, *inputs: Node) -> Node:
         op: Callable[..., Node] = type(self)
         return op(*inputs, **self.attrs)

@@ -46,6 +46,7 @@ __all__ = [
 class OverAxes(Node):
     """An op that collapses some axes of its input."""
 
+    checks_itself = True
     axis: tuple[int, ...]
     keepdims: bool
     needs_elements: ClassVar[bool] = False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,7 +12,7 @@ from gorgo.errors import GraphError, ShapeError
 from gorgo.graph.dims import Shape, SizeLike, as_size, never_negative, product
 from gorgo.graph.dtypes import INDEX, Array
 from gorgo.graph.leaves import Constant
-from gorgo.graph.node import Node, Type
+from gorgo.graph.node import Node, Requirement, Type
 from gorgo.ops.arithmetic import Floor, Minimum
 from gorgo.ops.elementwise import Where
 from gorgo.ops.logic import IsInf
@@ -31,6 +32,10 @@ class ArgSort(Node):
 
     def __init__(self, x: Node) -> None:
         super().__init__([x], Type(x.shape, INDEX))
+
+    def verify(self) -> Iterable[Requirement]:
+        self.insist(self.ndim and self.inputs[0].dtype.kind != "c", "its operand has no order")
+        return ()
 
     @staticmethod
     def numpy(x: Array) -> Array:

@@ -2,13 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from gorgo.errors import AxisError, IndexingError, ShapeError
-from gorgo.graph.dims import Shape, ShapeLike, Size, as_shape, as_sizes, may_equal, product
+from gorgo.graph.attrs import Signed
+from gorgo.graph.dims import (
+    Dim,
+    Shape,
+    ShapeLike,
+    Size,
+    as_shape,
+    as_sizes,
+    may_equal,
+    never_negative,
+    product,
+    size_max,
+)
 from gorgo.graph.dtypes import Array
 from gorgo.graph.leaves import Constant
 from gorgo.graph.node import Node, Requirement, Type
@@ -18,7 +31,7 @@ from gorgo.ops.operands import as_node, many_axes, stretches
 if TYPE_CHECKING:
     from gorgo.ops.operands import Axes, Operand
 
-Move = tuple[int, int] | None  # (axis of the source, step along it), or None to stay in place
+Move = tuple[int, Signed] | None  # (axis of the source, step along it), or None to stay in place
 
 __all__ = [
     "Reshape",
@@ -64,6 +77,27 @@ class Region(NamedTuple):
                 yield Requirement(start, IndexingError, message)
                 yield Requirement(length - 1 - start, IndexingError, message)
 
+    def bounds(self, shape: Shape) -> list[tuple[Size, Size]]:
+        """The first and last index that the region touches on each axis of the source."""
+        low, high = list(self.starts), list(self.starts)
+        for move, size in zip(self.moves, shape, strict=True):
+            if move:
+                (high if move[1] > 0 else low)[move[0]] += move[1] * (size - 1)
+        return list(zip(low, high, strict=True))
+
+    def verify(self, node: Node, shape: Shape, source: Shape) -> Iterator[Requirement]:
+        """For `node.verify`: a region of this shape lies within the source, unless it is empty."""
+        axes = [move[0] for move in self.moves if move]
+        fits = len(self.starts) == len(source) > max(axes, default=-1)
+        node.insist(fits and len(self.moves) == len(shape), "a region has the wrong axes")
+        spans = self.bounds(shape)
+        room = [length - 1 - last for length, (_, last) in zip(source, spans, strict=True)]
+        for margin in [*(first for first, _ in spans), *room] if 0 not in shape else []:
+            if not never_negative(margin):
+                empty = (-size for size in dict.fromkeys(shape) if isinstance(size, Dim))
+                message = f"a region of shape {shape} does not lie within {source}"
+                yield Requirement(functools.reduce(size_max, empty, margin), IndexingError, message)
+
     def batched(self) -> Region:
         moves = (move and (move[0] + 1, move[1]) for move in self.moves)
         return Region((0, *self.starts), ((0, 1), *moves))
@@ -98,6 +132,8 @@ class View(Rearrangement):
 
 class Reshape(View):
     """The same elements in C order, in another shape. One size may be -1."""
+
+    checks_itself = True
 
     def __init__(self, x: Operand, shape: ShapeLike) -> None:
         x, sizes = as_node(x), as_sizes(shape)
@@ -139,6 +175,8 @@ class Strided(View):
 class Broadcast(Strided):
     """`x` repeated to fill `shape`, by NumPy's broadcasting rule."""
 
+    checks_itself = True
+
     def __init__(self, x: Operand, shape: ShapeLike) -> None:
         x, new = as_node(x), as_shape(shape)
         pairs = list(zip(x.shape, new[len(new) - x.ndim :], strict=False))
@@ -178,6 +216,7 @@ class Broadcast(Strided):
 class Transpose(Strided):
     """`x` with its axes permuted; by default, reversed."""
 
+    checks_itself = True
     axes: tuple[int, ...]
 
     def __init__(self, x: Operand, axes: Axes = None) -> None:
@@ -213,6 +252,9 @@ class Slice(Strided):
     ) -> None:
         type_ = Type(tuple(shape), x.dtype)
         super().__init__([x], type_, shape=type_.shape, starts=starts, moves=moves, needs=needs)
+
+    def verify(self) -> Iterable[Requirement]:
+        return self.region.verify(self, self.shape, self.inputs[0].shape)
 
     def requirements(self) -> Iterator[Requirement]:
         yield from (Requirement(margin, IndexingError, why) for margin, why in self.attrs["needs"])
