@@ -88,10 +88,14 @@ class Place(Assembly):
     It pads, and it is the gradient of slices and windows. `fill` is 0 wherever pieces can meet.
     """
 
-    fill: complex
+    fill: float
 
     def __init__(
-        self, *pieces: Node, shape: Shape, regions: Iterable[Region], fill: complex = 0
+        self,
+        *pieces: Node,
+        shape: Shape,
+        regions: Iterable[tuple[Shape, tuple[Move, ...]]],
+        fill: float = 0,
     ) -> None:
         plain = tuple(tuple(region) for region in regions)
         type_ = Type(tuple(shape), pieces[0].dtype)

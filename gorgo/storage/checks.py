@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from gorgo.errors import FormatError, ShapeError
 from gorgo.graph.attrs import attr_annotation, conforms
@@ -25,7 +25,10 @@ from gorgo.storage.op_names import is_own
 
 @functools.cache
 def _parameters(constructor: Callable[..., None]) -> frozenset[str]:
-    return frozenset(inspect.signature(constructor).parameters)
+    parameters = inspect.signature(constructor).parameters.values()
+    return frozenset(
+        p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
+    )
 
 
 def check_attrs(op: type[Node], attrs: Mapping[str, Any]) -> None:
@@ -33,7 +36,7 @@ def check_attrs(op: type[Node], attrs: Mapping[str, Any]) -> None:
     for name, value in attrs.items():
         if name not in _parameters(op.__init__) and (is_own(op) or hasattr(op, name)):
             raise FormatError(f"{op.__name__} has no attr {name!r:.60}.")
-        if is_own(op) and not conforms(value, attr_annotation(op, name)):
+        if is_own(op) and not conforms(value, attr_annotation(cast(type, op), name)):
             raise FormatError(f"{op.__name__} cannot have {name}={value!r:.60}.")
 
 
