@@ -1,1 +1,1 @@
-"""Loop nests to C text."""
+"""Code generation: renders loop nests as C."""

@@ -1,4 +1,4 @@
-"""C for the values of a nest, as scalars or in lanes. Both come from one expression.
+"""Renders the values of a loop nest as scalar or SIMD C. Both forms come from one expression.
 
 In a register, a bool is an `int` of 0 or 1, or a mask whose lanes are as wide as the nest's widest
 element. Everything else has its own type.
@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gorgo.codegen.expr import OPERAND, specialize, unknown_calls, works_in_lanes
+from gorgo.codegen.expr import OPERAND, is_vectorizable, specialize, unknown_calls
 from gorgo.codegen.writer import Writer, tag
 from gorgo.graph.dtypes import BOOL, INDEX, DType
 from gorgo.loopir.loop_nest import Value
@@ -35,9 +35,9 @@ def _working_dtype(args: Sequence[Term], result: DType) -> DType:
     return np.result_type(result, args[-1].dtype) if result.kind in "fc" else args[-1].dtype
 
 
-def _in_lanes(expression: str, args: Sequence[Term], result: DType) -> bool:
+def _can_vectorize(expression: str, args: Sequence[Term], result: DType) -> bool:
     operands = tuple(arg.dtype for arg in args)
-    return works_in_lanes(expression, operands, _working_dtype(args, result), result)
+    return is_vectorizable(expression, operands, _working_dtype(args, result), result)
 
 
 def number_text(number: np.generic) -> str:
@@ -50,14 +50,14 @@ def number_text(number: np.generic) -> str:
         return str(whole) if 0 <= whole < 128 else f"({type_}){whole % 2**64}u"
     if not math.isfinite(number):
         return f"({type_})" + (
-            "GG_NAN" if math.isnan(number) else "-" * bool(number < 0) + "GG_INF"
+            "GG_NAN" if math.isnan(number) else "-GG_INF" if number < 0 else "GG_INF"
         )
-    text = str(number) + "f" * (type_ == "f32")  # the shortest digits that give these bits back
+    text = str(number) + ("f" if type_ == "f32" else "")  # the shortest digits that round-trip
     return f"({text})" if text[0] == "-" else text
 
 
 class Lanes:
-    """Writes values for one vector width. `count` is C for the lanes in use, if not all."""
+    """Writes values for one vector width. In a masked tail, `count` is C for the active lanes."""
 
     def __init__(self, writer: Writer, lanes: int = 1, width: int = 4, count: str | None = None):
         self.w, self.lanes, self.count = writer, lanes, count
@@ -82,29 +82,29 @@ class Lanes:
         )
 
     def spread(self, term: Term) -> Term:
-        """A value in every lane."""
+        """Splat a value across all lanes."""
         if term.wide or self.lanes == 1:
             return term
-        sign = "-" * (term.dtype == BOOL)
+        sign = "-" if term.dtype == BOOL else ""
         return Term(f"gg_splat_{self.type(term.dtype)}({sign}{term.text})", term.dtype, True)
 
     def lane(self, term: Term, lane: str) -> Term:
-        """One lane of a value."""
+        """Extract one lane of a value."""
         if not term.wide:
             return term
         text = f"({term.text})[{lane}]"
         return Term(f"({text} & 1)" if term.dtype == BOOL else text, term.dtype)
 
     def each_lane(self, dtype: DType, scalar: Callable[[str], str]) -> Term:
-        """A vector built lane by lane from `scalar(lane)`, which only the lanes in use run."""
+        """Build a vector lane by lane from `scalar(lane)`, which runs only for active lanes."""
         result = self.define("{0}", dtype, wide=True)
         with self.lane_loop():
             text = scalar("l")
-            self.w.line(f"{result.text}[l] = {'-' * (dtype == BOOL)}({text});")
+            self.w.line(f"{result.text}[l] = {'-' if dtype == BOOL else ''}({text});")
         return result
 
-    def _resized(self, text: str, source: str, target: str) -> str:
-        """Convert a vector, at most doubling or halving at a step, which compilers do well."""
+    def _convert(self, text: str, source: str, target: str) -> str:
+        """Convert a vector in steps that at most double or halve it, which compilers do well."""
         have, want = int(source[1:]), int(target[1:])
         steps = []
         if source[0] == "f" and target[0] != "f" and want < 32:
@@ -117,13 +117,13 @@ class Lanes:
             text = f"__builtin_convertvector({text}, {self.w.variant(step, self.lanes)})"
         return text
 
-    def _as_mask(self, text: str, dtype: DType, inward: bool) -> str:
+    def _convert_mask(self, text: str, dtype: DType, inward: bool) -> str:
         """Convert between the nest's masks and those that comparing a dtype gives."""
         own = self._mask if dtype == BOOL else f"i{8 * dtype.itemsize}"
         text = f"({self.w.variant(own if inward else self._mask, self.lanes)})({text})"
         if own == self._mask:
             return text
-        return self._resized(text, *((own, self._mask) if inward else (self._mask, own)))
+        return self._convert(text, *((own, self._mask) if inward else (self._mask, own)))
 
     def apply(self, expression: str, args: Sequence[Term], dtype: DType) -> str:
         """C for an op's expression: a vector if any operand is."""
@@ -136,25 +136,25 @@ class Lanes:
                 expression = re.sub(
                     r"\bselect\s*\(", f"GG_CHOOSE({self.type(main, False)}, ", expression
                 )
-            text = self._filled(expression, [arg.text for arg in args], main, wide=False)
+            text = self._substitute(expression, [arg.text for arg in args], main, wide=False)
             return f"({text}) != 0" if dtype == BOOL else f"({tag(dtype)})({text})"
-        if not _in_lanes(expression, args, dtype):
+        if not _can_vectorize(expression, args, dtype):
             return self.each_lane(
                 dtype,
                 lambda lane: self.apply(expression, [self.lane(a, lane) for a in args], dtype),
             ).text
         texts = [self.spread(arg).text for arg in args]
         texts = [
-            self._as_mask(text, main, inward=False) if arg.dtype == BOOL != main else text
+            self._convert_mask(text, main, inward=False) if arg.dtype == BOOL != main else text
             for arg, text in zip(args, texts, strict=True)
         ]
-        text = self._filled(expression, texts, main, wide=True)
-        return self._as_mask(text, main, inward=True) if dtype == BOOL else text
+        text = self._substitute(expression, texts, main, wide=True)
+        return self._convert_mask(text, main, inward=True) if dtype == BOOL else text
 
     def called(self, expression: str, args: Sequence[Term], dtype: DType) -> str:
-        """As `apply`, through a function that is compiled once however often it is used."""
+        """Like `apply`, but through an outlined function, which is compiled only once."""
         wide = any(arg.wide for arg in args)
-        if wide and not _in_lanes(expression, args, dtype):
+        if wide and not _can_vectorize(expression, args, dtype):
             return self.apply(expression, args, dtype)
         own = [arg._replace(text=f"a{i}") for i, arg in enumerate(args)]
         parameters = ", ".join(f"{self.type(arg.dtype, arg.wide)} {arg.text}" for arg in own)
@@ -162,7 +162,7 @@ class Lanes:
         name = self.w.function("op", text, result=self.type(dtype, wide))
         return f"{name}({', '.join(arg.text for arg in args)})"
 
-    def _filled(self, expression: str, texts: Sequence[str], dtype: DType, wide: bool) -> str:
+    def _substitute(self, expression: str, texts: Sequence[str], dtype: DType, wide: bool) -> str:
         expression = specialize(expression, dtype, self.type(dtype, wide), wide)
         return OPERAND.sub(lambda match: texts[int(match[1])], expression)
 
@@ -175,7 +175,7 @@ class Lanes:
             return self.apply(
                 "select({0}, {1}, {2})", [term, Term("1", dtype), Term("0", dtype)], dtype
             )
-        return self._resized(term.text, tag(term.dtype), tag(dtype))
+        return self._convert(term.text, tag(term.dtype), tag(dtype))
 
     def counting(self, first: str, step: str, dtype: DType) -> str:
         """The vector `first + lane * step`."""
@@ -183,7 +183,7 @@ class Lanes:
         return f"gg_splat_{variant}({first}) + gg_iota_{variant}() * gg_splat_{variant}({step})"
 
     def checked(self, index: Term, lowest: str, length: str) -> Term:
-        """An index counted from the front. The kernel fails if it is outside the axis."""
+        """Bounds-check an index and wrap it if negative. The kernel fails if it is out of range."""
         site = len(self.w.source.sites) - 1
 
         def check(term: Term) -> str:
@@ -194,9 +194,9 @@ class Lanes:
 
         if not index.wide:
             return self.define(check(index), INDEX, wide=False)
-        result, plain = self.define(index.text, INDEX, wide=True), self.w.variant("u64", self.lanes)
-        unusual = f"({plain}){index.text} >= gg_splat_{plain}({length})"
-        with self.w.block(f"if (GG_UNLIKELY(gg_any_{plain}((gg_mask_{plain})({unusual}))))"):
+        result, u64 = self.define(index.text, INDEX, wide=True), self.w.variant("u64", self.lanes)
+        out_of_range = f"({u64}){index.text} >= gg_splat_{u64}({length})"
+        with self.w.block(f"if (GG_UNLIKELY(gg_any_{u64}((gg_mask_{u64})({out_of_range}))))"):
             fixed = self.each_lane(INDEX, lambda lane: check(self.lane(index, lane)))
             self.w.line(f"{result.text} = {fixed.text};")
         return result
@@ -204,30 +204,30 @@ class Lanes:
     def load(
         self, pointer: str, dtype: DType, stride: str | None, extra: Sequence[tuple[Term, str]]
     ) -> str:
-        """Read `pointer`, which is `name[index]`, moved by `stride` a lane and by scaled terms."""
-        place = self._place(pointer, stride, extra)
-        test = " != 0" * (dtype == BOOL)
+        """Load `pointer`, which is `name[index]`, offset by `stride` per lane and by `extra`."""
+        element = self._element_of_lane(pointer, stride, extra)
+        test = " != 0" if dtype == BOOL else ""
         if stride is None and not any(term.wide for term, _ in extra):
-            return place("0") + test
+            return element("0") + test
         if stride == "1" and not any(term.wide for term, _ in extra):
             variant = self.w.variant(tag(dtype), self.lanes)
-            text = self._memory("load", variant, f"&{place('0')}")
+            text = self._access("load", variant, f"&{element('0')}")
         elif self.count and not self.count.isdigit():
-            return self.each_lane(dtype, lambda lane: place(lane) + test).text
+            return self.each_lane(dtype, lambda lane: element(lane) + test).text
         else:
             variant = self.w.variant(tag(dtype), self.lanes)
             lanes = range(int(self.count or self.lanes))
-            text = f"({variant}){{{', '.join(place(str(lane)) for lane in lanes)}}}"
-        return self._widened(text) if dtype == BOOL else text
+            text = f"({variant}){{{', '.join(element(str(lane)) for lane in lanes)}}}"
+        return self._widen_to_mask(text) if dtype == BOOL else text
 
-    def _widened(self, text: str) -> str:
-        """The mask of a vector of bytes.
+    def _widen_to_mask(self, text: str) -> str:
+        """Widen a vector of bytes to a mask.
 
-        If they all fit in one lane, each lane gets them all and keeps its own. That takes three
-        instructions, where gcc's conversions take twenty.
+        If all the bytes fit in one lane, they are splatted and each lane masks out its own. That
+        takes three instructions, where gcc's conversions take twenty.
         """
         if 8 * self.lanes > int(self._mask[1:]):
-            return self._as_mask(f"{text} != 0", np.dtype("u1"), inward=True)
+            return self._convert_mask(f"{text} != 0", np.dtype("u1"), inward=True)
         mask, packed = self.type(BOOL), f"(u{8 * self.lanes})"
         bytes_ = self.w.variant("u8", self.lanes)
         own = ", ".join(f"{packed}({bytes_}){{{'0, ' * lane}255}}" for lane in range(self.lanes))
@@ -236,34 +236,34 @@ class Lanes:
     def store(
         self, pointer: str, term: Term, stride: str | None, extra: Sequence[tuple[Term, str]]
     ) -> None:
-        """Write where `load` would read."""
-        place = self._place(pointer, stride, extra)
+        """Store to the address that `load` would read."""
+        element = self._element_of_lane(pointer, stride, extra)
         if stride is None and not any(index.wide for index, _ in extra):
-            self.w.line(f"{place('0')} = {term.text};")
+            self.w.line(f"{element('0')} = {term.text};")
         elif stride == "1" and not any(index.wide for index, _ in extra):
             variant, text = self.w.variant(tag(term.dtype), self.lanes), self.spread(term).text
             if term.dtype == BOOL:
-                text = f"({variant}){self._as_mask(text, np.dtype('u1'), inward=False)} & 1"
-            self.w.line(self._memory("store", variant, f"&{place('0')}, {text}") + ";")
+                text = f"({variant}){self._convert_mask(text, np.dtype('u1'), inward=False)} & 1"
+            self.w.line(self._access("store", variant, f"&{element('0')}, {text}") + ";")
         else:
             with self.lane_loop():
-                self.w.line(f"{place('l')} = {self.lane(term, 'l').text};")
+                self.w.line(f"{element('l')} = {self.lane(term, 'l').text};")
 
     def lane_loop(self) -> AbstractContextManager[None]:
-        """A loop in which `l` goes through the lanes in use."""
+        """Open a loop of `l` over the active lanes."""
         return self.w.block(f"for (int l = 0; l < {self.count or self.lanes}; l++)")
 
-    def _memory(self, action: str, variant: str, arguments: str) -> str:
+    def _access(self, action: str, variant: str, arguments: str) -> str:
         if self.count:
             return f"gg_{action}_n_{variant}({arguments}, {self.count})"
         return f"gg_{action}_{variant}({arguments})"
 
-    def _place(
+    def _element_of_lane(
         self, pointer: str, stride: str | None, extra: Sequence[tuple[Term, str]]
     ) -> Callable[[str], str]:
-        def place(lane: str) -> str:
+        def element(lane: str) -> str:
             terms = [f"{self.lane(term, lane).text} * {scale}" for term, scale in extra]
-            terms += [f"{lane} * {stride}"] * (stride is not None and lane != "0")
+            terms += [f"{lane} * {stride}"] if stride is not None and lane != "0" else []
             return pointer[:-1] + "".join(f" + {term}" for term in terms) + "]"
 
-        return place
+        return element

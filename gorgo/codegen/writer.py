@@ -1,4 +1,4 @@
-"""One C function as it is written, with what it needs from the runtime."""
+"""Collects the text of one C function, and what it needs from the runtime."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from gorgo.graph.dtypes import DType
 from gorgo.loopir.extern_kernel import Symbol
 from gorgo.loopir.loop_nest import Affine, Buffer
 
-ALIGNMENT = 64
+ALIGNMENT = 64  # bytes
+MAX_UNROLLED_COPY = 16  # elements
 MAX_LOCAL_BYTES = 512  # a larger buffer goes in scratch memory, not on the stack
 NAME = "GG_KERNEL"  # stands for a kernel's name, so that equal kernels have equal text
 
@@ -29,14 +30,14 @@ def padded(nbytes: Size) -> Size:
 
 
 class Address(NamedTuple):
-    """A place in this process, which must not be written into text that is cached."""
+    """An address in this process, which must not be written into cached text."""
 
     value: int | Symbol
 
 
 @dataclass
 class Source:
-    """A kernel's text, and what it must be given. The runtime finds `operands` in its registers."""
+    """A kernel's text and its requirements. The runtime finds `operands` in its registers."""
 
     text: str = ""
     operands: list[Buffer | Dim | Address] = field(default_factory=list)
@@ -65,7 +66,7 @@ class Writer:
 
     @contextmanager
     def block(self, head: str = "") -> Iterator[None]:
-        """Lines between braces. Scratch memory taken within is free again afterwards."""
+        """Open a braced block. Scratch memory allocated inside is freed when it ends."""
         self.line(f"{head} {{".lstrip())
         self._depth += 1
         used = self._scratch_used
@@ -113,19 +114,19 @@ class Writer:
         self.line(f"{tag(buffer.dtype)} *const {name} = {address};")
 
     def point(self, inner: Buffer, outer: Buffer, offset: str | None = None) -> None:
-        """Make one buffer a part of another, from here to the end of the block."""
+        """Make one buffer a view into another, from here to the end of the block."""
         self.bind(inner, self.operand(outer) + (f" + {offset}" if offset else ""))
 
     def copy(self, target: Buffer, source: Buffer) -> None:
-        """Copy a few by element, so that the C compiler can keep them in registers."""
+        """Copy a buffer. A small one goes element by element, so that it can stay in registers."""
         to, origin = self.operand(target), self.operand(source)
-        if isinstance(target.size, int) and target.size <= 16:
+        if isinstance(target.size, int) and target.size <= MAX_UNROLLED_COPY:
             self.line(" ".join(f"{to}[{i}] = {origin}[{i}];" for i in range(target.size)))
         else:
             self.line(f"__builtin_memcpy({to}, {origin}, {self.size(target.nbytes)});")
 
     def scratch(self, nbytes: Size) -> str:
-        """The address of memory that is this thread's until the end of the block."""
+        """Allocate per-thread scratch memory until the end of the block, and return its address."""
         address = f"(void *)(scratch + {self.size(self._scratch_used)})"
         self._scratch_used = self._scratch_used + padded(nbytes)
         self.source.scratch.append(self._scratch_used)
@@ -135,8 +136,8 @@ class Writer:
         """Give a buffer memory until the end of the block."""
         if isinstance(buffer.nbytes, int) and buffer.nbytes <= MAX_LOCAL_BYTES:
             self._names[buffer] = name = self.fresh("b")
-            aligned = f" __attribute__((aligned({ALIGNMENT})))" * (buffer.nbytes >= ALIGNMENT)
-            self.line(f"{tag(buffer.dtype)} {name}[{buffer.size or 1}]{aligned};")
+            align = f" __attribute__((aligned({ALIGNMENT})))" if buffer.nbytes >= ALIGNMENT else ""
+            self.line(f"{tag(buffer.dtype)} {name}[{buffer.size or 1}]{align};")
         else:
             self.bind(buffer, self.scratch(buffer.nbytes))
 
@@ -172,7 +173,7 @@ class Writer:
 
 
 class Outlined(Writer):
-    """Collects a function that another calls, and that is given what it needs as arguments.
+    """Collects an outlined function, which takes what it needs from its caller as arguments.
 
     Short functions compile sooner than a long one, and the layers of a network often share them.
     """
@@ -191,9 +192,8 @@ class Outlined(Writer):
         """A buffer that starts within one of the caller's."""
         own = Buffer(buffer.dtype, buffer.size)
         self._names[own] = name = self.fresh("b")
-        address = self._caller.operand(buffer) + f" + {self._caller.size(offset)}" * bool(
-            offset != 0
-        )
+        address = self._caller.operand(buffer)
+        address += f" + {self._caller.size(offset)}" if offset != 0 else ""
         self._parameters[f"{tag(buffer.dtype)} *const {name}"] = address
         return own
 

@@ -1,1 +1,1 @@
-"""How each kernel is cut into tasks and blocks, for a processor or a GPU."""
+"""Scheduling: how each kernel is partitioned into tasks and tiled, for a CPU or a GPU."""

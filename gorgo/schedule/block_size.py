@@ -1,4 +1,4 @@
-"""How many rows a kernel takes at a time: enough to run at speed, few enough to stay in cache."""
+"""Chooses how many rows a block has: enough to run at speed, few enough to stay in cache."""
 
 from __future__ import annotations
 
@@ -13,15 +13,15 @@ from gorgo.loopir.lower_contract import extent
 from gorgo.loopir.vectorize import transpose_axes
 from gorgo.schedule.tiling import BlockSize
 
-BLOCK_POINTS = 4096  # in a block's largest nest
-BLOCK_BYTES = 32 * 1024  # of a block's own data, which should stay in the first-level cache
-LARGEST_BLOCK_BYTES = 512 * 1024  # where matrix products or lanes of rows need more rows than that
-LEAST_PRODUCT_POINTS = 1 << 17
-MOST_PRODUCT_ROWS = 256
+BLOCK_POINTS = 4096  # iterations of a block's largest loop nest
+BLOCK_BYTES = 32 * 1024  # of a block's private buffers, which should stay in the L1 cache
+MAX_BLOCK_BYTES = 512 * 1024  # for GEMMs, or vectorising across rows, which need more rows
+MIN_GEMM_POINTS = 1 << 17  # multiply-adds in one block of a GEMM
+MAX_GEMM_ROWS = 256  # in one block of a GEMM
 
 
 def live_bytes(kernel: Kernel, own: Sequence[Buffer]) -> int:
-    """The most that a kernel's own buffers would hold at once, if it took all its rows together."""
+    """The peak live bytes of a kernel's private buffers, if it ran all its rows as one block."""
     lives: dict[Buffer, list[int]] = {buffer: [] for buffer in own}
     for time, nest in enumerate(kernel.nests):
         for buffer in filter(lives.__contains__, (*nest.reads, *nest.writes)):
@@ -33,56 +33,58 @@ def live_bytes(kernel: Kernel, own: Sequence[Buffer]) -> int:
     return max(itertools.accumulate(changes))
 
 
-def _product_blocks(nest: LoopNest) -> float:
-    """Into how many blocks to cut a matrix product. Each packs panels, so they cannot be short."""
+def _count_gemm_blocks(nest: LoopNest) -> float:
+    """The number of blocks for a GEMM. Each block packs panels, so blocks must not be short."""
     lead, batch = nest.roles.lstrip("p")[0], extent(nest, "p")
     length = extent(nest, lead)
     if lead != "m":
         rows = 256 if lead == "r" else 64
     elif batch >= 4:
-        rows = min(length, MOST_PRODUCT_ROWS)
+        rows = min(length, MAX_GEMM_ROWS)
     else:
-        rows = max(12, min(MOST_PRODUCT_ROWS, -(-length // 2), max(64, 8 * math.isqrt(length))))
-    return min(batch * length / rows, nest.points / LEAST_PRODUCT_POINTS)
+        rows = max(12, min(MAX_GEMM_ROWS, -(-length // 2), max(64, 8 * math.isqrt(length))))
+    return min(batch * length / rows, nest.points / MIN_GEMM_POINTS)
 
 
-def _room(kernel: Kernel) -> int:
-    """The bytes for a block of products. Each block reads all the weights, so many earn it more."""
+def _gemm_cache_budget(kernel: Kernel) -> int:
+    """The cache budget of a GEMM block. It grows with the weights, which each block reads."""
     rights = (nest.values[1] for nest in kernel.nests if nest.is_product)
     weights = sum(guess(v.what.nbytes) for v in rights if v.at and v.at.strides[0] == 0)
-    return min(max(weights // 4, LARGEST_BLOCK_BYTES), 2 * LARGEST_BLOCK_BYTES)
+    return min(max(weights // 4, MAX_BLOCK_BYTES), 2 * MAX_BLOCK_BYTES)
 
 
 def choose_block_size(kernel: Kernel, own: Sequence[Buffer], lanes: int) -> BlockSize:
-    """The blocks for a kernel, whose own buffers are `own`."""
+    """Choose the block size for a kernel whose private buffers are `own`."""
     heaviest = max(kernel.nests, key=lambda nest: (nest.is_product, nest.points))
     if heaviest.is_product:
-        blocks = max(_product_blocks(heaviest), live_bytes(kernel, own) / _room(kernel))
+        blocks = max(
+            _count_gemm_blocks(heaviest), live_bytes(kernel, own) / _gemm_cache_budget(kernel)
+        )
     else:
         blocks = max(heaviest.points / BLOCK_POINTS, live_bytes(kernel, own) / BLOCK_BYTES)
     counts = [guess(product(kernel.rows[: i + 1])) for i in range(len(kernel.rows))]
     depth = next((i + 1 for i, count in enumerate(counts) if count >= blocks), len(counts))
     wanted, length = max(1.0, counts[depth - 1] / max(blocks, 1e-9)), kernel.rows[depth - 1]
     if any(depth - 1 in (transpose_axes(nest) or ()) for nest in kernel.nests):
-        wanted = max(wanted, lanes)  # a transpose goes by squares of vectors
+        wanted = max(wanted, lanes)  # a transpose works on tiles of lanes x lanes elements
     unit = lanes if wanted >= (4 if heaviest.is_product else 1) * lanes else 1
     if isinstance(length, int):
-        most = _fixed_block(length, counts[depth - 1], wanted, unit)
+        most = _choose_static_block(length, counts[depth - 1], wanted, unit)
         return BlockSize(depth, most, most)
     most = int(wanted) // unit * unit
     if not heaviest.is_product or most < 4:
         return BlockSize(depth, most, most)
-    # Blocks are few, so they must be even in size and in number, whatever the length turns out.
+    # There are few blocks, so balance their sizes and make their number even at any length.
     outer = product(kernel.rows[: depth - 1])
     multiple = 1 + outer - 2 * (outer // 2)
     parts = multiple * ((length + multiple * most - 1) // (multiple * most))
     return BlockSize(depth, most, size_max((length + parts - 1) // parts, max(1, most // 8)))
 
 
-def _fixed_block(length: int, rows: int, wanted: float, unit: int) -> int:
+def _choose_static_block(length: int, rows: int, wanted: float, unit: int) -> int:
     if wanted >= length * 0.8:
         return length
-    # A block that divides the rows saves the code for a short one; whole vectors save masks.
+    # A size that divides the rows needs no remainder block, and whole vectors need no masks.
     near = range(max(unit, int(wanted * 0.6) // unit * unit), int(wanted * 1.45) + 1, unit)
     even = [size for size in near if length % size == 0]
     even = [size for size in even if rows // size % 2 == 0 or rows // size > 16]

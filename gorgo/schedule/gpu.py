@@ -1,7 +1,7 @@
-"""Cuts a kernel for a GPU: each task is a work-group, whose threads share the points of each nest.
+"""Schedules a kernel for a GPU: each task is a work-group, whose threads divide up each loop nest.
 
-What passes between a kernel's nests stays in the group's own memory, where it fits. Large matrix
-products and scatters are kernels of their own, which are cut by their results.
+Values that pass between a kernel's nests stay in shared memory if they fit. Large GEMMs and
+scatters are separate kernels, which are partitioned by their outputs.
 """
 
 from __future__ import annotations
@@ -16,62 +16,63 @@ from gorgo.loopir.ir import Kernel, Launch
 from gorgo.loopir.loop_nest import Affine, Buffer, LoopNest
 from gorgo.loopir.lower_contract import extent
 from gorgo.loopir.nest_builder import strong_sides
-from gorgo.schedule.tiling import BlockSize, Tiling, reduction_nest, row_size, with_fewest_rows
+from gorgo.schedule.tiling import BlockSize, Tiling, collapse_rows, reduction_nest, row_size
 
-GROUP_POINTS = 1024  # in the largest nest of a group's block
-GROUPS = 256  # so many keep a large GPU busy
-ADJACENT = 32  # threads whose reads are merged, if their elements are adjacent too
-MANY_RESULTS = 4096  # of a reduction, which then needs no partial sums
-FEW_RESULTS, LONG_SUM = 64, 1 << 15  # a group for each result would leave most of a GPU idle
-LEAST_TILED_POINTS = 1 << 13
-LEAST_SPLIT_DEPTH = 128  # of each part, where a product's sums are split between groups
-SCATTER_THREADS = 8192
-MOST_OWNERS = 256
+GROUP_POINTS = 1024  # iterations of the largest loop nest in a work-group's block
+GROUPS = 256  # work-groups that keep a large GPU busy
+ADJACENT = 32  # threads in a warp, whose reads of adjacent elements are coalesced
+MANY_RESULTS = 4096  # a reduction with this many outputs needs no partial sums
+# With few outputs and many terms, one work-group per output would leave most of a GPU idle.
+FEW_RESULTS, LONG_SUM = 64, 1 << 15
+MIN_TILED_POINTS = 1 << 13  # multiply-adds; a smaller GEMM runs as a plain reduction
+MIN_SPLIT_DEPTH = 128  # terms in each part of a split-K GEMM
+SCATTER_THREADS = 8192  # the number that a scatter aims for
+MAX_OWNERS = 256  # threads among which one column of a scatter's output is divided
 
 
 def power_of_two(least: int) -> int:
-    """The first power of two from a number up."""
+    """Round up to a power of two."""
     return 1 << max(least - 1, 0).bit_length()
 
 
 def scatters(nest: LoopNest) -> bool:
-    """Whether where a nest writes depends on data."""
+    """Whether a loop nest is a scatter: the addresses that it writes depend on data."""
     return any(store.args for store in nest.stores)
 
 
 def axes_of(nest: LoopNest, roles: str) -> list[int]:
-    """The axes that have one of some roles."""
+    """The axes whose role is one of `roles`."""
     return [axis for axis, role in enumerate(nest.roles) if role in roles]
 
 
 def length_of(nest: LoopNest, axes: Iterable[int]) -> Size:
-    """The number of points along some axes."""
+    """The number of iterations over the given axes."""
     return product(nest.shape[axis] for axis in axes)
 
 
 def independent_axes(nest: LoopNest) -> list[int]:
-    """Axes along which threads may work at once, since they then add to different elements."""
-    merging = [store.at for store in nest.stores if store.onto or store.args]
+    """The axes that threads can run in parallel, because they accumulate into distinct elements."""
+    updates = [store.at for store in nest.stores if store.onto or store.args]
 
-    def apart(axes: Sequence[int]) -> bool:
+    def independent(axes: Sequence[int]) -> bool:
         shape = [nest.shape[axis] for axis in axes]
-        return all(distinct_places(shape, [at.strides[axis] for axis in axes]) for at in merging)
+        return all(distinct_places(shape, [at.strides[axis] for axis in axes]) for at in updates)
 
-    moving = [i for i in range(len(nest.shape)) if all(at.strides[i] != 0 for at in merging)]
-    if apart(moving):
+    moving = [i for i in range(len(nest.shape)) if all(at.strides[i] != 0 for at in updates)]
+    if independent(moving):
         return moving
     chosen: list[int] = []
-    # A scatter has no barriers between its steps, so for it all of them must be apart, or none.
+    # A scatter has no barriers between its steps, so all its axes must be independent, or none.
     for axis in () if scatters(nest) else sorted(moving, key=lambda i: -guess(nest.shape[i])):
-        chosen += [axis] if apart([*chosen, axis]) else []
+        chosen += [axis] if independent([*chosen, axis]) else []
     return sorted(chosen)
 
 
 @dataclass(eq=False)
 class ScatterLaunch(Launch):
-    """A scatter. Each thread reads all the indices, and writes only where it is the owner.
+    """An owner-computes scatter: each thread reads all indices and writes only what it owns.
 
-    That needs no atomic operation, and adds in one order on every run.
+    That needs no atomics, and the order of the additions is deterministic.
     """
 
     owners: int = 1  # a power of two
@@ -83,10 +84,10 @@ class ScatterLaunch(Launch):
 
 @dataclass(eq=False)
 class GemmLaunch(Launch):
-    """A matrix product. Each task is a tile of the result, for one of `splits` parts of the sums.
+    """A GEMM. Each task computes one output tile over one of `splits` parts of K (split-K).
 
-    A tile has `side` threads each way, each with `rows_each` by `columns_each` results. The parts'
-    results lie one after another in the nest's buffer.
+    A tile has `side` x `side` threads, each with `rows_each` x `columns_each` outputs. The partial
+    results of the splits lie one after another in the nest's buffer.
     """
 
     side: int = 1
@@ -103,9 +104,9 @@ class GemmLaunch(Launch):
 
 @dataclass(frozen=True)
 class GpuScheduler:
-    """How to cut kernels for groups of at most `threads`, with `shared_bytes` for their buffers.
+    """Schedules kernels for work-groups of at most `threads`, with `shared_bytes` of shared memory.
 
-    With `has_library`, plain products of matrices go whole to the device's library.
+    With `has_library`, plain batched GEMMs go whole to the device's BLAS library.
     """
 
     threads: int
@@ -113,10 +114,10 @@ class GpuScheduler:
     has_library: bool
 
     def arrange(self, nest: LoopNest) -> LoopNest:
-        """A small product as a plain sum, and a reduction with its longer side to be cut."""
+        """Make a small GEMM a plain reduction, and move the axes to partition to the front."""
         order = "pr"
         if nest.is_product:
-            if nest.points >= LEAST_TILED_POINTS:
+            if nest.points >= MIN_TILED_POINTS:
                 return nest.collapse()
             nest = replace(nest, roles="".join(r if r == "r" else "p" for r in nest.roles))
         elif extent(nest, "p") < FEW_RESULTS and extent(nest, "r") >= LONG_SUM:
@@ -128,29 +129,29 @@ class GpuScheduler:
         ).without_unit_axes()
 
     def schedule(self, kernel: Kernel, private: Set[Buffer]) -> list[Launch]:
-        """A kernel's launch, and after it any that add up its tasks' partial sums."""
+        """Return a kernel's launch, followed by any launches that merge its partial results."""
         if kernel.nests[0].is_product:
-            launch, ends = self._tiling(kernel.nests[0])
+            launch, merges = self._schedule_gemm(kernel.nests[0])
         elif scatters(kernel.nests[0]):
-            launch, ends = self._scattering(kernel.nests[0].collapse()), []
+            launch, merges = self._schedule_scatter(kernel.nests[0].collapse()), []
         else:
             own = [buffer for buffer in kernel.writes if buffer in private]
-            launch, ends = self._by_rows(with_fewest_rows(kernel), own)
-        small = [end for end in ends if end.points <= 8 * GROUP_POINTS or "p" not in end.roles]
-        kernels = [Kernel(rows_of(end), [end]) for end in ends if end not in small]
+            launch, merges = self._tile_rows(collapse_rows(kernel), own)
+        small = [m for m in merges if m.points <= 8 * GROUP_POINTS or "p" not in m.roles]
+        kernels = [Kernel(rows_of(merge), [merge]) for merge in merges if merge not in small]
         kernels += [Kernel((), small)] if small else []
-        return [launch, *(last for end in kernels for last in self.schedule(end, set()))]
+        return [launch, *(last for merge in kernels for last in self.schedule(merge, set()))]
 
-    def _by_rows(self, kernel: Kernel, own: Sequence[Buffer]) -> tuple[Launch, list[LoopNest]]:
+    def _tile_rows(self, kernel: Kernel, own: Sequence[Buffer]) -> tuple[Launch, list[LoopNest]]:
         if not kernel.rows:
-            local = self._fitting({buffer: buffer.size for buffer in own})
+            local = self._pick_shared({buffer: buffer.size for buffer in own})
             return Launch((), [nest.collapse() for nest in kernel.nests], local=local), []
-        grain = self._grain(kernel, own)
-        local = self._fitting({b: row_size(kernel, b, grain.depth) * grain.most for b in own})
-        cutting = Tiling(kernel, local, grain)
-        return cutting.launch, cutting.carry_sums(GROUPS, fewest_rows=8)
+        block = self._choose_block_size(kernel, own)
+        local = self._pick_shared({b: row_size(kernel, b, block.depth) * block.most for b in own})
+        tiling = Tiling(kernel, local, block)
+        return tiling.launch, tiling.split_reductions(GROUPS, min_rows=8)
 
-    def _grain(self, kernel: Kernel, own: Sequence[Buffer]) -> BlockSize:
+    def _choose_block_size(self, kernel: Kernel, own: Sequence[Buffer]) -> BlockSize:
         heaviest = max(kernel.nests, key=lambda nest: nest.points)
         own_bytes = sum(guess(buffer.nbytes) for buffer in own)
         blocks = max(heaviest.points / GROUP_POINTS, own_bytes / self.shared_bytes, 1)
@@ -159,14 +160,14 @@ class GpuScheduler:
         wanted, length = int(counts[depth - 1] / blocks), kernel.rows[depth - 1]
         rows = max(power_of_two(wanted + 1) // 2, 1)
         strides = [load.at.strides[depth - 1 :] for load in heaviest.loads if load.at]
-        if any(first == 1 and any(rest) for first, *rest in strides):  # it reads down the rows
+        if any(first == 1 and any(rest) for first, *rest in strides):  # it reads column-major
             rows = max(rows, ADJACENT)
         if isinstance(length, int) and length <= max(rows, wanted):
             rows = length
         return BlockSize(depth, rows, rows)
 
-    def _fitting(self, sizes: Mapping[Buffer, Size]) -> list[Buffer]:
-        """Those of some buffers that go in a group's memory. The others stay in the arena."""
+    def _pick_shared(self, sizes: Mapping[Buffer, Size]) -> list[Buffer]:
+        """Choose the buffers that go in shared memory. The others stay in the arena."""
         room, chosen = self.shared_bytes, []
         for buffer, size in sizes.items():
             if isinstance(size, int) and (nbytes := size * buffer.dtype.itemsize + 16) <= room:
@@ -174,41 +175,41 @@ class GpuScheduler:
                 chosen.append(buffer)
         return chosen
 
-    def _scattering(self, nest: LoopNest) -> Launch:
+    def _schedule_scatter(self, nest: LoopNest) -> Launch:
         parallel = independent_axes(nest)
         width = length_of(nest, parallel)
         steps = guess(length_of(nest, (i for i in range(len(nest.shape)) if i not in parallel)))
         targets = guess(nest.stores[0].buffer.size) // max(guess(width), 1)
-        wanted = min(steps // 16, targets, SCATTER_THREADS // max(guess(width), 1), MOST_OWNERS)
+        wanted = min(steps // 16, targets, SCATTER_THREADS // max(guess(width), 1), MAX_OWNERS)
         owners = power_of_two(wanted)
         return ScatterLaunch((owners * width,), [nest], self.threads, self.threads, owners=owners)
 
-    def _tiling(self, nest: LoopNest) -> tuple[Launch, list[LoopNest]]:
+    def _schedule_gemm(self, nest: LoopNest) -> tuple[Launch, list[LoopNest]]:
         side = math.isqrt(self.threads)
         batch, rows, columns, depth = (length_of(nest, axes_of(nest, role)) for role in "pmnr")
         tall, wide = (min(4, power_of_two(-(-guess(n) // side))) for n in (rows, columns))
         across = [(n + k * side - 1) // (k * side) for n, k in ((rows, tall), (columns, wide))]
         tiles = batch * product(across)
-        wanted = min(GROUPS // max(guess(tiles), 1), guess(depth) // LEAST_SPLIT_DEPTH)
-        in_library = self.has_library and _is_plain(nest) and not any(strong_sides(nest))
+        wanted = min(GROUPS // max(guess(tiles), 1), guess(depth) // MIN_SPLIT_DEPTH)
+        in_library = self.has_library and _is_blas_gemm(nest) and not any(strong_sides(nest))
         splits = 1 if in_library else max(wanted, 1)
-        (store,), ends = nest.stores, []
+        (store,), merges = nest.stores, []
         if splits > 1:
             assert store.combine is not None and store.at == Affine(0, store.at.strides)
             total = store.buffer
             parts = Buffer(total.dtype, splits * total.size)
-            end = reduction_nest(
+            merge = reduction_nest(
                 (total.size, splits), parts, (1, total.size), total, 0, store.combine
             )
-            ends = [replace(end, nodes=nest.nodes)]
+            merges = [replace(merge, nodes=nest.nodes)]
             nest = replace(nest, stores=[store._replace(buffer=parts)])
         launch = GemmLaunch((splits, batch, *across), [nest], side=side, in_library=in_library)
         launch.rows_each, launch.columns_each, launch.splits = tall, wide, splits
-        return launch, ends
+        return launch, merges
 
 
-def _is_plain(nest: LoopNest) -> bool:
-    """Whether each operand is a batch of matrices, with adjacent rows or adjacent columns."""
+def _is_blas_gemm(nest: LoopNest) -> bool:
+    """Whether each operand is a strided batch of row-major or column-major matrices."""
     roles = nest.roles
     if sorted(roles) not in (sorted("mnr"), sorted("pmnr")):
         return False

@@ -1,4 +1,4 @@
-"""Laying out a product's right operand in panels beforehand, where once will do for all blocks."""
+"""Packs a GEMM's right operand into panels ahead of time, where all blocks can share one copy."""
 
 from __future__ import annotations
 
@@ -10,20 +10,20 @@ from gorgo.graph.dims import guess, product
 from gorgo.graph.leaves import aligned_copy
 from gorgo.loopir.loop_nest import Affine, Buffer, LoopNest, c_strides, copy_nest
 
-MANY_ROWS = 48  # so many would otherwise transpose the operand several times
-PANEL_VECTORS = (4, 3, 2)
+MIN_ROWS_TO_PACK = 48  # from this many rows, the blocks would each transpose the operand again
+PANEL_VECTORS = (4, 3, 2)  # panel widths to try, in vectors
 
 
 class Packer:
-    """Packs constants as it is asked, and gives nests that pack the other operands."""
+    """Packs constants at compile time, and makes loop nests that pack other operands."""
 
     def __init__(self, vector_bytes: int, registers: int) -> None:
         self._vector_bytes = vector_bytes
         self._widest = 4 if registers >= 32 else 2
         self._packed: dict[object, Buffer] = {}
 
-    def packed(self, nest: LoopNest) -> list[LoopNest]:
-        """A product, after the nest that packs its right operand if that pays."""
+    def pack(self, nest: LoopNest) -> list[LoopNest]:
+        """Return a GEMM nest, preceded by a nest that packs its right operand if that pays."""
         right = nest.values[1]
         assert right.at is not None
         columns = [axis for axis, role in enumerate(nest.roles) if role == "n"]
@@ -33,8 +33,8 @@ class Packer:
         if not shared or not all(isinstance(size, int) for size in sizes):
             return [nest]
         rows = guess(product(size for i, size in enumerate(nest.shape) if i not in used))
-        turned = right.at.strides[columns[-1]] != 1
-        if right.what.constant is None and not (turned and rows >= MANY_ROWS):
+        transposed = right.at.strides[columns[-1]] != 1
+        if right.what.constant is None and not (transposed and rows >= MIN_ROWS_TO_PACK):
             return [nest]
         lanes, length = self._vector_bytes // right.dtype.itemsize, guess(nest.shape[columns[-1]])
         widths = [
@@ -42,11 +42,11 @@ class Packer:
         ]
         if widths and length > widths[0]:
             nest = nest.split(columns[-1], length // widths[0])
-        elif not turned:
+        elif not transposed:
             return [nest]
-        return self._with_panels(nest)
+        return self._pack_panels(nest)
 
-    def _with_panels(self, nest: LoopNest) -> list[LoopNest]:
+    def _pack_panels(self, nest: LoopNest) -> list[LoopNest]:
         right = nest.values[1]
         assert right.at is not None
         *panels, column = (axis for axis, role in enumerate(nest.roles) if role == "n")

@@ -1,7 +1,7 @@
-"""Overlapping a kernel's memory traffic with its arithmetic.
+"""Software prefetching, which overlaps a kernel's memory traffic with its arithmetic.
 
-A block's nests take turns: one streams rows in, the next computes on them in cache, and another
-streams results out. While one computes, it can ask for what the others will need.
+A block's loop nests run in sequence: one streams rows in, the next computes on them in cache, and
+another streams results out. The one that computes can prefetch for the others.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ STREAMED_BYTES = 1 << 20  # a smaller array is likely to be in a core's own cach
 
 
 def add_prefetches(launch: Launch) -> None:
-    """Give the busiest nest of each shape a prefetch of each stream that its fellows start."""
+    """Insert prefetches for streamed buffers into the most compute-heavy nest of the same shape."""
     seen: set[Buffer] = set(launch.local)
     nests = launch.nests
     for first, nest in enumerate(list(nests)):
@@ -24,24 +24,30 @@ def add_prefetches(launch: Launch) -> None:
             if buffer is None or buffer in seen:
                 continue
             seen.add(buffer)
-            fellows = [i for i, other in enumerate(nests) if i != first and _alike(nest, other)]
-            if not fellows or not _streams(nest, buffer, at):
+            peers = [
+                i
+                for i, other in enumerate(nests)
+                if i != first and _same_iteration_space(nest, other)
+            ]
+            if not peers or not _is_streamed(nest, buffer, at):
                 continue
-            host = max(fellows, key=lambda i: sum(value.cost for value in nests[i].values))
+            host = max(peers, key=lambda i: sum(value.cost for value in nests[i].values))
             offset = at.offset
-            if host > first:  # this block's part has arrived by then, so ask for the next one's
+            if host > first:  # this block's data is loaded by then, so prefetch the next block's
                 offset = substitute(offset, {str(START): START + launch.step})
-            ahead = Value("prefetch", buffer.dtype, buffer, at=Affine(offset, at.strides), cost=0)
-            nests[host] = replace(nests[host], values=[*nests[host].values, ahead])
+            prefetch = Value(
+                "prefetch", buffer.dtype, buffer, at=Affine(offset, at.strides), cost=0
+            )
+            nests[host] = replace(nests[host], values=[*nests[host].values, prefetch])
 
 
-def _alike(a: LoopNest, b: LoopNest) -> bool:
-    """Whether two nests go through the same points, row after row."""
+def _same_iteration_space(a: LoopNest, b: LoopNest) -> bool:
+    """Whether two loop nests have the same iteration space, and traverse it row by row."""
     same = a.shape == b.shape != () and a.vector == b.vector
     return same and "r" not in (a.roles[0], b.roles[0])
 
 
-def _streams(nest: LoopNest, buffer: Buffer, at: Affine) -> bool:
+def _is_streamed(nest: LoopNest, buffer: Buffer, at: Affine) -> bool:
     large = not isinstance(buffer.nbytes, int) or buffer.nbytes >= STREAMED_BYTES
     along = nest.vector is not None and at.strides[nest.vector[0]] == 1
     return large and along and str(START) in names_in(at.offset)

@@ -1,4 +1,4 @@
-"""A kernel's nests in terms of one block of rows, with a partial sum for each task.
+"""Tiling: rewrites a kernel's loop nests for one block of rows, with partial results per task.
 
 Every choice here follows from shapes alone, so results have the same bits on any number of threads.
 """
@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from gorgo.graph.dims import Shape, Size, size_max, size_min
+from gorgo.graph.leaves import CACHE_LINE
 from gorgo.loopir.ir import COUNT, START, TASK, Kernel, Launch, row_index
 from gorgo.loopir.loop_nest import (
     Affine,
@@ -22,7 +23,7 @@ from gorgo.loopir.loop_nest import (
     retarget,
 )
 
-MAX_CHUNK = 32  # blocks that are summed one after another
+MAX_CHUNK = 32  # blocks that one task reduces sequentially
 
 
 class BlockSize(NamedTuple):
@@ -33,8 +34,8 @@ class BlockSize(NamedTuple):
     step: Size
 
 
-def with_fewest_rows(kernel: Kernel) -> Kernel:
-    """The kernel with those of its rows joined that all its nests can join."""
+def collapse_rows(kernel: Kernel) -> Kernel:
+    """Collapse adjacent row axes of a kernel wherever all of its loop nests allow it."""
     rows, nests = kernel.rows, kernel.nests
     for axis in reversed(range(len(rows) - 1)):
         if all(nest.joinable(axis) for nest in nests):
@@ -44,21 +45,21 @@ def with_fewest_rows(kernel: Kernel) -> Kernel:
 
 
 def row_size(kernel: Kernel, buffer: Buffer, depth: int) -> Size:
-    """The elements of a kernel's own buffer that belong to one row."""
+    """The number of elements in one row of a kernel's private buffer."""
     at = next(at for nest in kernel.nests for used, at in nest.accesses() if used is buffer)
     return at.strides[depth - 1]
 
 
 class Tiling:
-    """One way to cut a kernel. The `own` buffers shrink to one block's part of them.
+    """One tiling of a kernel. Its private buffers, `own`, shrink to the size of one block.
 
-    With `rows_last`, that part has its rows adjacent.
+    With `rows_last`, they are stored transposed, so that the row axis is contiguous.
     """
 
     def __init__(
-        self, kernel: Kernel, own: Sequence[Buffer], grain: BlockSize, rows_last: bool = False
+        self, kernel: Kernel, own: Sequence[Buffer], block_size: BlockSize, rows_last: bool = False
     ) -> None:
-        depth, block, step = grain
+        depth, block, step = block_size
         rows, length = kernel.rows[:depth], kernel.rows[depth - 1]
         if isinstance(length, int):
             block = step = min(block, length)
@@ -69,23 +70,26 @@ class Tiling:
         launch.local += self._local.values()
         self._over_rows: list[bool] = []
         for whole in kernel.nests:
-            nest, over_rows = self._in_block(whole), whole.roles[0] == "r" and launch.blocks != 1
+            nest, over_rows = (
+                self._restrict_to_block(whole),
+                whole.roles[0] == "r" and launch.blocks != 1,
+            )
             if over_rows:
                 nest.stores = [s._replace(onto=True) if s.combine else s for s in nest.stores]
-            added = self._written(whole, nest)
+            added = self._finish_nest(whole, nest)
             launch.nests += added
             self._over_rows += [False] * (len(added) - 1) + [over_rows]
 
-    def _written(self, whole: LoopNest, part: LoopNest) -> list[LoopNest]:
-        """A block's part of a nest as it will run, after any nests that prepare for it."""
+    def _finish_nest(self, whole: LoopNest, part: LoopNest) -> list[LoopNest]:
+        """Return a block's part of a nest in its final form, after any nests that stage data."""
         return [part.collapse()]
 
-    def _in_block(self, nest: LoopNest) -> LoopNest:
-        """The part of a nest that one block does."""
+    def _restrict_to_block(self, nest: LoopNest) -> LoopNest:
+        """Restrict a loop nest to one block."""
         last, block = self._depth - 1, self.launch.block
         indices = [*map(row_index, range(last)), 0 if self.launch.rows[last] == block else START]
 
-        def localised(access: Any, buffer: Buffer) -> Any:
+        def localize(access: Any, buffer: Buffer) -> Any:
             if buffer not in self._local:
                 return access
             offset, strides = access.at
@@ -95,57 +99,59 @@ class Tiling:
             scales = tuple(own * scale for own in access.scales)
             return retarget(access, self._local[buffer])._replace(at=at, scales=scales)
 
-        def shifted(at: Affine) -> Affine:
+        def shift(at: Affine) -> Affine:
             offset = at.offset + sum(a * b for a, b in zip(at.strides, indices, strict=False))
             return Affine(offset, at.strides[last:])
 
         locals_ = set(self._local.values())
-        nest = nest.map_accesses(localised)
-        moved = nest.reindex((self._count, *nest.shape[last + 1 :]), nest.roles[last:], shifted)
+        nest = nest.map_accesses(localize)
+        moved = nest.reindex((self._count, *nest.shape[last + 1 :]), nest.roles[last:], shift)
 
-        def from_zero(access: Any, buffer: Buffer) -> Any:
+        def rebase(access: Any, buffer: Buffer) -> Any:
             if buffer not in locals_:
                 return access
             offset, strides = access.at
             return access._replace(at=Affine(offset - strides[0] * indices[-1], strides))
 
-        return moved.map_accesses(from_zero)
+        return moved.map_accesses(rebase)
 
-    def carry_sums(self, tasks: int, fewest_rows: int) -> list[LoopNest]:
-        """Give each reduction over the rows a partial result for each of about `tasks` tasks.
+    def split_reductions(self, tasks: int, min_rows: int) -> list[LoopNest]:
+        """Split each reduction over the rows into partial results for about `tasks` tasks.
 
-        Returns the nests that then merge those. `fewest_rows` to a task keeps them small.
+        Returns the loop nests that merge them. Each task takes at least `min_rows` rows, which
+        limits the memory for partial results.
         """
-        launch, ends = self.launch, list[LoopNest]()
+        launch, merges = self.launch, list[LoopNest]()
         if any(self._over_rows):
-            least = -(-fewest_rows // launch.block)
+            least = -(-min_rows // launch.block)
             launch.chunk = size_min(
                 size_max((launch.blocks + tasks - 1) // tasks, least), MAX_CHUNK
             )
         for nest, over_rows in zip(launch.nests, self._over_rows, strict=True):
             if over_rows:
                 nest.stores = [
-                    self._partial(nest, s, s.combine, ends) if s.combine else s for s in nest.stores
+                    self._split_store(nest, s, s.combine, merges) if s.combine else s
+                    for s in nest.stores
                 ]
-        return ends
+        return merges
 
-    def _partial(
-        self, nest: LoopNest, store: Store, combine: Combine, ends: list[LoopNest]
+    def _split_store(
+        self, nest: LoopNest, store: Store, combine: Combine, merges: list[LoopNest]
     ) -> Store:
         launch, total = self.launch, store.buffer
         if launch.tasks == 1:
-            return self._summing_into(nest, store, combine, total, 0)
-        line = 64 // total.dtype.itemsize  # tasks on different threads share no cache line
+            return self._redirect_store(nest, store, combine, total, 0)
+        line = CACHE_LINE // total.dtype.itemsize  # padding avoids false sharing between tasks
         pitch = (total.size + line - 1) // line * line
         part = Buffer(total.dtype, launch.tasks * pitch)
-        end = reduction_nest((total.size, launch.tasks), part, (1, pitch), total, 0, combine)
-        ends.append(replace(end, nodes=nest.nodes).without_unit_axes())
-        return self._summing_into(nest, store, combine, part, TASK * pitch)
+        merge = reduction_nest((total.size, launch.tasks), part, (1, pitch), total, 0, combine)
+        merges.append(replace(merge, nodes=nest.nodes).without_unit_axes())
+        return self._redirect_store(nest, store, combine, part, TASK * pitch)
 
-    def _summing_into(
+    def _redirect_store(
         self, nest: LoopNest, store: Store, combine: Combine, part: Buffer, offset: Size
     ) -> Store:
-        """The store that leaves a task's partial result at an offset in a buffer."""
+        """Redirect a store to a task's partial result, which lies at an offset in `part`."""
         self.launch.before.append(fill_nest(part, combine.identity, store.buffer.size, offset))
         return store._replace(buffer=part, at=Affine(store.at.offset + offset, store.at.strides))
 
@@ -153,6 +159,6 @@ class Tiling:
 def reduction_nest(
     shape: Shape, source: Buffer, strides: Shape, target: Buffer, offset: Size, combine: Combine
 ) -> LoopNest:
-    """The nest that reduces each row of a matrix."""
+    """Build the loop nest that reduces each row of a matrix."""
     load = Value("load", source.dtype, source, at=Affine(0, strides))
     return LoopNest(shape, "pr", [load], [Store(target, Affine(offset, (1, 0)), 0, combine)])

@@ -43,7 +43,7 @@ class Processor:
         return True
 
     def arrange(self, nest: LoopNest) -> list[LoopNest]:
-        return self._packer.packed(nest) if nest.is_product else transpose_operands(nest)
+        return self._packer.pack(nest) if nest.is_product else transpose_operands(nest)
 
     def stands_alone(self, nest: LoopNest) -> bool:
         return False

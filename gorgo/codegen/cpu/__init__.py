@@ -1,1 +1,1 @@
-"""Loop nests to C text for a processor."""
+"""Renders loop nests as C for a CPU."""

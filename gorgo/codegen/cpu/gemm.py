@@ -1,4 +1,4 @@
-"""C for a matrix product: panels of the right operand, and register tiles down each panel."""
+"""Renders a GEMM as C: it splits the right operand into panels, and a microkernel sweeps each."""
 
 from __future__ import annotations
 
@@ -7,7 +7,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from gorgo.codegen.cpu.loops import write_nest
-from gorgo.codegen.cpu.microkernel import Depth, Tile, most_rows, tile_call, tile_cost
+from gorgo.codegen.cpu.microkernel import (
+    MAX_TILE_ROWS,
+    Depth,
+    Tile,
+    call_microkernel,
+    max_tile_rows,
+    tile_cost,
+)
 from gorgo.codegen.writer import Writer, tag
 from gorgo.graph.dims import Dim, Size, guess, product, substitute
 from gorgo.graph.leaves import CACHE_LINE
@@ -15,22 +22,23 @@ from gorgo.loopir.layout import magnitude
 from gorgo.loopir.loop_nest import Affine, Buffer, LoopNest, c_strides, copy_nest
 from gorgo.loopir.nest_builder import strong_sides
 from gorgo.loopir.vectorize import vectorize
-from gorgo.schedule.block_size import MOST_PRODUCT_ROWS
+from gorgo.schedule.block_size import MAX_GEMM_ROWS
 
-PANEL_DEPTH = 512  # so a panel stays in cache, and no running sum is longer
-MORE_CODE = 1.02  # the cost of a tile or a panel of a second shape, which must be compiled too
-FEW_ROWS = 24  # packing a panel that so few rows use would cost more than it saves
-FEW_PANELS = 3  # and so would turning a left operand that so few panels use
-FEW_LINES = 160  # of the left operand, which the first-level cache keeps from one tile to the next
+PANEL_DEPTH = 512  # terms (KC): a panel stays in cache, and no accumulation is longer
+MAX_STRIDED_ROWS = 8  # in a tile whose row stride or row count is not constant
+REMAINDER_PENALTY = 1.02  # a factor on the cost of a remainder tile or panel, for its compile time
+FEW_ROWS = 24  # packing a panel for at most this many rows costs more than it saves
+FEW_PANELS = 3  # so does transposing the left operand for at most this many panels
+FEW_LINES = 160  # cache lines of the left operand that L1 keeps from one tile to the next
 
 
 def write_product(w: Writer, nest: LoopNest, known: dict[str, int]) -> None:
-    """Write a product nest. `known` bounds the sizes that vary from block to block."""
+    """Write a GEMM nest. `known` bounds the sizes that vary from block to block."""
     with w.block():
-        _ProductWriter(w, nest, known).write()
+        _GemmWriter(w, nest, known).write()
 
 
-class _ProductWriter:
+class _GemmWriter:
     def __init__(self, w: Writer, nest: LoopNest, known: dict[str, int]) -> None:
         for role in "mr":  # a block may have taken the only such axis
             if role not in nest.roles:
@@ -48,30 +56,38 @@ class _ProductWriter:
         self._left, self._right = (left.what, left.at), (right.what, right.at)
         self._dtype = left.dtype
         self._lanes = w.vector_bytes // left.dtype.itemsize
-        self._vectors = self._best_width()
+        self._vectors = self._choose_width()
         self._indices: list[str | None] = [None] * len(nest.shape)
 
-    def _best_height(self, vectors: int) -> tuple[float, int]:
-        """The cost of one step down a panel of this width, and the tile's height that gives it."""
+    def _choose_height(self, vectors: int) -> tuple[float, int]:
+        """The cost of one step along K for a panel of this width, and the best tile height."""
         rows, count = self.nest.shape[self._row], self._sizes[self._row]
 
         def cost(height: int) -> float:
             rest = count % height if isinstance(rows, int) else height
             last = bool(rest) * tile_cost(rest, vectors)
-            return (count // height * tile_cost(height, vectors) + last) * MORE_CODE ** bool(rest)
+            return (
+                count // height * tile_cost(height, vectors) + last
+            ) * REMAINDER_PENALTY ** bool(rest)
 
-        # Rows whose distance is not known each take an integer register.
+        # With a stride that is not constant, each row needs an integer register.
         fixed = isinstance(self._left[1].strides[self._row], int) and isinstance(rows, int)
-        tallest = min(count, 14 if fixed else 8, most_rows(vectors, self.w.registers))
+        tallest = min(
+            count,
+            MAX_TILE_ROWS if fixed else MAX_STRIDED_ROWS,
+            max_tile_rows(vectors, self.w.registers),
+        )
         return min((cost(height), height) for height in range(1, tallest + 1))
 
-    def _best_width(self) -> int:
+    def _choose_width(self) -> int:
         needed = -(-self._sizes[self._column] // self._lanes)
 
         def cost(vectors: int) -> float:
             whole, rest = divmod(needed, vectors)
-            last = self._best_height(rest)[0] if rest else 0
-            return (whole * self._best_height(vectors)[0] + last) * MORE_CODE ** bool(rest)
+            last = self._choose_height(rest)[0] if rest else 0
+            return (whole * self._choose_height(vectors)[0] + last) * REMAINDER_PENALTY ** bool(
+                rest
+            )
 
         widest = min(needed, 4 if isinstance(self.nest.shape[self._column], int) else 2)
         return min(range(1, widest + 1), key=cost)
@@ -91,59 +107,63 @@ class _ProductWriter:
 
     def write(self) -> None:
         w, shape, summed = self.w, self.nest.shape, self._axes("r")
-        cut = len(summed) - 1  # the summed axis that panels divide; those after it go whole
+        tiled_axis = len(summed) - 1  # the reduced axis that is tiled; later ones are taken whole
         while (
-            cut and isinstance(shape[summed[cut]], int) and self._span(summed[cut:]) <= PANEL_DEPTH
+            tiled_axis
+            and isinstance(shape[summed[tiled_axis]], int)
+            and self._span(summed[tiled_axis:]) <= PANEL_DEPTH
         ):
-            cut -= 1
-        axis, inner = summed[cut], summed[cut + 1 :]
-        size, most = shape[axis], max(1, PANEL_DEPTH // self._span(inner))
-        step = -(-size // max(1, round(size / most))) if isinstance(size, int) else most
+            tiled_axis -= 1
+        axis, inner = summed[tiled_axis], summed[tiled_axis + 1 :]
+        size, max_depth = shape[axis], max(1, PANEL_DEPTH // self._span(inner))
+        step = -(-size // max(1, round(size / max_depth))) if isinstance(size, int) else max_depth
         if not isinstance(product(shape[i] for i in summed), int) and not self._store.onto:
             with w.block(f"if (!{w.size(product(shape[i] for i in summed))})"):
                 self._write_zeros()
-        turns = len(summed) == 1 and self._left_needs_turning(axis, step)
-        with self._loops([*self._axes("p" if turns else "pn"), *summed[:cut]]):
+        packs_left = len(summed) == 1 and self._should_pack_left(axis, step)
+        with self._loops([*self._axes("p" if packs_left else "pn"), *summed[:tiled_axis]]):
             self._indices[axis] = k = w.fresh("k")
             with w.block(f"for (i64 {k} = 0; {k} < {w.size(size)}; {k} += {step})"):
                 depth: Size = step
                 if not isinstance(size, int) or size % step:
                     w.line(f"const i64 {k}_count = gg_least({step}, {w.size(size)} - {k});")
                     depth = Dim(f"@{k}_count")
-                begun = " || ".join(str(self._indices[i]) for i in summed[: cut + 1])
+                begun = " || ".join(str(self._indices[i]) for i in summed[: tiled_axis + 1])
                 onto = "1" if self._store.onto else begun
-                if turns:
-                    self._turn_left(axis, depth, step)
-                with self._loops(self._axes("n") if turns else []):  # so all share the turned copy
+                if packs_left:
+                    self._pack_left(axis, depth, step)
+                with self._loops(
+                    self._axes("n") if packs_left else []
+                ):  # all share the packed copy
                     self._write_panels([axis, *inner], depth, step, onto)
 
-    def _left_needs_turning(self, summed: int, most: int) -> bool:
-        """Whether the left operand is transposed, and tiles would miss the cache at each step."""
+    def _should_pack_left(self, summed: int, max_depth: int) -> bool:
+        """Whether the left operand is column-major, so that each step along K would miss cache."""
         strides, rows = self._left[1].strides, substitute(self.nest.shape[self._row], self._known)
         columns = self._span([self._column, *self._axes("n")])
         return (
             strides[self._row] == 1
             and magnitude(strides[summed]) * self._dtype.itemsize >= 4 * CACHE_LINE
-            and most > FEW_LINES
+            and max_depth > FEW_LINES
             and columns > FEW_PANELS * self._vectors * self._lanes
             and isinstance(rows, int)
-            and self._lanes <= rows <= MOST_PRODUCT_ROWS
+            and self._lanes <= rows <= MAX_GEMM_ROWS
             and not self._axes("m")
         )
 
-    def _turn_left(self, summed: int, depth: Size, most: int) -> None:
-        """Copy this part of the left operand into rows, and read it there from now on."""
+    def _pack_left(self, summed: int, depth: Size, max_depth: int) -> None:
+        """Pack this block of the left operand row-major, and read the copy from now on."""
         at, row = self._left[1], self._row
-        pitch = most + CACHE_LINE // self._dtype.itemsize  # so rows do not share cache sets
-        source = self._bound(self._pointer(*self._left))
-        turned = self._scratch(self._sizes[row] * pitch)
+        pitch = max_depth + CACHE_LINE // self._dtype.itemsize  # so rows do not share cache sets
+        source = self._buffer_at(self._pointer(*self._left))
+        packed = self._scratch(self._sizes[row] * pitch)
         read, write = Affine(0, (1, at.strides[summed])), Affine(0, (pitch, 1))
-        copy = copy_nest((self.nest.shape[row], depth), source, read, turned, write)
-        self._write_copy(copy, self._known | {str(depth): most})
+        copy = copy_nest((self.nest.shape[row], depth), source, read, packed, write)
+        self._write_copy(copy, self._known | {str(depth): max_depth})
         strides = ({row: pitch, summed: 1}.get(axis, 0) for axis in range(len(at.strides)))
-        self._left = turned, Affine(-Dim(f"@{self._indices[summed]}"), tuple(strides))
+        self._left = packed, Affine(-Dim(f"@{self._indices[summed]}"), tuple(strides))
 
-    def _bound(self, address: str) -> Buffer:
+    def _buffer_at(self, address: str) -> Buffer:
         buffer = Buffer(self._dtype, 0)
         self.w.bind(buffer, address)
         return buffer
@@ -168,24 +188,24 @@ class _ProductWriter:
             self.w, zeros.with_axes([i for i, role in enumerate(nest.roles) if role != "r"]), {}
         )
 
-    def _write_panels(self, summed: Sequence[int], depth: Size, most: int, onto: str) -> None:
+    def _write_panels(self, summed: Sequence[int], depth: Size, max_depth: int, onto: str) -> None:
         w, size, width = self.w, self.nest.shape[self._column], self._vectors * self._lanes
         self._indices[self._column] = j = w.fresh("j")
         if not isinstance(size, int):
             with w.block(f"for (i64 {j} = 0; {j} < {w.size(size)}; {j} += {width})"):
                 w.line(f"const i64 {j}_count = gg_least({width}, {w.size(size)} - {j});")
-                self._write_panel(summed, depth, most, Dim(f"@{j}_count"), onto)
+                self._write_panel(summed, depth, max_depth, Dim(f"@{j}_count"), onto)
             return
         if size >= width:
             with w.block(f"for (i64 {j} = 0; {j} < {size // width * width}; {j} += {width})"):
-                self._write_panel(summed, depth, most, width, onto)
+                self._write_panel(summed, depth, max_depth, width, onto)
         if size % width:
             with w.block():
                 w.line(f"const i64 {j} = {size // width * width};")
-                self._write_panel(summed, depth, most, size % width, onto)
+                self._write_panel(summed, depth, max_depth, size % width, onto)
 
     def _write_panel(
-        self, summed: Sequence[int], depth: Size, most: int, columns: Size, onto: str
+        self, summed: Sequence[int], depth: Size, max_depth: int, columns: Size, onto: str
     ) -> None:
         w, (buffer, at) = self.w, self._right
         vectors = -(-columns // self._lanes) if isinstance(columns, int) else self._vectors
@@ -196,15 +216,18 @@ class _ProductWriter:
         packs = bool(at.strides[self._column] != 1) or not isinstance(columns, int) or not compact
         if packs:
             width = vectors * self._lanes
-            source, panel = self._bound(right), self._scratch(product([most, *lengths[1:], width]))
+            source, panel = (
+                self._buffer_at(right),
+                self._scratch(product([max_depth, *lengths[1:], width])),
+            )
             right = w.operand(panel)
-            if columns != width:  # what is never read back should still be no slow denormal
+            if columns != width:  # zero the padding, since subnormals there would be slow
                 w.line(f"if ({w.size(columns)} < {width})")
                 w.line(f"    __builtin_memset({right}, 0, {w.size(panel.nbytes)});")
             read = Affine(0, (*strides, at.strides[self._column]))
             *strides, _ = c_strides([*lengths, width])
             copy = copy_nest((*lengths, columns), source, read, panel, Affine(0, (*strides, 1)))
-            self._write_copy(copy, {str(depth): most, str(columns): width})
+            self._write_copy(copy, {str(depth): max_depth, str(columns): width})
         left = self._left[1].strides
         depths = [
             Depth(w.size(length), w.size(left[axis]), w.size(stride))
@@ -219,12 +242,14 @@ class _ProductWriter:
             self._indices[axis] = None
 
     def _write_tiles(self, tile: Tile, right: str, onto: str) -> None:
-        w, size, height = self.w, self.nest.shape[self._row], self._best_height(tile.vectors)[1]
+        w, size, height = self.w, self.nest.shape[self._row], self._choose_height(tile.vectors)[1]
         self._indices[self._row] = i = w.fresh("x")
         left, result = self._pointer(*self._left), self._pointer(self._store.buffer, self._store.at)
 
         def call(rows: int, used: str) -> str:
-            return tile_call(w, tile._replace(rows=rows, used_rows=used), left, right, result, onto)
+            return call_microkernel(
+                w, tile._replace(rows=rows, used_rows=used), left, right, result, onto
+            )
 
         w.line(f"i64 {i} = 0;")
         w.line(f"for (; {i} + {height} <= {w.size(size)}; {i} += {height})")

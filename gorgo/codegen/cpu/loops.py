@@ -1,8 +1,9 @@
-"""C loops for a nest.
+"""Renders a loop nest as C loops.
 
-Kept axes go outside and reduced ones inside, so running totals stay in registers. Each value is
-computed in the outermost loop that it can be. Long reductions go by strips, each with its own
-total: rounding errors then grow with the logarithm of the length, and the strips overlap in time.
+Parallel axes go outside and reduced axes inside, so accumulators stay in registers. Each value is
+hoisted to the outermost loop that it can be. Long reductions are strip-mined, with an accumulator
+per strip (cascade summation): rounding error then grows with the logarithm of the length, and the
+strips overlap in the CPU's pipeline.
 """
 
 from __future__ import annotations
@@ -18,14 +19,16 @@ from gorgo.graph.dtypes import BOOL
 from gorgo.loopir.loop_nest import Affine, Buffer, LoopNest, Store, Value
 from gorgo.loopir.vectorize import dependence, lane_bytes, transpose_axes
 
-STRIP = 16  # steps
-FUNCTION_COST = 16
-MOST_INLINED_FUNCTIONS = 12
-UNROLLED_COST = 64
-LIGHT_COST = 8
-UNKNOWN_STRIPS = 3  # levels, for an axis of named length
+STRIP = 16  # iterations
+MAX_INLINED_FUNCTIONS = 12  # in one kernel
+MAX_UNROLLED_TRIPS = 8  # iterations of a fully unrolled loop
+# Costs are in additions, as `Value.cost` is.
+FUNCTION_COST = 16  # an op that costs this much is a function such as exp, and may be outlined
+UNROLLED_COST = 64  # the most for all the iterations of a fully unrolled loop
+LIGHT_COST = 8  # the most for one iteration of a reduction that is unrolled by 4
+UNKNOWN_STRIPS = 3  # levels of strip-mining, for an axis of named length
 
-Totals = dict[int, Term]  # by the store's position
+Accumulators = dict[int, Term]  # by the store's position
 
 
 def write_nest(writer: Writer, nest: LoopNest, known: dict[str, int]) -> None:
@@ -54,32 +57,32 @@ class _NestWriter:
             inside = (level + 1 for level, axis in enumerate(self._order) if bits >> axis & 1)
             self._levels.setdefault(max(inside, default=0), []).append(position)
         self._terms: dict[int, Term] = {}
-        self._reducing = {
+        self._combines = {
             i: store.combine
             for i, store in enumerate(nest.stores)
             if store.combine and ("r" in nest.roles or not store.onto)
         }
 
     def write(self) -> None:
-        self._inside(0, self._with(None), {})
+        self._write_body(0, self._lanes_for(None), {})
 
-    def _with(self, count: str | None) -> Lanes:
+    def _lanes_for(self, count: str | None) -> Lanes:
         return Lanes(self.w, self._lanes, self._width, count)
 
-    def _inside(self, level: int, lanes: Lanes, totals: Totals) -> None:
-        """What goes within the first `level` loops."""
+    def _write_body(self, level: int, lanes: Lanes, accs: Accumulators) -> None:
+        """Write the body of the first `level` loops."""
         for position in self._levels.get(level, ()):
-            self._terms[position] = self._value(position, lanes)
+            self._terms[position] = self._write_value(position, lanes)
         if level == self._kept:
-            totals = self._identities(lanes)
+            accs = self._new_accumulators(lanes)
         if level == len(self._order):
-            self._innermost(lanes, totals)
+            self._write_innermost(lanes, accs)
         else:
-            self._loop(level, lanes, totals)
-        for position, total in totals.items() if level == self._kept else ():
-            self._finish(self.nest.stores[position], total, lanes)
+            self._write_loop(level, lanes, accs)
+        for position, acc in accs.items() if level == self._kept else ():
+            self._store_accumulator(self.nest.stores[position], acc, lanes)
 
-    def _loop(self, level: int, lanes: Lanes, totals: Totals) -> None:
+    def _write_loop(self, level: int, lanes: Lanes, accs: Accumulators) -> None:
         axis = self._order[level]
         size, bound, index = self.nest.shape[axis], self._bounds[axis], self._indices[axis]
         step = self._lanes if axis == self._axis else 1
@@ -87,127 +90,127 @@ class _NestWriter:
         whole = str(size // step * step) if isinstance(size, int) else length
         whole = f"({length} & -{step})" if step > 1 and not isinstance(size, int) else whole
 
-        def steps(start: str, end: str, into: Totals) -> None:
-            if self._unrolls(level):
+        def steps(start: str, end: str, into: Accumulators) -> None:
+            if self._should_unroll(level):
                 self.w.line("GG_UNROLL")
             elif self._is_light_reduction(level):
                 self.w.line("GG_UNROLL_BY_4")
             with self.w.block(f"for (i64 {index} = {start}; {index} < {end}; {index} += {step})"):
-                self._nested(level, lanes, into)
+                self._write_iteration(level, lanes, into)
 
         if not (isinstance(bound, int) and bound < step):
-            self._in_strips(self._strips(level, step), "0", whole, lanes, totals, steps)
+            self._strip_mine(self._strip_lengths(level, step), "0", whole, lanes, accs, steps)
         if step > 1 and (not isinstance(size, int) or size % step):
             with self.w.block("" if isinstance(size, int) else f"if ({length} & {step - 1})"):
                 self.w.line(f"const i64 {index} = {whole};")
                 count = str(size % step) if isinstance(size, int) else f"({length} & {step - 1})"
-                self._nested(level, self._with(count), totals)
+                self._write_iteration(level, self._lanes_for(count), accs)
 
-    def _nested(self, level: int, lanes: Lanes, totals: Totals) -> None:
-        """One step of a loop. Long reduced loops within it get their own totals."""
+    def _write_iteration(self, level: int, lanes: Lanes, accs: Accumulators) -> None:
+        """Write one iteration of a loop. Long inner reductions get their own accumulators."""
         inner = [self._trips(axis) for axis in self._order[level + 1 :]]
-        if level >= self._kept and inner and _many([self._trips(self._order[level]), *inner]):
-            own = self._identities(lanes)
-            self._inside(level + 1, lanes, own)
-            self._gather(totals, own, lanes)
+        if level >= self._kept and inner and _is_long([self._trips(self._order[level]), *inner]):
+            own = self._new_accumulators(lanes)
+            self._write_body(level + 1, lanes, own)
+            self._accumulate(accs, own, lanes)
         else:
-            self._inside(level + 1, lanes, totals)
+            self._write_body(level + 1, lanes, accs)
 
-    def _unrolls(self, level: int) -> bool:
-        """Whether a loop and those within it are so short that their control would cost most."""
+    def _should_unroll(self, level: int) -> bool:
+        """Whether a loop and its inner loops are so short that loop overhead would dominate."""
         axes = self._order[level:]
         if not all(isinstance(self.nest.shape[axis], int) for axis in axes):
             return False
         steps = math.prod(max(1, int(self._trips(axis))) for axis in axes)
-        return steps <= 8 and steps * self._cost <= UNROLLED_COST
+        return steps <= MAX_UNROLLED_TRIPS and steps * self._cost <= UNROLLED_COST
 
     def _is_light_reduction(self, level: int) -> bool:
-        """Whether a loop is like a dot product's, where control is a large part of each step."""
+        """Whether a loop is like a dot product, where overhead is much of each iteration."""
         innermost = self._kept <= level == len(self._order) - 1
         return innermost and self._lanes > 1 and self._cost <= LIGHT_COST
 
     def _trips(self, axis: int) -> Size:
         return self._bounds[axis] // (self._lanes if axis == self._axis else 1)
 
-    def _strips(self, level: int, step: int) -> list[int]:
-        """The lengths of the strips that a loop goes by, longest first."""
+    def _strip_lengths(self, level: int, step: int) -> list[int]:
+        """The strip lengths for strip-mining a loop, longest first."""
         trips = self._trips(self._order[level])
-        if level < self._kept or not self._reducing:
+        if level < self._kept or not self._combines:
             return []
         levels = UNKNOWN_STRIPS if not isinstance(trips, int) else 0
         while isinstance(trips, int) and trips > 2 * STRIP ** (levels + 1):
             levels += 1
         return [step * STRIP**power for power in range(levels, 0, -1)]
 
-    def _in_strips(
+    def _strip_mine(
         self,
         strips: Sequence[int],
         start: str,
         end: str,
         lanes: Lanes,
-        totals: Totals,
-        steps: Callable[[str, str, Totals], None],
+        accs: Accumulators,
+        steps: Callable[[str, str, Accumulators], None],
     ) -> None:
         if not strips:
-            return steps(start, end, totals)
+            return steps(start, end, accs)
         at, length = self.w.fresh("s"), strips[0]
         with self.w.block(f"for (i64 {at} = {start}; {at} < {end}; {at} += {length})"):
             self.w.line(f"const i64 {at}_end = gg_least({at} + {length}, {end});")
-            own = self._identities(lanes)
-            self._in_strips(strips[1:], at, f"{at}_end", lanes, own, steps)
-            self._gather(totals, own, lanes)
+            own = self._new_accumulators(lanes)
+            self._strip_mine(strips[1:], at, f"{at}_end", lanes, own, steps)
+            self._accumulate(accs, own, lanes)
         return None
 
-    def _identities(self, lanes: Lanes) -> Totals:
-        starts = {i: lanes.spread(lanes.literal(c.identity)) for i, c in self._reducing.items()}
+    def _new_accumulators(self, lanes: Lanes) -> Accumulators:
+        starts = {i: lanes.spread(lanes.literal(c.identity)) for i, c in self._combines.items()}
         return {i: lanes.define(term.text, term.dtype, wide=True) for i, term in starts.items()}
 
-    def _gather(self, totals: Totals, terms: Totals, lanes: Lanes) -> None:
-        for i, total in totals.items():
-            text = lanes.apply(self._reducing[i].expression, [terms[i], total], total.dtype)
-            self.w.line(f"{total.text} = {text};")
+    def _accumulate(self, accs: Accumulators, terms: Accumulators, lanes: Lanes) -> None:
+        for i, acc in accs.items():
+            text = lanes.apply(self._combines[i].expression, [terms[i], acc], acc.dtype)
+            self.w.line(f"{acc.text} = {text};")
 
-    def _innermost(self, lanes: Lanes, totals: Totals) -> None:
-        terms: Totals = {}
+    def _write_innermost(self, lanes: Lanes, accs: Accumulators) -> None:
+        terms: Accumulators = {}
         for i, store in enumerate(self.nest.stores):
             term = self._terms[store.value]
-            if i not in self._reducing:
+            if i not in self._combines:
                 self._store(store, term, lanes)
                 continue
-            if lanes.count and self.nest.roles[self._axis] == "r":  # idle lanes must add nothing
+            if lanes.count and self.nest.roles[self._axis] == "r":  # inactive lanes add nothing
                 variant, identity = (
                     lanes.type(term.dtype),
-                    lanes.literal(self._reducing[i].identity),
+                    lanes.literal(self._combines[i].identity),
                 )
                 choices = f"{lanes.spread(term).text}, {lanes.spread(identity).text}"
                 text = f"gg_select_{variant}(gg_first_{variant}({lanes.count}), {choices})"
                 term = Term(text, term.dtype, wide=True)
             terms[i] = term
-        self._gather(totals, terms, lanes)
+        self._accumulate(accs, terms, lanes)
 
-    def _finish(self, store: Store, total: Term, lanes: Lanes) -> None:
+    def _store_accumulator(self, store: Store, acc: Term, lanes: Lanes) -> None:
         assert store.combine is not None
-        if total.wide and self.nest.roles[self._axis] == "r" and not store.lanes:
-            across, variant = store.combine.across, lanes.type(total.dtype)
-            if total.dtype == BOOL:  # true is -1 in a mask, so "any" is the least lane
+        if acc.wide and self.nest.roles[self._axis] == "r" and not store.lanes:
+            across, variant = store.combine.across, lanes.type(acc.dtype)
+            if acc.dtype == BOOL:  # true is -1 in a mask, so "any" is the least lane
                 across = "hmin" if across in ("hmax", "hsum") else "hmax"
-            text = f"gg_{across}_{variant}({total.text})" + " != 0" * (total.dtype == BOOL)
-            total = lanes.define(text, total.dtype, wide=False)
-        self._store(store, total, lanes)
+            text = f"gg_{across}_{variant}({acc.text})" + (" != 0" if acc.dtype == BOOL else "")
+            acc = lanes.define(text, acc.dtype, wide=False)
+        self._store(store, acc, lanes)
 
     def _store(self, store: Store, term: Term, lanes: Lanes) -> None:
         pointer, stride, extra = self._address(store.buffer, store.at, store.args, store.scales)
         stride = "1" if store.lanes else stride
         if not (store.onto and store.combine):
             return lanes.store(pointer, term, stride, extra)
-        if any(index.wide for index, _ in extra):  # lanes may meet, so they go one at a time
+        if any(index.wide for index, _ in extra):  # lanes may conflict, so they run one at a time
             with lanes.lane_loop():
                 pointer = f"{pointer[:-1]} + l * {stride}]" if stride else pointer
                 extra = [(lanes.lane(index, "l"), scale) for index, scale in extra]
-                return self._merge(store, lanes.lane(term, "l"), lanes, pointer, None, extra)
-        return self._merge(store, term, lanes, pointer, stride, extra)
+                return self._update(store, lanes.lane(term, "l"), lanes, pointer, None, extra)
+        return self._update(store, term, lanes, pointer, stride, extra)
 
-    def _merge(
+    def _update(
         self,
         store: Store,
         term: Term,
@@ -236,14 +239,14 @@ class _NestWriter:
         return self.w.size(at.strides[self._axis]) if moves else None
 
     def _may_inline(self, lanes: Lanes) -> bool:
-        """Whether one more function such as exp is worth its time to compile here."""
+        """Whether inlining one more function such as exp is worth the compile time."""
         bound = self._bounds[self._axis] if lanes.count else 0
-        if not isinstance(bound, int) or bound >= 4 * self._lanes:  # a tail, of little weight
+        if not isinstance(bound, int) or bound >= 4 * self._lanes:  # a tail, which runs rarely
             return False
         self.w.inlined_functions += 1
-        return self.w.inlined_functions <= MOST_INLINED_FUNCTIONS
+        return self.w.inlined_functions <= MAX_INLINED_FUNCTIONS
 
-    def _value(self, position: int, lanes: Lanes) -> Term:
+    def _write_value(self, position: int, lanes: Lanes) -> Term:
         value: Value = self.nest.values[position]
         wide = self._lanes > 1 and bool(self._varying[position] >> self._axis & 1)
         args, at = [self._terms[i] for i in value.args], value.at or Affine(0, ())
@@ -270,8 +273,8 @@ class _NestWriter:
         return lanes.define(text, value.dtype, wide)
 
 
-def _many(trips: Sequence[Size]) -> bool:
-    total: Size = 1
+def _is_long(trips: Sequence[Size]) -> bool:
+    iterations: Size = 1
     for count in trips:
-        total = total * (count or 1)
-    return not isinstance(total, int) or total > 2 * STRIP
+        iterations = iterations * (count or 1)
+    return not isinstance(iterations, int) or iterations > 2 * STRIP

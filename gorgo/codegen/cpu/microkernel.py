@@ -1,4 +1,4 @@
-"""The register tile: a few rows by a few vectors of a matrix product, summed with explicit FMAs."""
+"""The GEMM microkernel: a register tile of a few rows by a few vectors, summed by explicit FMAs."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from gorgo.codegen.writer import Writer
 
-FMA_LATENCY = 8  # independent sums that keep two FMA units busy
-PANEL_LOAD = 3  # FMAs in the time that a vector takes to come from the second-level cache
-STRONG_ROWS = 4  # at a time, which is enough to hide most of an FMA's latency
+FMA_LATENCY = 8  # independent accumulators that keep two FMA units busy
+PANEL_LOAD = 3  # FMAs in the time that it takes to load a vector from the L2 cache
+STRONG_ROWS = 4  # rows at a time in the strong-zero fallback, which hides most FMA latency
+MAX_TILE_ROWS = 14
 
 
 class Depth(NamedTuple):
-    """One summed axis, as C: its length, and the operands' strides along it."""
+    """One reduced (K) axis, as C expressions: its length, and each operand's stride along it."""
 
     length: str
     left: str
@@ -37,47 +38,47 @@ class Tile(NamedTuple):
 
 
 def tile_cost(rows: int, vectors: int) -> float:
-    """The time of one step of a tile, in FMAs: it is bound by them, by loads or by latency."""
+    """The time of one step along K, in FMAs. It is bound by FMAs, by loads or by latency."""
     loads = max(1.15 * (rows + vectors), PANEL_LOAD * vectors)
     return max(rows * vectors, loads, FMA_LATENCY) + 0.37 * rows + 0.24 * vectors + 0.5
 
 
-def most_rows(vectors: int, registers: int) -> int:
-    """The tallest tile whose sums, right operand and one left element all stay in registers."""
-    return min(14, (registers - vectors - 1) // vectors)
+def max_tile_rows(vectors: int, registers: int) -> int:
+    """The tallest tile whose accumulators, right vectors and one left element fit in registers."""
+    return min(MAX_TILE_ROWS, (registers - vectors - 1) // vectors)
 
 
-def tile_call(w: Writer, tile: Tile, left: str, right: str, result: str, onto: str) -> str:
-    """A call that computes a tile, and adds it to the result's old value if `onto` is true."""
+def call_microkernel(w: Writer, tile: Tile, left: str, right: str, result: str, onto: str) -> str:
+    """Return a call that computes a tile, and accumulates into the result if `onto` is true."""
     arguments: dict[str, str] = {}
 
-    def given(text: str) -> str:
+    def as_argument(text: str) -> str:
         if text.strip("(-)").isdigit():
             return text
         return arguments.setdefault(text, f"n{len(arguments)}")
 
-    depths = [Depth(*map(given, depth)) for depth in tile.depths]
+    depths = [Depth(*map(as_argument, depth)) for depth in tile.depths]
     own = tile._replace(
-        used_rows=given(tile.used_rows),
-        used_columns=given(tile.used_columns),
-        left_pitch=given(tile.left_pitch),
-        result_pitch=given(tile.result_pitch),
+        used_rows=as_argument(tile.used_rows),
+        used_columns=as_argument(tile.used_columns),
+        left_pitch=as_argument(tile.left_pitch),
+        result_pitch=as_argument(tile.result_pitch),
         depths=depths,
     )
-    name = _define(w, "tile", tile.type_, arguments.values(), _body(w, own))
+    name = _define(w, "tile", tile.type_, arguments.values(), _render_body(w, own))
     return f"{name}({', '.join([left, right, result, onto, *arguments])});"
 
 
 def _define(w: Writer, kind: str, type_: str, sizes: Iterable[str], lines: list[str]) -> str:
-    """The name of a function of two operands, a result, `onto` and some sizes."""
+    """Define a function of two operands, a result, `onto` and `sizes`, and return its name."""
     parameters = [f"const {type_} *a", f"const {type_} *b", f"{type_} *c", "int onto"]
     parameters += [f"i64 {size}" for size in sizes]
     body = "\n".join("    " + line for line in lines)
     return w.function(kind, f"({', '.join(parameters)}) {{\n{body}\n}}")
 
 
-def _loops(depths: Sequence[Depth]) -> tuple[list[str], str, str]:
-    """The loops over the summed axes, and the left and the right operand's offsets within them."""
+def _render_loops(depths: Sequence[Depth]) -> tuple[list[str], str, str]:
+    """The loops over the reduced axes, and the offsets of the two operands within them."""
     numbered = list(enumerate(depths))
     loops = [f"for (i64 k{d} = 0; k{d} < {depth.length}; k{d}++)" for d, depth in numbered]
     left = " + ".join(f"k{d} * {depth.left}" for d, depth in numbered) or "0"
@@ -85,7 +86,7 @@ def _loops(depths: Sequence[Depth]) -> tuple[list[str], str, str]:
     return loops, left, right
 
 
-def _body(w: Writer, tile: Tile) -> list[str]:
+def _render_body(w: Writer, tile: Tile) -> list[str]:
     vector = w.variant(tile.type_, tile.lanes)
     rows, vectors, lanes = range(tile.rows), range(tile.vectors), tile.lanes
     fixed_rows, fixed_columns = tile.used_rows.isdigit(), tile.used_columns.isdigit()
@@ -100,7 +101,7 @@ def _body(w: Writer, tile: Tile) -> list[str]:
     for i in rows:
         row = i if fixed_rows else f"gg_least({i}, {tile.used_rows} - 1)"
         lines.append(f"const {tile.type_} *a{i} = a + {row} * {tile.left_pitch};")
-    loops, left, right = _loops(tile.depths)
+    loops, left, right = _render_loops(tile.depths)
     lines += [*loops, "{"]
     for j in vectors:
         lines.append(
@@ -114,27 +115,27 @@ def _body(w: Writer, tile: Tile) -> list[str]:
         lines += [
             f"{vector} probe = {' + '.join(f's{i}_{j}' for i in rows for j in vectors)};",
             f"if (GG_UNLIKELY(gg_any_{vector}(probe != probe))) {{",
-            f"    {_strong_call(w, tile)}",
+            f"    {_call_strong_zero_kernel(w, tile)}",
             "    return;",
             "}",
         ]
     adds, stores = [], []
     for i in rows:
         for j in vectors:
-            tests = [f"{i} < {tile.used_rows}"] * (not fixed_rows and i > 0)
-            tests += [f"{j * lanes} < {tile.used_columns}"] * (not fixed_columns and j > 0)
-            guard = f"if ({' && '.join(tests)}) " * bool(tests)
+            tests = [f"{i} < {tile.used_rows}"] if not fixed_rows and i > 0 else []
+            tests += [f"{j * lanes} < {tile.used_columns}"] if not fixed_columns and j > 0 else []
+            guard = f"if ({' && '.join(tests)}) " if tests else ""
             place = f"c + {i} * {tile.result_pitch} + {j * lanes}"
             adds.append(f"    {guard}s{i}_{j} += {access('load', place, j, False)};")
             stores.append(f"{guard}{access('store', place, j, False, f', s{i}_{j}')};")
     return [*lines, "if (onto) {", *adds, "}", *stores]
 
 
-def _strong_call(w: Writer, tile: Tile) -> str:
-    """A call that computes a tile again with strong zeros. One function serves every shape."""
+def _call_strong_zero_kernel(w: Writer, tile: Tile) -> str:
+    """Return a call that recomputes a tile with strong zeros. One function serves every shape."""
     vector, lanes, rows = w.variant(tile.type_, tile.lanes), tile.lanes, range(STRONG_ROWS)
     depths = [Depth(f"length{d}", f"left{d}", f"right{d}") for d in range(len(tile.depths))]
-    loops, left, right = _loops(depths)
+    loops, left, right = _render_loops(depths)
     zero = f"({vector}){{0}}"
     x = f"gg_select_{vector}(y == 0, {zero}, x)" if tile.strong[1] else "x"
     y = f"gg_select_{vector}(x == 0, {zero}, y)" if tile.strong[0] else "y"

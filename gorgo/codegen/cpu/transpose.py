@@ -1,4 +1,4 @@
-"""Copies that transpose, a square of vectors at a time."""
+"""Transposing copies, which shuffle one square tile at a time in SIMD registers."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def write_transpose(w: Writer, nest: LoopNest, source_axis: int, target_axis: in
     lanes = w.vector_bytes // load.dtype.itemsize
     while lanes > 2 and lanes // 2 >= min(map(guess, sizes)):
         lanes //= 2
-    turn = _turn(w, load.dtype, lanes)
+    transpose = _define_transpose(w, load.dtype, lanes)
     indices: list[str | None] = [None] * len(nest.shape)
     with ExitStack() as loops:
         for axis, size in enumerate(nest.shape):
@@ -29,19 +29,19 @@ def write_transpose(w: Writer, nest: LoopNest, source_axis: int, target_axis: in
         target = f"&{w.operand(store.buffer)}[{w.position(store.at, indices)}]"
         pitches = w.size(load.at.strides[target_axis]), w.size(store.at.strides[source_axis])
         extents = ", ".join(map(w.size, sizes))
-        w.line(f"{turn}({source}, {pitches[0]}, {target}, {pitches[1]}, {extents});")
+        w.line(f"{transpose}({source}, {pitches[0]}, {target}, {pitches[1]}, {extents});")
 
 
-def _turn(w: Writer, dtype: DType, lanes: int) -> str:
-    """A function that transposes a matrix.
+def _define_transpose(w: Writer, dtype: DType, lanes: int) -> str:
+    """Define a C function that transposes a matrix, and return its name.
 
-    Shuffles are cheapest within 16 bytes, so it turns the squares that wide, and then swaps them.
+    Shuffles are cheapest within 16 bytes, so it transposes sub-tiles that wide and then swaps them.
     """
     type_, side = tag(dtype), min(lanes, 16 // dtype.itemsize)
     vector = w.variant(type_, lanes)
-    rounds = _interleaving(vector, lanes, side, 1)
+    rounds = _interleave(vector, lanes, side, 1)
     if side < lanes:
-        rounds += "\n" + _interleaving(vector, lanes, lanes // side, side)
+        rounds += "\n" + _interleave(vector, lanes, lanes // side, side)
     w.helper(f"""\
 static GG_OUTLINED void turn_{vector}(
     const {type_} *from, i64 from_pitch, {type_} *to, i64 to_pitch, i64 rows, i64 columns) {{
@@ -70,10 +70,10 @@ static GG_OUTLINED void turn_{vector}(
     return f"turn_{vector}"
 
 
-def _interleaving(vector: str, lanes: int, count: int, step: int) -> str:
-    """C that turns each square of `count` rows by `count` lanes, which are `step` apart.
+def _interleave(vector: str, lanes: int, count: int, step: int) -> str:
+    """C that transposes each tile of `count` rows by `count` lanes, which are `step` apart.
 
-    Interleaving its first half of the rows with its second, log2(count) times, does that.
+    It interleaves the first half of the rows with the second half, log2(count) times.
     """
     half = count // 2 * step
     places = [(lane, lane // step % count) for lane in range(lanes)]

@@ -1,1 +1,1 @@
-"""Loop nests to work-groups, in one text that is both OpenCL C and CUDA. See `gpu.h`."""
+"""Renders loop nests for work-groups, in text that is both OpenCL C and CUDA. See `gpu.h`."""

@@ -1,7 +1,7 @@
-"""A matrix product by tiles: a group copies panels of both operands into its memory, and each
-thread keeps a few rows by a few columns of sums in registers.
+"""A tiled GEMM that stages panels of both operands in shared memory.
 
-The operands may have any strides, so a convolution reads its windows where they lie.
+Each thread keeps a small tile of accumulators in registers. The operands may have any strides, so a
+convolution reads its windows in place (implicit GEMM).
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from gorgo.loopir.loop_nest import Buffer, Value
 from gorgo.loopir.nest_builder import strong_sides
 from gorgo.schedule.gpu import GemmLaunch, axes_of, length_of
 
-STRIP = 256  # no running sum is longer; the strips' sums are then added
+STRIP = 256  # terms in one accumulation; the sums of the strips are then added
 
 
 def write_tile(w: GroupWriter, launch: GemmLaunch) -> None:
@@ -36,8 +36,8 @@ def write_tile(w: GroupWriter, launch: GemmLaunch) -> None:
         w.line(f"    GG_UNROLL for (int j = 0; j < {wide}; j++) {statement}")
 
     with w.block(f"for (i64 k = first; k < last; k += {side})"):
-        a = _panel(point, left, "m", "top", tall, side)
-        b = _panel(point, right, "n", "edge", wide, side)
+        a = _load_panel(point, left, "m", "top", tall, side)
+        b = _load_panel(point, right, "n", "edge", wide, side)
         w.barrier()
         with w.block(f"for (int step = 0; step < {side}; step++)"):
             x = f"{a}[step * {tall * side + 1} + i * {side} + down]"
@@ -64,12 +64,12 @@ def write_tile(w: GroupWriter, launch: GemmLaunch) -> None:
             w.line(f"{w.operand(store.buffer)}[{at}] = total[i][j] + sum[i][j];")
 
 
-def _panel(point: Point, load: Value, role: str, origin: str, each: int, side: int) -> str:
-    """Copy an operand's next `side` steps into the group's memory, with zeros beyond its edges."""
+def _load_panel(point: Point, load: Value, role: str, origin: str, each: int, side: int) -> str:
+    """Load an operand's next `side` steps along K into shared memory, padded with zeros."""
     w, nest, width = point.w, point.nest, each * side
     assert load.at is not None
     own, summed = axes_of(nest, role), axes_of(nest, "r")
-    panel = Buffer(load.dtype, side * (width + 1))  # the odd pitch spreads it over memory banks
+    panel = Buffer(load.dtype, side * (width + 1))  # an odd pitch avoids bank conflicts
     w.declare(panel)
     pitches = [magnitude(load.at.strides[axes[-1]]) if axes else 0 for axes in (own, summed)]
     step, place = (f"e % {side}", f"e / {side}")

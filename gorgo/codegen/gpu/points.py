@@ -1,4 +1,4 @@
-"""One thread's work at one point of a nest. Each op's C expression is the processor's."""
+"""One thread's work at one iteration of a loop nest. Ops use the same C expressions as on a CPU."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def suits_gpus(expression: str, dtype: DType) -> bool:
 
 
 class Scalars(Lanes):
-    """Values in one lane, where complex numbers are pairs and signed overflow is undefined."""
+    """Scalar values on a GPU, where complex numbers are pairs and signed overflow is undefined."""
 
     def apply(self, expression: str, args: Sequence[Term], dtype: DType) -> str:
         first = args[0]
@@ -38,8 +38,8 @@ class Scalars(Lanes):
             return (
                 f"GG_{'ALL' if match[1] == '=' else 'ANY'}({first.text} {match[1]}= {other.text})"
             )
-        whole = all(arg.dtype == dtype for arg in args) and dtype.kind in "iu"
-        if whole and _ARITHMETIC.fullmatch(expression):
+        integer = all(arg.dtype == dtype for arg in args) and dtype.kind in "iu"
+        if integer and _ARITHMETIC.fullmatch(expression):
             wrapping = "u64" if dtype.itemsize == 8 else "u32"
             args = [arg._replace(text=f"({wrapping}){arg.text}") for arg in args]
         return super().apply(expression, args, dtype)
@@ -64,7 +64,7 @@ class Point:
         self.terms: dict[int, Term] = {}
 
     def locate(self, axes: Sequence[int], number: str) -> None:
-        """Give some axes the indices of the point that has this number among theirs."""
+        """Unravel the flat index `number` into an index for each of `axes`."""
         w = self.w
         for i, axis in enumerate(axes):
             inner = length_of(self.nest, axes[i + 1 :])
@@ -76,17 +76,17 @@ class Point:
     def compute(self, positions: Iterable[int] | None = None) -> None:
         """Write some of the values, in order; by default, all of them."""
         for position in range(len(self.nest.values)) if positions is None else positions:
-            self.terms[position] = self._value(self.nest.values[position])
+            self.terms[position] = self._write_value(self.nest.values[position])
 
-    def _value(self, value: Value) -> Term:
+    def _write_value(self, value: Value) -> Term:
         scalars, args = self.scalars, [self.terms[i] for i in value.args]
         if value.kind == "literal":
             return scalars.literal(value)
         if value.kind == "check":
-            text = self._checked(value, args[0].text)
+            text = self._check_index(value, args[0].text)
         elif value.kind == "load":
             text, guard = self.element(value.what, value)
-            text += " != 0" * (value.dtype == BOOL)
+            text += " != 0" if value.dtype == BOOL else ""
             if guard:
                 text = f"{guard} ? {text} : {scalars.literal(literal(0, value.dtype)).text}"
         elif value.kind == "index":
@@ -98,7 +98,7 @@ class Point:
             text = scalars.apply(value.what, args, value.dtype)
         return scalars.define(text, value.dtype, wide=False)
 
-    def _checked(self, check: Value, index: str) -> str:
+    def _check_index(self, check: Value, index: str) -> str:
         assert check.at is not None
         w, sites = self.w, self.w.source.sites
         lowest, length = w.size(check.scales[0]), w.size(check.at.offset)
@@ -109,9 +109,9 @@ class Point:
         return f"{index} < {lowest} || {index} >= {length} ? {bad} : {inside}"
 
     def element(self, buffer: Buffer, access: Value | Store) -> tuple[str, str | None]:
-        """C for the element that an access means, and for whether it may be touched.
+        """C for the element that an access addresses, and for its bounds guard if it needs one.
 
-        Threads go on after a bad index, with 0 in its place, which an empty axis does not have.
+        After a bad index, threads go on with index 0, which is out of bounds for an empty axis.
         """
         assert access.at is not None
         w, position = self.w, self.w.position(access.at, self.indices)
@@ -123,7 +123,7 @@ class Point:
         return f"{w.operand(buffer)}[{at}]", f"(u64){at} < (u64){w.size(buffer.size)}"
 
     def store(self, store: Store, term: Term) -> None:
-        """Write a finished value, merged with the old one if the store says so."""
+        """Store a value, combined with the old one if the store accumulates."""
         element, guard = self.element(store.buffer, store)
         text = term.text
         if store.onto and store.combine:

@@ -1,4 +1,4 @@
-"""One GPU kernel as it is written: its arguments, its group's memory and its barriers."""
+"""Collects the text of one GPU kernel, with its arguments, shared memory and barriers."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ FIRST_SITE = Dim("#site")  # the number of a kernel's first check, among all of 
 
 
 class GroupWriter(Writer):
-    """Collects a kernel for groups of `threads`.
+    """Collects a kernel for work-groups of `threads`.
 
-    A buffer is given as two arguments, a block of memory and an offset, and a name as one.
+    A buffer is passed as two arguments, an allocation and an offset. A named size is passed as one.
     """
 
     def __init__(self, threads: int) -> None:
@@ -42,11 +42,14 @@ class GroupWriter(Writer):
         return self._names[operand]
 
     def size(self, size: Size) -> str:
-        """Kernels work sizes out from the names, since devices take few arguments."""
+        """Kernels compute sizes from the named sizes, since devices allow few arguments."""
         if isinstance(size, int):
             return super().size(size)
         terms = [
-            [*map(self._factor, factors), *[self.size(weight)] * (weight != 1 or not factors)]
+            [
+                *map(self._factor, factors),
+                *([self.size(weight)] if weight != 1 or not factors else []),
+            ]
             for factors, weight in size.terms.items()
         ]
         text = " + ".join(map(" * ".join, terms))
@@ -61,7 +64,7 @@ class GroupWriter(Writer):
         return f"gg_floor_divide_{variant}({self.size(factor.top)}, {self.size(factor.bottom)})"
 
     def declare(self, buffer: Buffer) -> None:
-        """Give a buffer the group's memory; or, if there is one thread, that thread's."""
+        """Put a buffer in shared memory, or in private memory if there is only one thread."""
         self._names[buffer], self._spaces[buffer] = self.fresh("b"), ""
         array = f"{tag(buffer.dtype)} {self._names[buffer]}[{buffer.size or 1}];"
         if self.threads == 1:
@@ -80,24 +83,24 @@ class GroupWriter(Writer):
         self.line(f"for (i64 i = 0; i < {self.size(target.size)}; i++) {to}[i] = {origin}[i];")
 
     def exchange(self, dtype: DType, number: int) -> Buffer:
-        """An array with an element for each thread, through which they merge their totals."""
+        """A shared array with one element per thread, through which accumulators are merged."""
         if (dtype, number) not in self._exchanges:
             self._exchanges[dtype, number] = buffer = Buffer(dtype, self.threads)
             self.declare(buffer)
         return self._exchanges[dtype, number]
 
     def would_race(self, reads: Iterable[Buffer], writes: Iterable[Buffer]) -> bool:
-        """Whether touching some buffers now could clash with what other threads are doing."""
+        """Whether these accesses could race with other threads' since the last barrier."""
         reads, writes = set(reads), set(writes)
         return bool(self._written & (reads | writes) or self._read & writes)
 
     def used(self, reads: Iterable[Buffer], writes: Iterable[Buffer]) -> None:
-        """Say what has been touched."""
+        """Record accesses for `would_race`."""
         self._read.update(reads)
         self._written.update(writes)
 
     def barrier(self, surely_runs: bool = False) -> None:
-        """Wait for the other threads. One in a loop that may be empty settles nothing."""
+        """Write a barrier. One inside a loop that may be empty does not clear recorded accesses."""
         if self.threads > 1:
             self.line("GG_BARRIER;")
         if surely_runs:
