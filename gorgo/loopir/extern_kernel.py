@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, SupportsIndex
 
@@ -45,3 +45,5 @@ class ExternKernel:
     work: Size = 0  # roughly the operations for one item, to judge whether threads would pay
     addresses: Mapping[str, int | Symbol] = field(default_factory=dict)
     parallel: bool = True  # false for code that runs its own threads
+    helpers: Sequence[str] = ()  # C definitions that go before the function, as they are
+    variants: Sequence[tuple[str, int]] = ()  # of the C library that they use, such as ("f64", 4)

@@ -212,6 +212,8 @@ def _write_routine(w: Writer, call: Call, begin: str, end: str) -> None:
     results = node.types if isinstance(node, MultiOutputOp) else (node.type,)
     arrays = [(f"x{i}", x.type, "const ") for i, x in enumerate(node.inputs)]
     arrays += [(f"y{i}", type_, "") for i, type_ in enumerate(results)]
+    w.source.variants.update(routine.variants)
+    w.source.helpers.update(dict.fromkeys(routine.helpers))
     main = tag(node.inputs[0].dtype)
     variant, known = w.variant(main, 1), library.functions(main, 1)
     code = re.sub(
