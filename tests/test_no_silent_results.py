@@ -11,7 +11,7 @@ import gorgo as gg
 from gorgo import optim
 from gorgo.backends.gpu.driver import Limits
 from gorgo.backends.gpu.program import GpuProgram
-from gorgo.backends.gpu.runner import driver_for
+from gorgo.backends.gpu.runner import get_driver
 
 pytestmark = pytest.mark.filterwarnings("error:.*minimize")
 METHODS = [None, "L-BFGS-B", "SLSQP", "Nelder-Mead", "trust-exact"]
@@ -77,7 +77,7 @@ def test_a_device_without_float64_leaves_long_scatter_adds_to_the_host(count, on
 
 def test_a_long_scatter_add_keeps_its_digits(backend, monkeypatch):
     if backend in ("opencl", "cuda"):
-        driver = driver_for(backend)
+        driver = get_driver(backend)
         monkeypatch.setattr(driver, "limits", driver.limits._replace(doubles=False))
     f = gg.compile(*long_scatter("n"), backend=backend)
     assert_allclose(f(np.full(2**20, 0.1), np.zeros(2**20, "int32")), [104857.6, 0], 1e-7)

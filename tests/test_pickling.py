@@ -274,10 +274,10 @@ def test_a_models_functions_and_layers_still_share_their_params(clone, order, ba
 
 @pytest.mark.parametrize("change", ["assign", "train"])
 def test_a_kept_function_follows_the_layer_that_came_with_it(change, backend, monkeypatch):
-    monkeypatch.setattr(pickling, "_kept", {})
+    monkeypatch.setattr(pickling, "_cache", {})
     model, data = Model(backend, ("predict", "layer")), [[1.0, 2.0]]
     start, first, second = model.predict(data), copy.deepcopy(model), copy.deepcopy(model)
-    assert len(pickling._kept) == 1
+    assert len(pickling._cache) == 1
     for each in (first, second):
         assert each.predict(data) == start
         bias = each.layer.bias

@@ -32,7 +32,7 @@ def inputs_for(outputs: Sequence[Node], given: Container[str]) -> list[Input]:
 def by_name(
     op: str, inputs: Mapping[Any, Any] | None, keywords: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """A dict whose keys are Inputs or their names, merged with keyword arguments."""
+    """Merge a dict whose keys are Inputs or their names with keyword arguments, by name."""
     if inputs is not None and not isinstance(inputs, Mapping):
         raise ArgumentError(f"{op}: give the inputs by name, or as a dict {{Input: array}}.")
     given = {x.name if isinstance(x, Input) else x: value for x, value in (inputs or {}).items()}

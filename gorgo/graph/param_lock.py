@@ -1,18 +1,20 @@
-"""Turn-taking between threads that read and write the same Params.
+"""A readers-writer lock over sets of Params, for threads that use the same ones.
 
-Whoever uses Params appends a ticket to one list, waits until no earlier ticket conflicts with it,
-and removes it when done. Appending is atomic, so the order is total. The native runtime shares the
-list: it skips all of this when the list is empty and it will keep the GIL.
+To acquire it, a thread appends a ticket to one list and waits until no earlier ticket conflicts
+with it; to release it, the thread removes the ticket. Appending is atomic, so the order is total.
+The native runtime shares the list: it skips all of this when the list is empty and it will keep the
+GIL.
 
-A Python op or a signal handler may ask for a turn while its thread has one. That request passes
-the tickets that are still waiting, since they may be waiting for this very thread.
+A Python op or a signal handler may acquire a lock while its thread holds one. That re-entrant
+request overtakes the tickets that are still waiting, since they may be waiting for this very
+thread.
 
 A call writes nothing until its last Python op has returned. So while it is paused in a user's op,
-such requests and plain readings may read the old values, and it resumes when they are done. Any
-cycle of waits that is left is a deadlock, and one of its threads raises.
+re-entrant requests and plain reads may read the old values, and it resumes when they are done. Any
+remaining cycle of waits is a deadlock, and one of its threads raises.
 
-A GPU backend keeps copies of Params on its device. While it does, it leaves a claim in the list,
-and that claim's `before` brings `Param.storage` up to date for whoever has a turn.
+A GPU backend keeps copies of Params on its device. While it does, it leaves a lock in the list,
+whose `before` hook brings `Param.storage` up to date for whoever acquires one.
 """
 
 from __future__ import annotations
@@ -37,15 +39,13 @@ T = TypeVar("T")
 Blockers = Callable[[], list["ParamLock"]]
 
 ACTIVE: list[ParamLock] = []
-_paused: dict[
-    object, list[ParamLock]
-] = {}  # for each user's op that is running, the turns it pauses
+_paused: dict[object, list[ParamLock]] = {}  # for each running user's op, the tickets it pauses
 _waits: dict[int, Blockers | None] = {}  # by thread, what it is waiting for
-_writing = threading.RLock()
+_write_lock = threading.RLock()
 
 
 class ParamLock:
-    """The Params that a call uses, and those of them that it writes.
+    """A lock on the Params that a call uses, exclusive for those that it writes.
 
     `writes_last` promises that no Python runs between the first write and the last, so that the
     call's own ops and signal handlers may read those Params.
@@ -60,19 +60,19 @@ class ParamLock:
     ) -> None:
         self.used, self.written = frozenset(used), frozenset(written)
         self.writes_last = writes_last
-        self._claim: ParamLock | None = None  # the one that a ticket was issued for
+        self._lock: ParamLock | None = None  # the lock that a ticket was issued for
 
     def acquire(self) -> ParamLock:
-        """Wait for a turn. The caller removes the returned ticket from ACTIVE afterwards."""
+        """Block until the lock is free. The caller later removes the ticket from ACTIVE."""
         ticket = ParamLock(self.used, self.written, writes_last=self.writes_last)
-        ticket.thread, ticket._claim = threading.get_ident(), self
+        ticket.thread, ticket._lock = threading.get_ident(), self
         ticket.started = ticket.granted = False
         try:
             ACTIVE.append(ticket)
             if not ticket._try_to_start():
                 _wait(ticket._try_to_start, ticket._blockers)
             ticket.granted = True
-            ticket._announce()
+            ticket._run_hooks()
         except BaseException:
             if ticket in ACTIVE:
                 ACTIVE.remove(ticket)
@@ -80,11 +80,11 @@ class ParamLock:
         return ticket
 
     def before(self, other: ParamLock) -> None:
-        """Called while this claim is in the list, when another's turn begins or resumes."""
+        """Called, while this lock is in the list, when another is acquired or resumes."""
 
-    def _announce(self) -> None:
+    def _run_hooks(self) -> None:
         for other in ACTIVE.copy():
-            other.before(self._claim or self)
+            other.before(self._lock or self)
 
     def _try_to_start(self) -> bool:
         if self._may_start():
@@ -116,12 +116,14 @@ class ParamLock:
         if not (others := [x for x in self._conflicts() if x.thread != self.thread]):
             return []
         tickets = ACTIVE.copy()
-        nested = any(x.thread == self.thread and x is not self for x in tickets)
-        passed = []
-        if nested or isinstance(self._claim, ReadLock):
-            passed = [x for x in others if _is_paused(x) and not self.written & x.used]
-        earlier = [] if nested or passed else list(takewhile(lambda x: x is not self, tickets))
-        return [x for x in others if x not in passed and (x.started or x in earlier)]
+        reentrant = any(x.thread == self.thread and x is not self for x in tickets)
+        overtaken = []
+        if reentrant or isinstance(self._lock, ReadLock):
+            overtaken = [x for x in others if _is_paused(x) and not self.written & x.used]
+        earlier = (
+            [] if reentrant or overtaken else list(takewhile(lambda x: x is not self, tickets))
+        )
+        return [x for x in others if x not in overtaken and (x.started or x in earlier)]
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -136,11 +138,11 @@ class ParamLock:
 
 
 class ReadLock(ParamLock):
-    """A claim that only copies values out. It never waits for a user's op to return."""
+    """A lock for only copying values out. It never waits for a user's op to return."""
 
 
 def read(params: Sequence[Param]) -> list[Array]:
-    """Copies of some Params' values, all from between the same two calls."""
+    """Copy the values of Params as a consistent snapshot: all from between the same two calls."""
     with ReadLock(params).held():
         return [param.storage.copy() for param in params]
 
@@ -170,7 +172,7 @@ def run_paused(function: Callable[..., T], *args: Any) -> T:
     if readers():
         _wait(lambda: not readers(), readers)
     for ticket in own:
-        ticket._announce()  # a reader may have copied the old values to a device
+        ticket._run_hooks()  # a reader may have copied the old values to a device
     return result
 
 
@@ -218,15 +220,15 @@ def _find_cycle(thread: int) -> list[object] | None:
 
 
 def overwrite(storages: Sequence[Array], values: Sequence[Array]) -> None:
-    """Give Params' memory new values, so that neither Ctrl-C nor a fork can come between them."""
-    with _writing:
+    """Write new values to Params' memory, atomically with respect to Ctrl-C and forks."""
+    with _write_lock:
         list(map(np.ndarray.__setitem__, storages, repeat(...), values))  # runs no bytecode
 
 
-def _in_child() -> None:
-    """The other threads do not exist here."""
-    global _writing
-    _writing = threading.RLock()
+def _after_fork_in_child() -> None:
+    """Reset the locks after a fork, since the other threads do not exist in the child."""
+    global _write_lock
+    _write_lock = threading.RLock()
     ACTIVE.clear()
     _paused.clear()
     _waits.clear()
@@ -234,7 +236,7 @@ def _in_child() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=lambda: _writing.acquire(),
-        after_in_parent=lambda: _writing.release(),
-        after_in_child=_in_child,
+        before=lambda: _write_lock.acquire(),
+        after_in_parent=lambda: _write_lock.release(),
+        after_in_child=_after_fork_in_child,
     )

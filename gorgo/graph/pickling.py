@@ -1,8 +1,8 @@
 """How nodes pass through `pickle` and `copy.deepcopy`.
 
-Both recurse over what an object holds, which a deep graph would not survive. So a node first hands
-over its ancestors, each after its inputs, and leaves out those that the pickler has already met.
-A pickler does not show its memo, so a `Journal` mirrors it. The memo alone keeps the journal alive.
+Both are recursive, so a deep graph would overflow the stack. A node therefore first pickles its
+ancestors in topological order, and leaves out those that the pickler has already met. A pickler
+does not expose its memo, so a `Journal` tracks it. The memo alone keeps the journal alive.
 
 Serials mean nothing in another process, and are not written. A restored op takes a new one, after
 its inputs. The Inputs and Params of one pickle form a `Cohort`, in which they keep their order.
@@ -43,7 +43,7 @@ class Cohort:
 
 
 class Journal:
-    """What one pickler has met. It is restored as the pickle's cohort."""
+    """The nodes that one pickler has met. It is unpickled as the pickle's `Cohort`."""
 
     def __init__(self) -> None:
         self.values: dict[Node, Array] = {}  # of Params that were read together, and are to come
@@ -97,7 +97,7 @@ def _newest_journal() -> Journal:
     return journal
 
 
-class _Later:
+class _Deferred:
     """A value that is computed when the pickler reaches it."""
 
     def __init__(self, compute: Callable[[Journal], Any]) -> None:
@@ -108,12 +108,12 @@ class _Later:
         return _last, (journal, self._compute(journal))
 
 
-class Journaled(_Later):
+class Journaled(_Deferred):
     """Is pickled as `compute(journal)`, with the journal of the pickler at work."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Writing the newest journal first shows whether it belongs to this pickler.
-        return _last, (_newest_journal(), _Later(self._compute))
+        return _last, (_newest_journal(), _Deferred(self._compute))
 
 
 def reduce_node(node: Node) -> tuple[Any, ...]:

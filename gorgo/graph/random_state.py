@@ -24,7 +24,7 @@ SIBLINGS = 2**32 - 1  # a child that `spawn` never reaches, whose own children s
 _UNSEEDED: WeakValueDictionary[int, RandomState] = WeakValueDictionary()
 
 
-def _seed_sequence(seed: Seed) -> SeedSequence | None:
+def _as_seed_sequence(seed: Seed) -> SeedSequence | None:
     if seed is None or isinstance(seed, np.random.SeedSequence):
         return seed
     try:
@@ -36,7 +36,7 @@ def _seed_sequence(seed: Seed) -> SeedSequence | None:
         ) from None
 
 
-def _fresh_keys(count: int) -> Array:
+def _draw_os_keys(count: int) -> Array:
     return np.frombuffer(os.urandom(count * WORD.itemsize), WORD)
 
 
@@ -56,8 +56,8 @@ class RandomState(Param):
 
     def seed(self, seed: Seed) -> None:
         """Start again from a seed."""
-        sequence = _seed_sequence(seed)
-        (key,) = _fresh_keys(1) if sequence is None else sequence.generate_state(1, np.uint64)
+        sequence = _as_seed_sequence(seed)
+        (key,) = _draw_os_keys(1) if sequence is None else sequence.generate_state(1, np.uint64)
         self.value = np.array([key, 0], WORD)
         self.__dict__["_sequence"] = sequence
         self.set_seeded(sequence is not None)
@@ -89,7 +89,7 @@ class RandomState(Param):
 
 def seed_states(params: Iterable[Param], seed: Seed) -> None:
     """Give each random state among some Params its own stream. The first takes `seed` itself."""
-    root = _seed_sequence(seed)
+    root = _as_seed_sequence(seed)
     for i, state in enumerate(param for param in params if isinstance(param, RandomState)):
         if root is None or i == 0:
             state.seed(root)
@@ -100,12 +100,12 @@ def seed_states(params: Iterable[Param], seed: Seed) -> None:
             )
 
 
-def _in_child() -> None:
-    """No other thread and no device is in use here, so the host's memory is all there is to set."""
+def _after_fork_in_child() -> None:
+    """Rekey unseeded states after a fork. No other thread or device is in use in the child."""
     states = list(_UNSEEDED.values())
-    for state, key in zip(states, _fresh_keys(len(states)), strict=True):
+    for state, key in zip(states, _draw_os_keys(len(states)), strict=True):
         state.storage[0] = key
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_in_child)
+    os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -1,4 +1,4 @@
-"""Keeping a compiled function with the values of its Params. docs/saving.md gives the format."""
+"""Saves and loads compiled functions with their Params. docs/saving.md gives the format."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from gorgo.atomic_write import replace_files
 from gorgo.errors import ArgumentError
 from gorgo.storage import files
 from gorgo.storage.pickling import reduce_vm as reduce_vm
-from gorgo.storage.serialize import chunks_of, tape_in
+from gorgo.storage.serialize import deserialize_tape, serialize_vm
 from gorgo.vm import VM
 
 __all__ = ["save", "load", "dumps", "loads"]
@@ -22,7 +22,7 @@ def _path(op: str, path: str | os.PathLike[str]) -> str:
 
 def save(vm: VM, path: str | os.PathLike[str]) -> None:
     """Write a function and the present values of its Params to a file, whole or not at all."""
-    chunks = chunks_of("save", vm)
+    chunks = serialize_vm("save", vm)
     replace_files("save", {_path("save", path): chunks})
 
 
@@ -35,13 +35,13 @@ def load(
 ) -> VM:
     """The function that `save` wrote, with Params of its own. The options are as for `compile`."""
     name = _path("load", path)
-    tape = tape_in(name, lambda: files.read(name))
+    tape = deserialize_tape(name, lambda: files.read(name))
     return VM(tape, backend, threads=threads, check_finite=check_finite)
 
 
 def dumps(vm: VM) -> bytes:
     """The bytes that `save` would write."""
-    return b"".join(chunks_of("dumps", vm))
+    return b"".join(serialize_vm("dumps", vm))
 
 
 def loads(
@@ -50,5 +50,5 @@ def loads(
     """The function in the bytes that `dumps` gave."""
     if not isinstance(data, bytes | bytearray | memoryview):
         raise ArgumentError(f"loads takes bytes, not {data!r:.60}. For a file, use gorgo.load.")
-    tape = tape_in("these bytes", lambda: bytes(data))
+    tape = deserialize_tape("these bytes", lambda: bytes(data))
     return VM(tape, backend, threads=threads, check_finite=check_finite)

@@ -30,7 +30,7 @@ MIGRATIONS: dict[int, Callable[[Header], Header]] = {}
 
 
 def pack(header: Header, arrays: Sequence[Array]) -> list[Any]:
-    """The buffers that make up a file, in order."""
+    """Return the buffers that make up a file, in order."""
     table = [{"dtype": array.dtype.name, "shape": array.shape} for array in arrays]
     text = json.dumps({**header, "arrays": table}, separators=(",", ":")).encode("ascii")
     little = (np.ascontiguousarray(array, array.dtype.newbyteorder("<")) for array in arrays)
@@ -42,8 +42,8 @@ def pack(header: Header, arrays: Sequence[Array]) -> list[Any]:
     return [*chunks, checksum.digest()]
 
 
-def _prefix(data: bytes) -> tuple[int, int, int]:
-    """The version, and where the header and the data end."""
+def _parse_prefix(data: bytes) -> tuple[int, int, int]:
+    """Parse a file's prefix: the version, and the offsets at which the header and the data end."""
     if not data or not MAGIC.startswith(data[: len(MAGIC)]):
         raise FormatError("it is not a file that gorgo.save wrote.")
     if len(data) < PREFIX.size:
@@ -67,8 +67,8 @@ def _check_length(length: int, end: int) -> None:
 
 
 def unpack(data: bytes) -> tuple[Header, list[Array]]:
-    """A file's header, brought up to this version, and its arrays as views of `data`."""
-    version, start, end = _prefix(data)
+    """Return a file's header, migrated to this version, and its arrays as views of `data`."""
+    version, start, end = _parse_prefix(data)
     _check_length(len(data), end)
     if hashlib.sha256(memoryview(data)[:end]).digest() != data[end:]:
         raise FormatError("it is damaged: its checksum does not match its contents.")
@@ -90,9 +90,9 @@ def unpack(data: bytes) -> tuple[Header, list[Array]]:
 
 
 def read(path: str) -> bytes:
-    """A file's bytes. One of another kind or length is refused before much of it is read."""
+    """Read a file. One of another kind or length is refused before much of it is read."""
     with open(path, "rb") as file:
-        _, _, end = _prefix(prefix := file.read(PREFIX.size))
+        _, _, end = _parse_prefix(prefix := file.read(PREFIX.size))
         if stat.S_ISREG((status := os.fstat(file.fileno())).st_mode):
             _check_length(status.st_size, end)
         return prefix + file.read()

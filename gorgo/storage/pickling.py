@@ -3,7 +3,7 @@
 A pickle holds the function's file without the Params' values, and beside it the Params themselves,
 so that whatever else in the pickle holds them still shares them.
 
-A worker may be sent one function with every task, so it keeps the last few that it has compiled.
+A worker may be sent one function with every task, so the compiled ones go in a small LRU cache.
 """
 
 from __future__ import annotations
@@ -24,27 +24,27 @@ from gorgo.graph.pickling import Journal, Journaled
 from gorgo.graph.traversal import replace_nodes
 from gorgo.storage import files
 from gorgo.storage.op_names import users_classes
-from gorgo.storage.serialize import chunks_of, tape_in
+from gorgo.storage.serialize import deserialize_tape, serialize_vm
 from gorgo.tape import Tape
 from gorgo.vm import VM
 
 Classes = Mapping[str, type[Node]]
 Reduced = tuple[Callable[..., VM], tuple[Any, ...]]
 
-MOST_KEPT = 8
-MOST_BYTES_KEPT = 256 << 20  # of their pickles; the newest stays whatever its size
-_kept: dict[object, tuple[VM, int]] = {}  # the one used last is last
+MAX_CACHED = 8  # functions
+MAX_CACHED_BYTES = 256 << 20  # of their pickles; the newest stays whatever its size
+_cache: dict[object, tuple[VM, int]] = {}  # the most recently used is last
 
 
 def reduce_vm(vm: VM) -> Reduced:
     """What `VM.__reduce__` returns. Users' classes go along, for the pickler to import or copy."""
-    data = b"".join(chunks_of("pickle", vm, with_values=False))
+    data = b"".join(serialize_vm("pickle", vm, with_values=False))
     classes = users_classes(vm.portable_tape)
     arguments = data, classes, vm.requested_backend, vm.threads, vm.check_finite
-    return _reduced(arguments, list(vm.params.values()))
+    return _make_reduce_value(arguments, list(vm.params.values()))
 
 
-def _reduced(arguments: tuple[Any, ...], params: Sequence[Param]) -> Reduced:
+def _make_reduce_value(arguments: tuple[Any, ...], params: Sequence[Param]) -> Reduced:
     def read_together(journal: Journal) -> list[Param]:
         """Another thread may be training, so take the values from between two of its calls."""
         new = [param for param in params if param not in journal]
@@ -70,13 +70,13 @@ def unpickled(
     """
 
     def tape_on(params: Sequence[Param] | None) -> Tape:
-        return tape_in("this pickle", lambda: data, classes, params)
+        return deserialize_tape("this pickle", lambda: data, classes, params)
 
-    def built(tape: Tape) -> VM:
+    def build(tape: Tape) -> VM:
         return VM(tape, backend, threads=threads, check_finite=check_finite)
 
     if params is None or any(param.watchers is None for param in params):
-        return built(tape_on(params))
+        return build(tape_on(params))
     values = ((x.type, hashlib.sha256(x.storage.data).digest()) for x in params)
     key = (
         data[-files.CHECKSUM_BYTES :],
@@ -86,22 +86,22 @@ def unpickled(
         threads,
         check_finite,
     )
-    if found := _kept.pop(key, None):
+    if found := _cache.pop(key, None):
         vm = found[0]
     else:
         tape = tape_on(params)
         if tape.updates or _returns_nodes(tape):
-            return built(tape)
-        vm = built(_on_copies(tape))
-    _keep(key, vm, len(data) + sum(param.storage.nbytes for param in params))
+            return build(tape)
+        vm = build(_copy_params(tape))
+    _add_to_cache(key, vm, len(data) + sum(param.storage.nbytes for param in params))
     if not params:
         return vm  # nothing in it can change
     arguments = data, classes, backend, threads, check_finite
-    return _Borrowed(vm, lambda: built(tape_on(params)), arguments, params)
+    return _CopyOnWriteVM(vm, lambda: build(tape_on(params)), arguments, params)
 
 
-def _on_copies(tape: Tape) -> Tape:
-    """A tape with no updates, on copies of its Params that nothing else can reach."""
+def _copy_params(tape: Tape) -> Tape:
+    """Rebuild a tape that has no updates on private copies of its Params."""
     copies: dict[Any, Any] = {param: param.clone(()) for param in tape.params.values()}
     for copy in copies.values():
         copy.__dict__.update(storage=aligned_copy(copy.storage), watchers=None)
@@ -111,13 +111,13 @@ def _on_copies(tape: Tape) -> Tape:
     )
 
 
-def _keep(key: object, vm: VM, size: int) -> None:
-    _kept[key] = vm, size
+def _add_to_cache(key: object, vm: VM, size: int) -> None:
+    _cache[key] = vm, size
     total = 0
-    for age, (old, (_, nbytes)) in enumerate(reversed(_kept.copy().items())):
+    for age, (old, (_, nbytes)) in enumerate(reversed(_cache.copy().items())):
         total += nbytes
-        if age >= MOST_KEPT or (age and total > MOST_BYTES_KEPT):
-            _kept.pop(old, None)
+        if age >= MAX_CACHED or (age and total > MAX_CACHED_BYTES):
+            _cache.pop(old, None)
 
 
 def _returns_nodes(tape: Tape) -> bool:
@@ -131,20 +131,24 @@ def _returns_nodes(tape: Tape) -> bool:
     return any(isinstance(part, Node) for part in parts)
 
 
-class _Borrowed(VM):
-    """Runs a kept function whose Params equal its own, and builds its own when they may differ."""
+class _CopyOnWriteVM(VM):
+    """Runs a cached VM whose Params equal its own, and compiles itself once they may differ."""
 
     def __init__(
-        self, kept: VM, build: Callable[[], VM], arguments: tuple[Any, ...], params: Sequence[Param]
+        self,
+        cached: VM,
+        build: Callable[[], VM],
+        arguments: tuple[Any, ...],
+        params: Sequence[Param],
     ) -> None:
-        own = {k: v for k, v in vars(kept).items() if k not in ("portable_tape", "_runner")}
+        own = {k: v for k, v in vars(cached).items() if k not in ("portable_tape", "_runner")}
         vars(self).update(own)
         self._build, self._arguments, self._lock = build, arguments, threading.Lock()
-        self._params = dict(zip(kept.params, params, strict=True))
-        setattr(self, "__call__", kept.__call__)  # noqa: B010
+        self._params = dict(zip(cached.params, params, strict=True))
+        setattr(self, "__call__", cached.__call__)  # noqa: B010
         for param in params:
             assert param.watchers is not None
-            param.watchers.append(partial(_stop_borrowing, weakref.ref(self)))
+            param.watchers.append(partial(_detach, weakref.ref(self)))
 
     @property
     def params(self) -> dict[str, Param]:
@@ -161,10 +165,10 @@ class _Borrowed(VM):
         return vars(self)[name]
 
     def __reduce__(self) -> Reduced:
-        return _reduced(self._arguments, list(self._params.values()))
+        return _make_reduce_value(self._arguments, list(self._params.values()))
 
 
-def _stop_borrowing(reference: weakref.ref[_Borrowed]) -> None:
+def _detach(reference: weakref.ref[_CopyOnWriteVM]) -> None:
     """Make the next call build the function on its own Params."""
     if (vm := reference()) is not None and "_runner" not in vars(vm):
         setattr(vm, "__call__", lambda *args, **kwargs: vm._runner.call(*args, **kwargs))  # noqa: B010

@@ -1,4 +1,4 @@
-"""Between a function and the bytes of its file."""
+"""Serialises a function to the bytes of its file, and back."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from gorgo.vm import VM
 _known_to_load: WeakSet[Tape] = WeakSet()
 
 
-def chunks_of(op: str, vm: VM, with_values: bool = True) -> list[Any]:
-    """The pieces of a file. A function is read back once, so no file is written that cannot be."""
+def serialize_vm(op: str, vm: VM, with_values: bool = True) -> list[Any]:
+    """Return the chunks of a file. They are read back once, so no unloadable file is written."""
     if not isinstance(vm, VM):
         raise ArgumentError(f"{op} takes the function that gorgo.compile makes, not {vm!r:.60}.")
     tape = vm.portable_tape
@@ -35,13 +35,13 @@ def chunks_of(op: str, vm: VM, with_values: bool = True) -> list[Any]:
     return chunks
 
 
-def tape_in(
+def deserialize_tape(
     what: str,
     read: Callable[[], bytes],
     classes: Mapping[str, type[Node]] = {},
     params: Sequence[Param] | None = None,
 ) -> Tape:
-    """The tape in a file. A pickle brings along users' classes, by name, and the Params."""
+    """Read the tape in a file. A pickle supplies users' classes, by name, and the Params."""
     try:
         tape = tape_from(*files.unpack(read()), classes, params)
     except FormatError as error:

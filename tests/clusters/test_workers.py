@@ -179,9 +179,9 @@ def test_dask_tokens_follow_the_contents():
 
 
 def test_a_function_that_arrives_again_is_not_compiled_again(backend, monkeypatch):
-    data, reads, read = pickle.dumps(predictor(backend)), [], pickling.tape_in
-    monkeypatch.setattr(pickling, "_kept", {})
-    monkeypatch.setattr(pickling, "tape_in", lambda *args: reads.append(1) or read(*args))
+    data, reads, read = pickle.dumps(predictor(backend)), [], pickling.deserialize_tape
+    monkeypatch.setattr(pickling, "_cache", {})
+    monkeypatch.setattr(pickling, "deserialize_tape", lambda *args: reads.append(1) or read(*args))
     first, second, third = (pickle.loads(data) for _ in range(3))
     assert [f([[1, 1]]) for f in (first, second, third)] == [3, 3, 3]
     assert (len(reads), third.backend, pickle.dumps(third)) == (1, backend, data)
@@ -202,15 +202,15 @@ def test_params_that_are_keys_of_the_result_are_not_shared():
 
 
 def test_a_worker_keeps_only_a_few_functions(monkeypatch):
-    monkeypatch.setattr(pickling, "_kept", {})
+    monkeypatch.setattr(pickling, "_cache", {})
     f = predictor()
-    for i in range(2 * pickling.MOST_KEPT):
+    for i in range(2 * pickling.MAX_CACHED):
         f.params["w"].value = [i, 0]
         assert copy.deepcopy(f)([[1, 1]]) == i
-    assert len(pickling._kept) == pickling.MOST_KEPT
-    monkeypatch.setattr(pickling, "MOST_BYTES_KEPT", 10)
+    assert len(pickling._cache) == pickling.MAX_CACHED
+    monkeypatch.setattr(pickling, "MAX_CACHED_BYTES", 10)
     copy.deepcopy(f)
-    assert len(pickling._kept) == 1
+    assert len(pickling._cache) == 1
 
 
 def test_classes_with_one_name_are_not_confused():

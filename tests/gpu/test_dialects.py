@@ -43,12 +43,12 @@ def every_op(dtypes):
 @pytest.mark.parametrize("name", [*NAMES, "every op"])
 def test_kernels_compile_under_nvrtc(name):
     pytest.importorskip("cupy")
-    from gorgo.backends.gpu.cuda import machine_code
+    from gorgo.backends.gpu.cuda import compile_cubin
 
     dtypes = list(map(np.dtype, ["bool", "int8", "uint64", "float32", "float64", "complex64"]))
     tape = built(name, "numpy")[0].portable_tape if name in NAMES else every_op(dtypes)
     program = GpuProgram(tape, HOPPER)
-    code = machine_code(program.text(), "sm_90")
+    code = compile_cubin(program.text(), "sm_90")
     assert code.startswith(b"\x7fELF")
     assert all(b"kernel%d\0" % i in code for i in range(len(program.sources)))
 

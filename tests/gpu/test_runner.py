@@ -18,7 +18,7 @@ import gorgo as gg
 from gorgo.backends.gpu import device_params
 from gorgo.backends.gpu.driver import Limits
 from gorgo.backends.gpu.program import GpuProgram
-from gorgo.backends.gpu.runner import driver_for
+from gorgo.backends.gpu.runner import get_driver
 from gorgo.graph.param_lock import ACTIVE
 
 
@@ -30,7 +30,7 @@ def counter(backend, **options):
 @pytest.fixture
 def traffic(gpu, monkeypatch):
     """The size of each copy to or from the device."""
-    driver, sizes = driver_for(gpu), []
+    driver, sizes = get_driver(gpu), []
     for name in ("read", "write"):
 
         def counted(place, array, copy=getattr(driver, name)):  # noqa: B008
@@ -75,7 +75,7 @@ def test_a_value_outlives_the_function_that_made_it(gpu):
     assert w.value.tolist() == [1, 2, 3]
     del w
     gc.collect()
-    assert not device_params._MIRRORS and not ACTIVE
+    assert not device_params._DEVICE_PARAMS and not ACTIVE
 
 
 def test_saving_and_copying_see_the_newest_value(gpu, tmp_path):
@@ -120,7 +120,7 @@ def test_threads_take_turns(gpu):
 def test_named_sizes_need_no_compile(gpu, monkeypatch, rng):
     x, w = gg.Input("x", ("n", "m")), gg.Input("w", ("m", 40))
     f = gg.compile([x, w], [gg.sum(x, 0), gg.tanh(x @ w)], backend=gpu)
-    monkeypatch.setattr(driver_for(gpu), "compile", None)
+    monkeypatch.setattr(get_driver(gpu), "compile", None)
     for n, m in [(3, 5), (0, 4), (4, 0), (300, 70), (1, 1), (3, 5)]:
         a, b = rng.normal(size=(n, m)), rng.normal(size=(m, 40))
         for found, expected in zip(f(a, b), [a.sum(0), np.tanh(a @ b)], strict=True):

@@ -1,1 +1,1 @@
-"""The GPU backends: one generator of kernels, and a thin driver each for OpenCL and CUDA."""
+"""The GPU backends: one kernel generator, and a thin driver each for OpenCL and CUDA."""

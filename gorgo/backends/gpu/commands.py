@@ -10,7 +10,7 @@ import numpy as np
 
 from gorgo.backends.gpu.driver import Command, Driver, Matrices, Place, Product
 from gorgo.backends.gpu.program import GpuProgram
-from gorgo.backends.gpu.transfers import raise_any_fault
+from gorgo.backends.gpu.transfers import raise_if_fault
 from gorgo.backends.numpy import prepare_op
 from gorgo.codegen.gpu.writer import FAULT, FIRST_SITE
 from gorgo.control.cond import Cond
@@ -134,7 +134,7 @@ class CommandStream:
     def _check(self) -> None:
         """The host must not act on what was computed after a bad index."""
         if self._program.sites:
-            raise_any_fault(self._fetched(FAULT, Type((4,), FAULT.dtype)), self._program.sites)
+            raise_if_fault(self._fetched(FAULT, Type((4,), FAULT.dtype)), self._program.sites)
 
     def _is_true(self, flag: Buffer) -> bool:
         self._check()

@@ -1,4 +1,4 @@
-"""Matrix products by cuBLAS. CuPy's own wrapper refuses to run while a graph is being recorded."""
+"""GEMM by cuBLAS, called directly. CuPy's wrapper refuses to run during CUDA graph capture."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ WORKSPACE_BYTES = 32 << 20  # given to cuBLAS, so that it allocates nothing with
 PLAIN, TRANSPOSED = 0, 1
 
 
-def _library() -> Any:
+def _load_library() -> Any:
     try:
         from cuda.pathfinder import load_nvidia_dynamic_lib
 
@@ -25,7 +25,7 @@ def _library() -> Any:
 
 
 def _as_transpose(matrices: Matrices, rows: int, columns: int) -> tuple[int, int] | None:
-    """The operation and the pitch with which cuBLAS, which goes by columns, sees the transpose."""
+    """The operation and leading dimension with which column-major cuBLAS sees the transpose."""
     if matrices.column_stride == 1 and matrices.row_stride >= columns:
         return PLAIN, matrices.row_stride
     if matrices.row_stride == 1 and matrices.column_stride >= rows:
@@ -34,10 +34,10 @@ def _as_transpose(matrices: Matrices, rows: int, columns: int) -> tuple[int, int
 
 
 class Cublas:
-    """A handle on one stream. Its default mode rounds as float32 does, without TF32."""
+    """A cuBLAS handle on one stream. Its default math mode is true float32, without TF32."""
 
     def __init__(self, stream: int, allocate: Callable[[int], Any]) -> None:
-        self._library, self._handle = _library(), c_void_p()
+        self._library, self._handle = _load_library(), c_void_p()
         self._workspace = allocate(WORKSPACE_BYTES)
         self._call("cublasCreate_v2", ctypes.byref(self._handle))
         self._call("cublasSetStream_v2", self._handle, c_void_p(stream))
@@ -49,7 +49,7 @@ class Cublas:
             raise BackendError(f"{name} failed with status {status}.")
 
     def command(self, product: Product, address: Callable[[Place], int]) -> Command | None:
-        """The command for a product, unless cuBLAS cannot take its sizes or its strides."""
+        """The command for a GEMM, or None if cuBLAS cannot take its sizes or its strides."""
         dtype, batch, rows, columns, depth, left, right, result = product
         # cuBLAS computes result.T = right.T @ left.T.
         a, b = _as_transpose(right, depth, columns), _as_transpose(left, rows, depth)
@@ -60,7 +60,7 @@ class Cublas:
             return None
         real = ctypes.c_float if dtype.itemsize == 4 else ctypes.c_double
 
-        def given(matrices: Matrices, pitch: int) -> tuple[Any, ...]:
+        def operand(matrices: Matrices, pitch: int) -> tuple[Any, ...]:
             stride = c_longlong(matrices.batch_stride)
             return c_void_p(address(matrices.place)), c_int(pitch), stride
 
@@ -70,9 +70,9 @@ class Cublas:
             self._handle,
             *map(c_int, (a[0], b[0], columns, rows, depth)),
             ctypes.pointer(real(1)),
-            *given(right, a[1]),
-            *given(left, b[1]),
+            *operand(right, a[1]),
+            *operand(left, b[1]),
             ctypes.pointer(real(0)),
-            *given(result, c[1]),
+            *operand(result, c[1]),
             c_int(batch),
         )

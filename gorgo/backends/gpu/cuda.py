@@ -26,12 +26,12 @@ except ImportError as error:
     ) from None
 
 OUT_OF_MEMORY = 2  # in the runtime's codes and in the driver's
-# CuPy's own way to compile would flush small numbers to zero, so NVRTC is called directly.
+# CuPy's compiler wrapper would flush subnormals to zero, so NVRTC is called directly.
 OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false", "--disable-warnings")
 
 
-def machine_code(text: str, architecture: str) -> bytes:
-    """What NVRTC makes of some text, for a GPU such as `"sm_90"`. It needs no device."""
+def compile_cubin(text: str, architecture: str) -> bytes:
+    """Compile source with NVRTC for an architecture such as `"sm_90"`. It needs no device."""
     nvrtc, options = cuda.nvrtc, [*OPTIONS, f"--gpu-architecture={architecture}"]
     try:
         key = store.make_key("nvrtc", str(nvrtc.getVersion()), *options, text)
@@ -57,7 +57,7 @@ def _address(place: Place) -> int:
 
 
 class Cuda:
-    """See `gorgo.backends.gpu.driver.Driver`. It uses the first device that CUDA shows."""
+    """See `gorgo.backends.gpu.driver.Driver`. It uses the first visible CUDA device."""
 
     def __init__(self) -> None:
         try:
@@ -69,8 +69,8 @@ class Cuda:
         self._architecture = f"sm_{found['major']}{found['minor']}"
         sizes = found["maxThreadsPerBlock"], found["sharedMemPerBlock"]
         self.limits = Limits(found["name"].decode(), *sizes, doubles=True, multiplies=True)
-        # While a graph is being recorded, no other thread's work may enter the stream.
-        self._recording = threading.RLock()
+        # During CUDA graph capture, no other thread's work may enter the stream.
+        self._capture_lock = threading.RLock()
         with self.in_use():
             self._stream = cuda.Stream(non_blocking=True)
             self._cublas = Cublas(self._stream.ptr, self.allocate)
@@ -85,8 +85,8 @@ class Cuda:
                 raise DeviceMemoryError(f"{self.limits.name} is out of memory: {error}") from None
             raise BackendError(f"CUDA failed on {self.limits.name}: {error}") from None
 
-    def _queued(self, function: Any, *args: Any, **kwargs: Any) -> None:
-        with self._recording:
+    def _enqueue(self, function: Any, *args: Any, **kwargs: Any) -> None:
+        with self._capture_lock:
             function(*args, **kwargs)
 
     def allocate(self, nbytes: int) -> Any:
@@ -103,7 +103,7 @@ class Cuda:
 
     def _copy(self, target: int, source: int, nbytes: int, kind: int) -> None:
         if nbytes:
-            self._queued(cuda.runtime.memcpyAsync, target, source, nbytes, kind, self._stream.ptr)
+            self._enqueue(cuda.runtime.memcpyAsync, target, source, nbytes, kind, self._stream.ptr)
 
     def write(self, place: Place, array: Array) -> None:
         kind = cuda.runtime.memcpyHostToDevice
@@ -115,11 +115,11 @@ class Cuda:
         self.finish()
 
     def finish(self) -> None:
-        self._queued(self._stream.synchronize)
+        self._enqueue(self._stream.synchronize)
 
     def compile(self, text: str, names: Sequence[str]) -> list[Any]:
         module = cuda.Module()
-        module.load(machine_code(text, self._architecture))
+        module.load(compile_cubin(text, self._architecture))
         return [module.get_function(name) for name in names]
 
     def launch(
@@ -133,7 +133,7 @@ class Cuda:
                 else [argument]
             )
         given = tuple(map(np.int64, words))
-        return partial(self._queued, kernel, (groups,), (threads,), given, stream=self._stream)
+        return partial(self._enqueue, kernel, (groups,), (threads,), given, stream=self._stream)
 
     def copy(self, target: Place, source: Place, nbytes: int) -> Command:
         kind = cuda.runtime.memcpyDeviceToDevice
@@ -141,14 +141,14 @@ class Cuda:
 
     def multiply(self, product: Product) -> Command | None:
         command = self._cublas.command(product, _address)
-        return command and partial(self._queued, command)
+        return command and partial(self._enqueue, command)
 
-    def recorded(self, commands: Sequence[Command]) -> Command:
-        with self._recording:
+    def capture(self, commands: Sequence[Command]) -> Command:
+        with self._capture_lock:
             self._stream.begin_capture()
             try:
                 for command in commands:
                     command()
             finally:
                 graph = self._stream.end_capture()
-        return partial(self._queued, graph.launch, self._stream)
+        return partial(self._enqueue, graph.launch, self._stream)

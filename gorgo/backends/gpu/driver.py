@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, Protocol
 
 from gorgo.graph.dtypes import Array, DType
 
-Command = Callable[[], object]  # puts work in the device's queue, and does not wait for it
+Command = Callable[[], object]  # enqueues work on the device, and does not wait for it
 
 
 class Place(NamedTuple):
-    """A byte in a block of the device's memory."""
+    """A device address: an allocation and a byte offset into it."""
 
     memory: Any
     offset: int = 0
@@ -31,7 +31,7 @@ class Matrices(NamedTuple):
 
 
 class Product(NamedTuple):
-    """`result = left @ right`, where `result`'s columns are adjacent."""
+    """A batched GEMM, `result = left @ right`, whose result is row-major."""
 
     dtype: DType
     batch: int
@@ -47,37 +47,37 @@ class Limits(NamedTuple):
     """What a device can do, as far as kernels depend on it."""
 
     name: str
-    threads: int  # in a group
-    shared_bytes: int  # of a group's memory
+    threads: int  # in a work-group
+    shared_bytes: int  # of a work-group's shared memory
     doubles: bool  # whether it has float64
-    multiplies: bool  # whether it has a library of matrix products
+    multiplies: bool  # whether it has a BLAS library for GEMM
 
 
 class Driver(Protocol):
-    """One device, with one queue that runs its work in order. Any thread may use it."""
+    """One device, with one in-order command queue. Any thread may use it."""
 
     limits: Limits
 
     def in_use(self) -> AbstractContextManager[None]:
-        """Surrounds every other method and command, and turns the driver's errors into ours."""
+        """The context for every other method and command. It translates the driver's errors."""
 
     def allocate(self, nbytes: int) -> Any:
-        """A block of the device's memory, which is freed with its last reference."""
+        """Allocate device memory, which is freed with its last reference."""
 
     def staging(self, nbytes: int) -> Array:
-        """Bytes on the host that the device copies quickly."""
+        """Allocate a staging buffer: host memory that the device copies quickly (pinned)."""
 
     def write(self, place: Place, array: Array) -> None:
-        """Copy a C-ordered array in. One from `staging` must stay as it is until `finish`."""
+        """Upload a C-ordered array. One from `staging` must not change until `finish`."""
 
     def read(self, place: Place, array: Array) -> None:
-        """Wait for the queue, and fill a C-ordered array."""
+        """Wait for the queue, and download into a C-ordered array."""
 
     def finish(self) -> None:
         """Wait for the queue."""
 
     def compile(self, text: str, names: Sequence[str]) -> list[Any]:
-        """The kernels of these names."""
+        """Compile source, and return the kernels with these names."""
 
     def launch(
         self, kernel: Any, groups: int, threads: int, arguments: Sequence[Place | int]
@@ -88,7 +88,7 @@ class Driver(Protocol):
         """The command that copies within the device."""
 
     def multiply(self, product: Product) -> Command | None:
-        """The command that has the device's library compute a product, if it can."""
+        """The command that runs a GEMM in the device's BLAS library, if that can do it."""
 
-    def recorded(self, commands: Sequence[Command]) -> Command | None:
-        """One command that does the work of many at less cost, if the device has such a thing."""
+    def capture(self, commands: Sequence[Command]) -> Command | None:
+        """Capture many commands as one cheaper one (a CUDA graph), if the device can."""

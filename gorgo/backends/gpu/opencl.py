@@ -25,7 +25,7 @@ except ImportError as error:
     ) from None
 
 
-def _devices() -> list[Any]:
+def _list_devices() -> list[Any]:
     """Every device of every installed driver, GPUs first."""
     found = []
     try:
@@ -44,8 +44,8 @@ def _name(device: Any) -> str:
     return f"{device.name.strip()} ({device.platform.name.strip()})"
 
 
-def _chosen_device() -> Any:
-    devices, wanted = _devices(), os.environ.get("GORGO_OPENCL_DEVICE", "")
+def _choose_device() -> Any:
+    devices, wanted = _list_devices(), os.environ.get("GORGO_OPENCL_DEVICE", "")
     if not devices:
         raise BackendError(
             "the opencl backend found no device. Install the OpenCL driver for your GPU, or one "
@@ -79,7 +79,7 @@ class OpenCL:
     """See `gorgo.backends.gpu.driver.Driver`."""
 
     def __init__(self) -> None:
-        self._device = device = _chosen_device()
+        self._device = device = _choose_device()
         _warn_of_inexact_arithmetic(device)
         threads = min(device.max_work_group_size, device.max_work_item_sizes[0])
         doubles = "cl_khr_fp64" in device.extensions.split()
@@ -121,7 +121,7 @@ class OpenCL:
 
     def compile(self, text: str, names: Sequence[str]) -> list[Any]:
         exact = self._device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
-        options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(exact)]
+        options = ["-w", "-cl-fp32-correctly-rounded-divide-sqrt"] if exact else ["-w"]
         with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
             program = cl.Program(self._context, text).build(options)
         return [partial(cl.Kernel, program, name) for name in names]
@@ -129,7 +129,8 @@ class OpenCL:
     def launch(
         self, kernel: Any, groups: int, threads: int, arguments: Sequence[Place | int]
     ) -> Command:
-        own, position = kernel(), 0  # each command has one, so its arguments are set once
+        # Each command has its own kernel object, so its arguments are set once.
+        own, position = kernel(), 0
         for argument in arguments:
             if isinstance(argument, Place):
                 own.set_arg(position, argument.memory)
@@ -147,5 +148,5 @@ class OpenCL:
     def multiply(self, product: Product) -> None:
         return None
 
-    def recorded(self, commands: Sequence[Command]) -> None:
+    def capture(self, commands: Sequence[Command]) -> None:
         return None

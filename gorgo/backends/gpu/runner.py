@@ -14,25 +14,25 @@ from gorgo.backends.gpu.commands import Commands, CommandStream
 from gorgo.backends.gpu.device_params import DeviceLock, device_param
 from gorgo.backends.gpu.driver import Driver, Place
 from gorgo.backends.gpu.program import GpuProgram
-from gorgo.backends.gpu.transfers import Transfers, staged_bytes
+from gorgo.backends.gpu.transfers import Transfers, staging_bytes
 from gorgo.backends.registry import Timing
 from gorgo.errors import BackendError
 from gorgo.graph.tree import unflatten
 from gorgo.loopir.loop_nest import Buffer
 from gorgo.tape import Tape
 
-KEPT_SIZES = 16  # sets of named sizes whose commands are kept
+MAX_CACHED_SIZES = 16  # sets of named sizes whose commands are cached
 
 _DRIVERS: dict[str, tuple[Driver, int]] = {}  # each with the process that opened it
-_OPENING = threading.Lock()
+_DRIVERS_LOCK = threading.Lock()
 
 
-def driver_for(backend: str) -> Driver:
+def get_driver(backend: str) -> Driver:
     """This process's driver for `"opencl"` or `"cuda"`."""
     if backend not in _DRIVERS:
-        with _OPENING:
+        with _DRIVERS_LOCK:
             if backend not in _DRIVERS:
-                _DRIVERS[backend] = _opened(backend), os.getpid()
+                _DRIVERS[backend] = _open_driver(backend), os.getpid()
     driver, process = _DRIVERS[backend]
     if process != os.getpid():
         raise BackendError(
@@ -42,7 +42,7 @@ def driver_for(backend: str) -> Driver:
     return driver
 
 
-def _opened(backend: str) -> Driver:
+def _open_driver(backend: str) -> Driver:
     if backend == "cuda":
         from gorgo.backends.gpu.cuda import Cuda
 
@@ -53,7 +53,7 @@ def _opened(backend: str) -> Driver:
 
 
 @contextmanager
-def _interrupts_deferred() -> Iterator[None]:
+def _defer_interrupts() -> Iterator[None]:
     handler, arrived = signal.getsignal(signal.SIGINT), list[Any]()
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield
@@ -67,21 +67,22 @@ def _interrupts_deferred() -> Iterator[None]:
         handler(*arrived[0])
 
 
-class _Schedule:
-    """What a call does at one set of sizes."""
+class _CallPlan:
+    """The transfers and commands of a call at one set of sizes."""
 
-    def __init__(self, transfers: Transfers, queueing: CommandStream, driver: Driver) -> None:
-        self.transfers, self.queueing, self._driver, self._calls = transfers, queueing, driver, 0
-        self._kept = list(queueing.commands()) if queueing.is_fixed else None
+    def __init__(self, transfers: Transfers, stream: CommandStream, driver: Driver) -> None:
+        self.transfers, self.stream, self._driver, self._calls = transfers, stream, driver, 0
+        self._cached = list(stream.commands()) if stream.is_fixed else None
 
     def commands(self) -> Commands:
-        if self._kept is None:
-            return self.queueing.commands()
+        if self._cached is None:
+            return self.stream.commands()
         self._calls += 1
-        if self._calls == 2 and self._kept:  # sizes that come only once are not worth recording
-            whole = self._driver.recorded([command for _, command in self._kept])
-            self._kept = [(None, whole)] if whole else self._kept
-        return iter(self._kept)
+        # Sizes that occur only once are not worth a graph capture.
+        if self._calls == 2 and self._cached:
+            whole = self._driver.capture([command for _, command in self._cached])
+            self._cached = [(None, whole)] if whole else self._cached
+        return iter(self._cached)
 
 
 class _Workspace(NamedTuple):
@@ -90,7 +91,7 @@ class _Workspace(NamedTuple):
     arena: Place
     arena_bytes: int
     staging: Any
-    schedules: dict[tuple[int, ...], _Schedule]  # the most recently used is last
+    plans: dict[tuple[int, ...], _CallPlan]  # the most recently used is last
 
 
 class GpuRunner:
@@ -98,21 +99,23 @@ class GpuRunner:
 
     def __init__(self, backend: str, tape: Tape) -> None:
         self._backend, self._portable = backend, tape
-        self._driver = driver = driver_for(backend)
+        self._driver = driver = get_driver(backend)
         self._program = program = GpuProgram(tape, driver.limits)
         self.tape = program.tape
-        self._claim = DeviceLock(tape.params.values(), tape.updates, driver)
+        self._lock = DeviceLock(tape.params.values(), tape.updates, driver)
         self._idle: list[_Workspace] = []
         with driver.in_use():
             names = [f"kernel{i}" for i in range(len(program.sources))]
             kernels = driver.compile(program.text(), names) if names else []
             self._kernels = {s.text: k for s, k in zip(program.sources, kernels, strict=True)}
-            self._mirrors = [device_param(param, driver) for param in tape.params.values()]
+            self._device_params = [device_param(param, driver) for param in tape.params.values()]
             self._updated = [device_param(param, driver) for param in tape.updates]
-            self._fixed = self._constants()
-        self._fixed |= {b: m.place for b, m in zip(program.params, self._mirrors, strict=True)}
+            self._fixed = self._upload_constants()
+        self._fixed |= {
+            b: m.place for b, m in zip(program.params, self._device_params, strict=True)
+        }
 
-    def _constants(self) -> dict[Buffer, Place]:
+    def _upload_constants(self) -> dict[Buffer, Place]:
         places, by_array = {}, dict[int, Place]()
         for step in self._program.plan.all_steps():
             for buffer in step.reads:
@@ -123,64 +126,64 @@ class GpuRunner:
                     places[buffer] = by_array[id(array)]
         return places
 
-    def _schedule(self, sizes: Mapping[str, int]) -> tuple[_Workspace, _Schedule]:
+    def _prepare(self, sizes: Mapping[str, int]) -> tuple[_Workspace, _CallPlan]:
         program, driver, key = self._program, self._driver, tuple(sizes.values())
         try:
             space: _Workspace | None = self._idle.pop()
         except IndexError:
             space = None
-        if space and (found := space.schedules.pop(key, None)):
-            space.schedules[key] = found
+        if space and (found := space.plans.pop(key, None)):
+            space.plans[key] = found
             return space, found
         offsets, nbytes = program.offsets(sizes)
-        staged = staged_bytes(program, offsets, sizes)
+        staged = staging_bytes(program, offsets, sizes)
         if not space or space.arena_bytes < nbytes or space.staging.size < staged:
             space = None  # frees the old arena first
             space = _Workspace(Place(driver.allocate(nbytes)), nbytes, driver.staging(staged), {})
         places = self._fixed | {b: space.arena.after(offset) for b, offset in offsets.items()}
-        space.schedules[key] = schedule = _Schedule(
+        space.plans[key] = plan = _CallPlan(
             Transfers(self._portable, program, driver, sizes, offsets, space.arena, space.staging),
             CommandStream(program, driver, self._kernels, sizes, places),
             driver,
         )
-        if len(space.schedules) > KEPT_SIZES:
-            del space.schedules[next(iter(space.schedules))]
-        return space, schedule
+        if len(space.plans) > MAX_CACHED_SIZES:
+            del space.plans[next(iter(space.plans))]
+        return space, plan
 
     @contextmanager
-    def _started(self, args: Any, kwargs: Any) -> Iterator[_Schedule]:
-        """A turn at the Params and at an arena, both on the device and holding the arguments."""
+    def _begin_call(self, args: Any, kwargs: Any) -> Iterator[_CallPlan]:
+        """Lock the Params, take an arena, and upload the Params and the arguments."""
         signature = self._portable.signature
         arrays = signature.arrays(args, kwargs)
         sizes = signature.sizes(arrays)
-        with driver_for(self._backend).in_use(), self._claim.held():
-            space, schedule = self._schedule(sizes)
+        with get_driver(self._backend).in_use(), self._lock.held():
+            space, plan = self._prepare(sizes)
             try:
-                for mirror in self._mirrors:
-                    mirror.refresh()
-                schedule.transfers.send(arrays)
-                yield schedule
+                for copy in self._device_params:
+                    copy.copy_to_device()
+                plan.transfers.send(arrays)
+                yield plan
             finally:
                 self._driver.finish()
             self._idle.append(space)
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
-        with self._started(args, kwargs) as schedule:
-            for mirror in self._updated:
-                mirror.ahead = True
+        with self._begin_call(args, kwargs) as plan:
+            for copy in self._updated:
+                copy.dirty = True
             try:
-                self._give(schedule.commands())
+                self._enqueue(plan.commands())
             finally:
-                for mirror in self._updated:  # a user's op may have read the old value back
-                    mirror.ahead = True
-            results = schedule.transfers.receive()
+                for copy in self._updated:  # a user's op may have read the old value back
+                    copy.dirty = True
+            results = plan.transfers.receive()
         return unflatten(self._portable.structure, (y if y.ndim else y[()] for y in results))
 
-    def _give(self, commands: Commands) -> None:
-        """Give the commands. Once one has changed a Param, Ctrl-C waits for the rest."""
+    def _enqueue(self, commands: Commands) -> None:
+        """Enqueue the commands. Once one has changed a Param, Ctrl-C waits for the rest."""
         for step, command in commands:
             if step in self._program.updating:
-                with _interrupts_deferred():
+                with _defer_interrupts():
                     command()
                     for _, later in commands:
                         later()
@@ -189,16 +192,16 @@ class GpuRunner:
 
     def timings(self, /, *args: Any, **kwargs: Any) -> list[Timing]:
         seconds = dict.fromkeys(self._program.steps, 0.0)
-        with self._started(args, kwargs) as schedule:
-            for mirror in self._updated:  # the host keeps the value, and the device's is dropped
-                mirror.hand_back()
-                mirror.valid = False
+        with self._begin_call(args, kwargs) as plan:
+            for copy in self._updated:  # the host keeps the value, and the device's is dropped
+                copy.copy_to_host()
+                copy.valid = False
             self._driver.finish()
-            for step, command in schedule.queueing.commands():
+            for step, command in plan.stream.commands():
                 start = time.perf_counter()
                 command()
                 self._driver.finish()
                 if step is not None:
                     seconds[step] += time.perf_counter() - start
-            schedule.transfers.receive()
+            plan.transfers.receive()
         return [Timing(*fused, t) for fused, t in zip(self.tape, seconds.values(), strict=True)]

@@ -1,4 +1,4 @@
-"""A call's arguments and results on their way through the host's staging memory."""
+"""Transfers a call's arguments and results through a staging buffer on the host."""
 
 from __future__ import annotations
 
@@ -18,17 +18,17 @@ from gorgo.ops.gather_scatter import out_of_range
 from gorgo.tape import Tape
 
 
-def raise_any_fault(fault: Array, sites: Sequence[str]) -> None:
+def raise_if_fault(fault: Array, sites: Sequence[str]) -> None:
     """Raise the error that a kernel has recorded, if one has."""
     failed, site, index, length = map(int, fault)
     if failed:
         raise IndexingError(f"indexing at {sites[site]}: {out_of_range(index, length)}")
 
 
-def staged_bytes(
+def staging_bytes(
     program: GpuProgram, offsets: Mapping[Buffer, int], sizes: Mapping[str, int]
 ) -> int:
-    """How much of the arena's start has a copy on the host."""
+    """The size of the staging buffer, which is a host copy of the start of the arena."""
     last = [FAULT, *program.outputs][-1]
     return offsets[last] + int(substitute(last.nbytes, sizes))
 
@@ -58,7 +58,7 @@ class Transfers:
         ]
         self._fault, self._middle = view(FAULT, (FAULT.size,)), offsets[FAULT]
         self._sent = staging[: self._middle + self._fault.nbytes]
-        self._received = staging[self._middle : staged_bytes(program, offsets, sizes)]
+        self._received = staging[self._middle : staging_bytes(program, offsets, sizes)]
 
     def send(self, arrays: Sequence[Array]) -> None:
         for view, array in zip(self._inputs, arrays, strict=True):
@@ -69,5 +69,5 @@ class Transfers:
     def receive(self) -> list[Array]:
         """Wait for the call to end, and give its results or raise its error."""
         self._driver.read(self._arena.after(self._middle), self._received)
-        raise_any_fault(self._fault, self._sites)
+        raise_if_fault(self._fault, self._sites)
         return [view.copy() for view in self._outputs]
