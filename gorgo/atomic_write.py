@@ -1,4 +1,4 @@
-"""Writing files so that, whatever happens, each holds either its old bytes or all the new."""
+"""Atomic file writes: whatever happens, each file holds either its old bytes or all the new."""
 
 from __future__ import annotations
 
@@ -17,27 +17,27 @@ def replace_files(caller: str, files: Mapping[str, Iterable[Any]]) -> None:
     for path, target in targets.items():
         if os.path.exists(target) and not os.path.isfile(target):
             raise ArgumentError(f"{caller}: {path} is a folder or a device, where a file must go.")
-    drafts = {
+    temporaries = {
         path: os.path.join(os.path.dirname(target), f".gorgo-{os.urandom(8).hex()}.tmp")
         for path, target in targets.items()
     }
     try:
-        for path, draft in drafts.items():
-            with open(draft, "xb") as file:
+        for path, temporary in temporaries.items():
+            with open(temporary, "xb") as file:
                 with suppress(OSError):  # there may be no old file, or no modes on its system
-                    os.chmod(draft, stat.S_IMODE(os.stat(targets[path]).st_mode))
+                    os.chmod(temporary, stat.S_IMODE(os.stat(targets[path]).st_mode))
                 file.writelines(files[path])
                 file.flush()
                 os.fsync(file.fileno())
-        for path, draft in drafts.items():
-            os.replace(draft, targets[path])
+        for path, temporary in temporaries.items():
+            os.replace(temporary, targets[path])
     except OSError as error:
         raise OSError(error.errno, error.strerror, path) from None
     finally:
-        for draft in drafts.values():
+        for temporary in temporaries.values():
             with suppress(OSError):
-                os.unlink(draft)
-    for folder in set(map(os.path.dirname, drafts.values())):
+                os.unlink(temporary)
+    for folder in set(map(os.path.dirname, temporaries.values())):
         with suppress(OSError):  # not every system can flush a folder
             descriptor = os.open(folder, os.O_RDONLY)
             try:

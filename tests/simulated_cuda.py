@@ -192,4 +192,4 @@ def install():
     )
     from gorgo.backends.gpu import cublas
 
-    cublas._library = Cublas
+    cublas._load_library = Cublas

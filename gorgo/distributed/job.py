@@ -1,7 +1,8 @@
 """The MPI job: joining it, checking that the ranks are in step, and ending it when one fails.
 
-Every exchange starts with one small message of a fixed size, a digest of what is to follow. A rank
-that exits sends one too. So ranks that disagree raise an error, where MPI would hang or mix data.
+Every collective starts with one small message of a fixed size, a digest of what is to follow. A
+rank that exits sends one too. So ranks that disagree raise an error, where MPI would hang or mix
+data.
 """
 
 from __future__ import annotations
@@ -23,9 +24,9 @@ import numpy as np
 from gorgo.errors import BackendError
 
 EXITED = "has exited"
-MOST_LISTED = 4  # kinds of disagreement, and ranks of each kind, in a message
-PATIENCE = 2e-3  # seconds of polling for a late rank, before sleeping between polls
-LAST_WORDS = 0.2  # seconds for the launcher to pass a traceback on, before the job is killed
+MAX_LISTED = 4  # kinds of mismatch, and ranks of each kind, that a message lists
+SPIN_SECONDS = 2e-3  # seconds of polling for a late rank, before sleeping between polls
+ABORT_DELAY = 0.2  # seconds for the launcher to pass a traceback on, before the job is killed
 
 
 class _MissingExtra(BackendError, ImportError):
@@ -47,10 +48,10 @@ class Job:
         self.rank: int = MPI.COMM_WORLD.Get_rank()
         self.size: int = MPI.COMM_WORLD.Get_size()
         self._process, self._lock = os.getpid(), threading.Lock()
-        self._midway = False  # in an exchange, or out of one that did not finish
+        self._in_collective = False  # true during a collective, and after one that was interrupted
         if self.size > 1:
-            self._report, sys.excepthook = sys.excepthook, self._fail
-            atexit.register(self._leave)
+            self._old_excepthook, sys.excepthook = sys.excepthook, self._excepthook
+            atexit.register(self._at_exit)
 
     @cached_property
     def _communicator(self) -> Any:
@@ -63,34 +64,34 @@ class Job:
         return os.getpid() == self._process and not self.mpi.Is_finalized()
 
     @contextmanager
-    def agreeing(self, what: str, where: object) -> Iterator[Any]:
-        """The communicator, once every rank is about to do `what`. `where` may differ."""
+    def collective(self, what: str, where: object) -> Iterator[Any]:
+        """Give the communicator once every rank is about to do `what`. `where` may differ."""
         if not self._alive:
             raise BackendError(
                 f"this process (at {where}) is no longer a rank: it was forked from one, or MPI "
                 "has been finalised."
             )
         with self._lock:
-            if self._midway:
+            if self._in_collective:
                 raise BackendError("an earlier exchange was interrupted, so the job cannot go on.")
-            self._midway = True
-            if not (message := self._disagreement(what, f" (at {where})")):
+            self._in_collective = True
+            if not (message := self._find_mismatch(what, f" (at {where})")):
                 yield self._communicator
-            self._midway = False
+            self._in_collective = False
         if message:
             raise BackendError(message)
 
     def _wait(self, request: Any) -> None:
         """MPI's own wait would ignore Ctrl-C, and hold a core that the late rank may need."""
         self._request = request  # it owns its buffer, which MPI may write to after an interrupt
-        deadline = time.perf_counter() + PATIENCE
+        deadline = time.perf_counter() + SPIN_SECONDS
         while not request.Test():
             if time.perf_counter() < deadline:
                 os.sched_yield()
             else:
-                time.sleep(PATIENCE / 20)
+                time.sleep(SPIN_SECONDS / 20)
 
-    def _disagreement(self, what: str, where: str) -> str | None:
+    def _find_mismatch(self, what: str, where: str) -> str | None:
         digest = hashlib.blake2b(what.encode(errors="backslashreplace"), digest_size=7).digest()
         number = int.from_bytes(digest)
         ends = np.array([number, -number], np.int64)
@@ -101,15 +102,15 @@ class Job:
         for i, text in enumerate(self._communicator.allgather(what + where)):
             ranks[text].append(str(i))
         lines = [
-            f"  rank {', '.join(some[:MOST_LISTED] + ['...'] * (len(some) > MOST_LISTED))}: {text}"
+            f"  rank {', '.join(some[:MAX_LISTED])}{', ...' if some[MAX_LISTED:] else ''}: {text}"
             for text, some in ranks.items()
         ]
         advice = "All must call functions with the same all_reduces, as often and in one order."
-        return "\n".join(["the ranks are out of step:", *lines[:MOST_LISTED], advice])
+        return "\n".join(["the ranks are out of step:", *lines[:MAX_LISTED], advice])
 
-    def _fail(self, *error: Any) -> None:
+    def _excepthook(self, *error: Any) -> None:
         try:
-            self._report(*error)
+            self._old_excepthook(*error)
         finally:
             self._abort()
 
@@ -118,17 +119,17 @@ class Job:
             with suppress(OSError, ValueError):
                 sys.stdout.flush()
                 sys.stderr.flush()
-            time.sleep(LAST_WORDS)
+            time.sleep(ABORT_DELAY)
             self.mpi.COMM_WORLD.Abort(1)
 
-    def _leave(self) -> None:
+    def _at_exit(self) -> None:
         """Answer the other ranks until they exit too, as MPI would wait for them anyway."""
         try:
-            while self._alive and not self._midway and self._disagreement(EXITED, ""):
+            while self._alive and not self._in_collective and self._find_mismatch(EXITED, ""):
                 pass
         except KeyboardInterrupt:
-            self._midway = True
-        if self._midway:
+            self._in_collective = True
+        if self._in_collective:
             self._abort()
 
 

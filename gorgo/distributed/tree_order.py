@@ -1,4 +1,4 @@
-"""Pairing the leaves of different ranks' nests, whose dicts may list their keys in any order."""
+"""Orders the leaves of a tree alike on every rank, whose dicts may list their keys in any order."""
 
 from __future__ import annotations
 
@@ -21,19 +21,19 @@ def _key(key: Any) -> str:
     return str(key) if isinstance(key, numbers.Number | bytes | None) else type(key).__name__
 
 
-def _paths(nest: Any) -> Iterator[tuple[str | int, ...]]:
-    if isinstance(nest, dict):
-        for key, item in nest.items():
+def _paths(tree: Any) -> Iterator[tuple[str | int, ...]]:
+    if isinstance(tree, dict):
+        for key, item in tree.items():
             yield from ((_key(key), *path) for path in _paths(item))
-    elif any(leaf is nest for leaf in flatten(nest)):
+    elif any(leaf is tree for leaf in flatten(tree)):
         yield ()
     else:
-        for i, item in enumerate(nest or ()):
+        for i, item in enumerate(tree or ()):
             yield from ((i, *path) for path in _paths(item))
 
 
-def by_path(nest: Any) -> tuple[list[int], str]:
-    """The positions of a nest's leaves in the order in which ranks send them, and their names."""
-    paths = list(_paths(nest))
+def order_leaves(tree: Any) -> tuple[list[int], str]:
+    """Return the positions of a tree's leaves in the order that ranks send them, and a label."""
+    paths = list(_paths(tree))
     order = sorted(range(len(paths)), key=lambda i: [(isinstance(x, str), x) for x in paths[i]])
     return order, ", ".join("x" + "".join(f"[{step}]" for step in paths[i]) for i in order)

@@ -52,8 +52,8 @@ softplus = Softplus
 log_sigmoid = exponential.log_sigmoid
 
 
-def _gated(x: Node, gate: Node) -> Node:
-    """x * gate, for a gate that rises from 0 to 1, without the inf * 0 at either end."""
+def _apply_gate(x: Node, gate: Node) -> Node:
+    """Compute x * gate, for a gate that rises from 0 to 1, without inf * 0 at either end."""
     return Where(abs(x) > SATURATED, Relu(x), x * gate)
 
 
@@ -63,15 +63,15 @@ def gelu(x: Operand, approximate: bool | str = False) -> Node:
     if isinstance(approximate, Node) or approximate not in (False, True, "none", "tanh"):
         raise GraphError(f"gelu: approximate must be a bool or 'tanh', not {approximate!r:.60}.")
     if approximate in (False, "none"):
-        return _gated(x, ndtr(x))
+        return _apply_gate(x, ndtr(x))
     slope = math.sqrt(8 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel
-    return _gated(x, Sigmoid(x * (slope + 0.044715 * slope * (x * x))))
+    return _apply_gate(x, Sigmoid(x * (slope + 0.044715 * slope * (x * x))))
 
 
 def silu(x: Operand) -> Node:
     """x * sigmoid(x), also known as swish."""
     x = as_float("silu", x)
-    return _gated(x, Sigmoid(x))
+    return _apply_gate(x, Sigmoid(x))
 
 
 def leaky_relu(x: Operand, negative_slope: Operand = 0.01) -> Node:

@@ -1,4 +1,4 @@
-"""Convolution and its transpose, each one product of a kernel with windows of the input."""
+"""Convolution and transposed convolution, each one contraction of a kernel with input windows."""
 
 from __future__ import annotations
 
@@ -10,16 +10,16 @@ from gorgo.graph.dims import Shape, Size, exact_quotient
 from gorgo.graph.node import Node, Type
 from gorgo.graph.regularity import Regularity
 from gorgo.nn.windows import (
-    Sweep,
-    Windowed,
+    WindowAxis,
+    WindowOp,
+    as_attrs,
     at_least,
     channels_first,
     channels_last,
-    counts,
+    count_windows,
+    make_window_axes,
     per_axis,
-    plain,
     spatial_axes,
-    sweeps_for,
     windows,
 )
 from gorgo.ops.contraction import Contract, Labels
@@ -34,30 +34,30 @@ if TYPE_CHECKING:
 BATCH, GROUP, CHANNEL, FILTER = -1, -2, -3, -4  # labels; positions and windows count from 0
 
 
-class Convolution(Windowed):
+class Convolution(WindowOp):
     """The cross-correlation of x with a kernel (filters, channels of a group, window...)."""
 
     groups: Size
     regularity = Regularity.POLYNOMIAL
 
-    def __init__(self, x: Node, kernel: Node, windows: Sequence[Sweep], groups: Size) -> None:
-        positions = counts([Sweep(*sweep) for sweep in windows], x.shape[2:])
+    def __init__(self, x: Node, kernel: Node, windows: Sequence[WindowAxis], groups: Size) -> None:
+        positions = count_windows([WindowAxis(*sweep) for sweep in windows], x.shape[2:])
         type_ = Type((x.shape[0], kernel.shape[0], *positions), x.dtype)
-        super().__init__([x, kernel], type_, windows=plain(windows), groups=groups)
+        super().__init__([x, kernel], type_, windows=as_attrs(windows), groups=groups)
 
     def _split(self, size: Size) -> Shape:
-        """An axis of channels as (groups, channels of each). A single group has no axis."""
+        """Split a channel axis into (groups, channels per group). A single group gets no axis."""
         return (size,) if self.groups == 1 else (self.groups, size // self.groups)
 
-    def _by_group(self, x: Node) -> Node:
-        """(batch, channels, spatial...) as (batch, spatial..., group, channel)."""
+    def _group_channels(self, x: Node) -> Node:
+        """Rearrange (batch, channels, spatial...) as (batch, spatial..., group, channel)."""
         return reshaped(channels_last(x), (x.shape[0], *x.shape[2:], *self._split(x.shape[1])))
 
     def _patches(self) -> Node:
-        return windows(self._by_group(self.inputs[0]), self.sweeps, self.ndim - 1)
+        return windows(self._group_channels(self.inputs[0]), self.sweeps, self.ndim - 1)
 
     def _labels(self) -> tuple[Labels, Labels, Labels]:
-        """Those of the patches, of the kernel split by group, and of the result by group."""
+        """The einsum labels of the patches, the grouped kernel and the grouped result."""
         axes, group = self.ndim - 2, () if self.groups == 1 else (GROUP,)
         positions, window = range(axes), range(axes, 2 * axes)
         return (
@@ -76,11 +76,18 @@ class Convolution(Windowed):
         x, kernel = self.inputs
         patches, filters, out = self._labels()
         # The product comes out with the windows' axes as its rows and the filters as its columns.
-        found = (*filters[: filters.index(FILTER)], *filters[2 - self.ndim :], CHANNEL, FILTER)
-        product = Contract(self._patches().conj(), self._by_group(grad), (patches, out, found))
+        product_labels = (
+            *filters[: filters.index(FILTER)],
+            *filters[2 - self.ndim :],
+            CHANNEL,
+            FILTER,
+        )
+        product = Contract(
+            self._patches().conj(), self._group_channels(grad), (patches, out, product_labels)
+        )
         return (
             _transposed_convolution(grad, kernel.conj(), self.sweeps, self.groups, x.shape[2:]),
-            reshaped(transposed(product, map(found.index, filters)), kernel.shape),
+            reshaped(transposed(product, map(product_labels.index, filters)), kernel.shape),
         )
 
     def on_masked(
@@ -111,7 +118,7 @@ class Convolution(Windowed):
 
 
 def _transposed_convolution(
-    x: Node, kernel: Node, sweeps: Sequence[Sweep], groups: Size, lengths: Shape
+    x: Node, kernel: Node, sweeps: Sequence[WindowAxis], groups: Size, lengths: Shape
 ) -> Node:
     """The adjoint of a convolution whose input has these spatial lengths."""
     filters, channels, *window = kernel.shape
@@ -123,13 +130,15 @@ def _transposed_convolution(
     else:
         swapped = swapaxes(reshaped(flipped, (groups, filters // groups, channels, *window)), 1, 2)
         swapped = reshaped(swapped, (groups * channels, filters // groups, *window))
-    return Convolution(x, swapped, list(map(Sweep.reversed, sweeps, x.shape[2:], lengths)), groups)
+    return Convolution(
+        x, swapped, list(map(WindowAxis.adjoint, sweeps, x.shape[2:], lengths)), groups
+    )
 
 
-def _operands(
+def _check_operands(
     op: str, x: Operand, kernel: Operand, groups: int, transpose: bool
 ) -> tuple[Node, Node, int]:
-    """The operands in one dtype, once the kernel is known to fit the input and the groups."""
+    """Check that the kernel fits the input and the groups, and promote both to one dtype."""
     x, kernel, groups = as_node(x), as_node(kernel), at_least(1, op, "groups", groups)
     layout = "channels, filters / groups" if transpose else "filters, channels / groups"
     problem = (
@@ -162,8 +171,8 @@ def conv(
     one integer, or one for each spatial axis. An axis may also be padded by a pair (before, after),
     and `padding` may be "valid" (none) or "same" (enough for ceil(length / stride) results).
     """
-    x, kernel, groups = _operands("conv", x, kernel, groups, transpose=False)
-    sweeps = sweeps_for("conv", x.shape[2:], kernel.shape[2:], stride, padding, dilation)
+    x, kernel, groups = _check_operands("conv", x, kernel, groups, transpose=False)
+    sweeps = make_window_axes("conv", x.shape[2:], kernel.shape[2:], stride, padding, dilation)
     return Convolution(x, kernel, sweeps, groups)
 
 
@@ -183,11 +192,11 @@ def conv_transpose(
     "same", `stride` times those of `x`. `output_padding` adds to them, at the end.
     """
     op = "conv_transpose"
-    x, kernel, groups = _operands(op, x, kernel, groups, transpose=True)
+    x, kernel, groups = _check_operands(op, x, kernel, groups, transpose=True)
     strides = per_axis(op, "stride", stride, x.ndim - 2)
     extras = per_axis(op, "output_padding", output_padding, x.ndim - 2, least=0)
     enlarged = tuple(length * step for length, step in zip(x.shape[2:], strides, strict=True))
-    sweeps = sweeps_for(op, enlarged, kernel.shape[2:], strides, padding, dilation)
+    sweeps = make_window_axes(op, enlarged, kernel.shape[2:], strides, padding, dilation)
     lengths = tuple(
         (length - 1) * sweep.stride + sweep.span - sweep.before - sweep.after + extra
         for length, sweep, extra in zip(x.shape[2:], sweeps, extras, strict=True)

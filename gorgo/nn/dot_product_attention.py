@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from gorgo.ops.operands import Operand
 
 
-def _with_mask(scores: Node, mask: Node) -> Node:
+def _apply_mask(scores: Node, mask: Node) -> Node:
     if mask.dtype.kind not in "bf":
         raise DTypeError(
             f"attention: the mask must be bool (True to attend) or float (added to the scores), "
@@ -64,7 +64,7 @@ def attention(
         scale = (width if isinstance(width, int) else as_node(width)) ** -0.5
     scores = scores * with_dtype(scale, scores.dtype)
     if mask is not None:
-        scores = _with_mask(scores, as_node(mask))
+        scores = _apply_mask(scores, as_node(mask))
     if causal:
         queries, keys = (Iota(length, "int32") for length in scores.shape[-2:])
         scores = Where(keys <= queries[:, None], scores, -math.inf)

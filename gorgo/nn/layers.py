@@ -53,7 +53,7 @@ class Layer:
 
     @property
     def params(self) -> list[Param]:
-        """The trainable Params among the attributes, in nests and layers too, oldest first."""
+        """The trainable Params among the attributes, in trees and layers too, oldest first."""
         layers, found = [self], set()
         for layer in layers:  # grows as it goes
             for value in flatten(vars(layer)):
@@ -69,7 +69,7 @@ class Layer:
     def _sizes(self, **sizes: int) -> list[int]:
         return [at_least(1, type(self).__name__, what, size) for what, size in sizes.items()]
 
-    def _ending_in(self, x: Operand, shape: Shape) -> Node:
+    def _check_trailing(self, x: Operand, shape: Shape) -> Node:
         x = as_node(x)
         if x.ndim < len(shape) or not all(map(may_equal, x.shape[::-1], shape[::-1])):
             raise ShapeError(
@@ -104,7 +104,7 @@ class Linear(Layer):
 
     def __call__(self, x: Operand) -> Node:
         """(..., inputs) to (..., outputs)."""
-        y = self._ending_in(x, self.weight.shape[:1]) @ self.weight
+        y = self._check_trailing(x, self.weight.shape[:1]) @ self.weight
         return y if self.bias is None else y + self.bias
 
 
@@ -197,8 +197,8 @@ class LSTM(Layer):
         (inputs, hidden), rng = self._sizes(inputs=inputs, hidden=hidden), generator(seed)
         self.weight = self._param("weight", init((inputs, 4 * hidden), rng, dtype))
         self.recurrent = self._param("recurrent", init((hidden, 4 * hidden), rng, dtype))
-        remembering = np.repeat(np.array([0, 1, 0, 0], self.weight.dtype), hidden)
-        self.bias = self._param("bias", remembering)
+        forget_bias = np.repeat(np.array([0, 1, 0, 0], self.weight.dtype), hidden)
+        self.bias = self._param("bias", forget_bias)
 
     def __call__(
         self, x: Operand, state: tuple[Operand, Operand] | None = None, *, reverse: bool = False
@@ -207,7 +207,7 @@ class LSTM(Layer):
 
         `state` is the pair to start from, each (..., hidden); by default, zeros.
         """
-        x, hidden = self._ending_in(x, self.weight.shape[:1]), self.recurrent.shape[0]
+        x, hidden = self._check_trailing(x, self.weight.shape[:1]), self.recurrent.shape[0]
         if x.ndim < 2:
             raise ShapeError(f"{self!r} takes (..., steps, inputs), but {x.name} is {x.shape}.")
         if state is not None and not (isinstance(state, tuple | list) and len(state) == 2):
@@ -248,7 +248,7 @@ class LayerNorm(Layer):
 
     def __call__(self, x: Operand) -> Node:
         """`x`, normalised, in its own shape."""
-        x, axes = self._ending_in(x, self.gain.shape), range(-self.gain.ndim, 0)
+        x, axes = self._check_trailing(x, self.gain.shape), range(-self.gain.ndim, 0)
         return layer_norm(x, self.gain, self.bias, self.eps, axis=axes)
 
 
@@ -286,25 +286,25 @@ class BatchNorm(Layer):
         """`x` normalised by the batch's statistics in training, else by the running ones."""
         training = as_switch("BatchNorm", training)
 
-        def normalised(x: Operand, **statistics: Any) -> Node:
+        def normalise(x: Operand, **statistics: Any) -> Node:
             return batch_norm(
                 x, self.scale, self.offset, eps=self.eps, axis=self.axis, **statistics
             )
 
-        inferred = normalised(x, mean=self.mean, variance=self.variance)
+        inferred = normalise(x, mean=self.mean, variance=self.variance)
         if training is False:
             return inferred
-        trained = normalised(self._observed(as_float("BatchNorm", x), as_node(training)))
+        trained = normalise(self._track_statistics(as_float("BatchNorm", x), as_node(training)))
         return trained if training is True else Where(training, trained, inferred)
 
-    def _observed(self, x: Node, training: Node) -> Node:
-        """`x`, whose use moves the statistics. An empty batch has none to give."""
+    def _track_statistics(self, x: Node, training: Node) -> Node:
+        """Return `x` through ops that update the running statistics, unless the batch is empty."""
         momentum = as_number("BatchNorm", "momentum", self.momentum, high=1)
         active = within_guards(training & (x.size != 0))
         self._last_call = number = max(next_serial(), self._last_call + 1)
         self.updates = {}
-        seen = batch_statistics("BatchNorm", x, self.mean, self.variance, self.axis)
-        for param, target in seen.items():
+        statistics = batch_statistics("BatchNorm", x, self.mean, self.variance, self.axis)
+        for param, target in statistics.items():
             x = op = MovingAverage(x, param, active, target, momentum, number, replay=False)
             self.updates[param] = op.replayed(op.update().applied_to(param))
         return x

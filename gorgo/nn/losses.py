@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from gorgo.ops.operands import Operand
 
 
-class Labelled(Composite):
+class LabelOp(Composite):
     """An op on rows of logits, with a checked int32 label for each row."""
 
     regularity = Regularity.SMOOTH
@@ -34,16 +34,15 @@ class Labelled(Composite):
         return op(*inputs)
 
     def parts(self) -> tuple[Node, Node, Node, Node]:
-        """Where the labels are, the shifted exponentials, the label's exponent, and the sum of
-        the other exponentials."""
+        """The one-hot labels, shifted exponentials, label's exponent and sum of the others."""
         logits, labels = self.inputs
-        chosen = Iota(logits.shape[-1], "int32") == reshaped(labels, (*labels.shape, 1))
+        one_hot = Iota(logits.shape[-1], "int32") == reshaped(labels, (*labels.shape, 1))
         shift, terms, _ = exponentials(logits, (logits.ndim - 1,))
-        gap = Sum(Where(chosen, logits, 0), -1, keepdims=True) - shift
-        return chosen, terms, gap, Sum(Where(chosen, 0, terms), -1, keepdims=True)
+        gap = Sum(Where(one_hot, logits, 0), -1, keepdims=True) - shift
+        return one_hot, terms, gap, Sum(Where(one_hot, 0, terms), -1, keepdims=True)
 
 
-class CrossEntropy(Labelled):
+class CrossEntropy(LabelOp):
     """-log_softmax(logits) at each row's label, accurate when it is close to zero."""
 
     def __init__(self, logits: Node, labels: Node) -> None:
@@ -57,32 +56,32 @@ class CrossEntropy(Labelled):
         return reshaped(grad, (*self.shape, 1)) * CrossEntropySlope(*self.inputs), None
 
 
-class CrossEntropySlope(Labelled):
+class CrossEntropySlope(LabelOp):
     """softmax(logits), less 1 at each row's label."""
 
     def __init__(self, logits: Node, labels: Node) -> None:
         super().__init__([logits, labels], logits.type)
 
     def expand(self) -> Node:
-        chosen, terms, gap, others = self.parts()
-        return Where(chosen, -others, terms) * (1 / (others + Exp(gap)))
+        one_hot, terms, gap, others = self.parts()
+        return Where(one_hot, -others, terms) * (1 / (others + Exp(gap)))
 
     def vjp(self, grad: Node) -> tuple[Node, None]:
         p = Softmax(self.inputs[0])
         return softmax_vjp(p, grad, p.axis), None
 
 
-def _reduced(op: str, terms: Node, reduction: str) -> Node:
+def _reduce(op: str, terms: Node, reduction: str) -> Node:
     if reduction not in ("mean", "sum", "none"):
         raise GraphError(f"{op}: reduction must be 'mean', 'sum' or 'none', not {reduction!r:.60}.")
     return mean(terms) if reduction == "mean" else Sum(terms) if reduction == "sum" else terms
 
 
-def _paired(op: str, predictions: Operand, targets: Operand) -> tuple[Node, Node]:
-    """The operands as floats. They may not broadcast: (n, 1) against (n,) is always a mistake."""
+def _check_pair(op: str, predictions: Operand, targets: Operand) -> tuple[Node, Node]:
+    """Cast both to floats. They may not broadcast: (n, 1) against (n,) is always a mistake."""
     x = as_float(op, predictions)
-    counted = is_number(targets) or as_node(targets).dtype.kind in "biu"
-    y = with_dtype(targets, x.dtype) if counted else as_float(op, targets)
+    is_integer = is_number(targets) or as_node(targets).dtype.kind in "biu"
+    y = with_dtype(targets, x.dtype) if is_integer else as_float(op, targets)
     if y.ndim and not has_shape(y, x.shape):
         raise ShapeError(
             f"{op}: {x.name} {x.shape} and the targets {y.name} {y.shape} must have one shape. "
@@ -105,37 +104,37 @@ def cross_entropy(logits: Operand, labels: Operand, *, reduction: str = "mean") 
             f"{labels.shape} and one more axis, the last, for the classes."
         )
     checked = reshaped(CheckLabel(labels, logits.shape[-1]).astype("int32"), logits.shape[:-1])
-    return _reduced("cross_entropy", CrossEntropy(logits, checked), reduction)
+    return _reduce("cross_entropy", CrossEntropy(logits, checked), reduction)
 
 
 def binary_cross_entropy(logits: Operand, targets: Operand, *, reduction: str = "mean") -> Node:
     """The cross-entropy of sigmoid(logits) against targets from 0 to 1."""
-    z, y = _paired("binary_cross_entropy", logits, targets)
+    z, y = _check_pair("binary_cross_entropy", logits, targets)
     # With the sign chosen so that s <= 0, softplus(s) - weight * s has two terms that never cancel.
     positive = z > 0
     s, weight = Where(positive, -z, z), Where(positive, 1 - y, y)
     linear = Where((weight == 0) & (s == -math.inf), 0, weight * s)
-    return _reduced("binary_cross_entropy", Softplus(s) - linear, reduction)
+    return _reduce("binary_cross_entropy", Softplus(s) - linear, reduction)
 
 
 def mse(predictions: Operand, targets: Operand, *, reduction: str = "mean") -> Node:
     """The squared error."""
-    x, y = _paired("mse", predictions, targets)
+    x, y = _check_pair("mse", predictions, targets)
     error = x - y
-    return _reduced("mse", error * error, reduction)
+    return _reduce("mse", error * error, reduction)
 
 
 def mae(predictions: Operand, targets: Operand, *, reduction: str = "mean") -> Node:
     """The absolute error."""
-    x, y = _paired("mae", predictions, targets)
-    return _reduced("mae", abs(x - y), reduction)
+    x, y = _check_pair("mae", predictions, targets)
+    return _reduce("mae", abs(x - y), reduction)
 
 
 def huber(
     predictions: Operand, targets: Operand, delta: float = 1.0, *, reduction: str = "mean"
 ) -> Node:
     """Half the squared error up to an error of `delta`, continued as a straight line beyond."""
-    x, y = _paired("huber", predictions, targets)
+    x, y = _check_pair("huber", predictions, targets)
     error, delta = x - y, as_number("huber", "delta", delta)
     terms = Where(abs(error) <= delta, 0.5 * error * error, delta * (abs(error) - 0.5 * delta))
-    return _reduced("huber", terms, reduction)
+    return _reduce("huber", terms, reduction)

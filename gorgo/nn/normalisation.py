@@ -94,8 +94,8 @@ def _other_axes(op: str, x: Node, axis: int) -> tuple[int, ...]:
     return tuple(other for other in range(x.ndim) if other != channels)
 
 
-def _by_channel(op: str, what: str, value: Operand, x: Node, axis: int) -> Node:
-    """A scalar, or a value for each channel, shaped to broadcast against `x`."""
+def _per_channel(op: str, what: str, value: Operand, x: Node, axis: int) -> Node:
+    """Reshape a scalar, or a value for each channel, to broadcast against `x`."""
     node = with_dtype(value, x.dtype) if is_number(value) else as_node(value)
     if node.ndim == 0:
         return node
@@ -126,12 +126,12 @@ def batch_norm(
     others = _other_axes(op, x, axis)
     if (mean is None) != (variance is None):
         raise ArgumentError(f"{op}: give both mean and variance, or neither to use the batch's.")
-    scale = None if scale is None else _by_channel(op, "scale", scale, x, axis)
-    offset = None if offset is None else _by_channel(op, "offset", offset, x, axis)
+    scale = None if scale is None else _per_channel(op, "scale", scale, x, axis)
+    offset = None if offset is None else _per_channel(op, "offset", offset, x, axis)
     if mean is None or variance is None:
         return _affine(Standardise(x, others, eps), scale, offset)
-    deviation = Sqrt(_by_channel(op, "variance", variance, x, axis) + eps)
-    centred = x - _by_channel(op, "mean", mean, x, axis)
+    deviation = Sqrt(_per_channel(op, "variance", variance, x, axis) + eps)
+    centred = x - _per_channel(op, "mean", mean, x, axis)
     return _affine(centred, (1 if scale is None else scale) / deviation, offset)
 
 
@@ -143,14 +143,14 @@ def batch_statistics(
     for what, param in (("mean", mean), ("variance", variance)):
         if not isinstance(param, Param):
             raise ArgumentError(f"{op}: the {what} must be a Param, not {param!r:.60}.")
-        _by_channel(op, what, param, x, axis)
+        _per_channel(op, what, param, x, axis)
     centre, centred, _ = _moments(x, others)
     squares = Sum(centred * centred, others, keepdims=True)
-    seen = {mean: centre, variance: squares / size_max(squares.count - 1, 1)}
-    seen = {p: reshaped(value, p.shape).astype(p.dtype) for p, value in seen.items()}
+    batch = {mean: centre, variance: squares / size_max(squares.count - 1, 1)}
+    batch = {p: reshaped(value, p.shape).astype(p.dtype) for p, value in batch.items()}
     if not never_negative(squares.count - 2):  # one value says nothing about a spread
-        seen[variance] = Where(as_node(squares.count) > 1, seen[variance], variance)
-    return seen
+        batch[variance] = Where(as_node(squares.count) > 1, batch[variance], variance)
+    return batch
 
 
 def running_statistics(
@@ -162,5 +162,5 @@ def running_statistics(
     """
     op = "running_statistics"
     x, momentum = as_float(op, x), as_number(op, "momentum", momentum, high=1)
-    seen = batch_statistics(op, x, mean, variance, axis)
-    return {param: (1 - momentum) * param + momentum * value for param, value in seen.items()}
+    batch = batch_statistics(op, x, mean, variance, axis)
+    return {param: (1 - momentum) * param + momentum * value for param, value in batch.items()}

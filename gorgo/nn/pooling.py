@@ -12,15 +12,15 @@ from gorgo.graph.leaves import Iota
 from gorgo.graph.node import Node, Type
 from gorgo.graph.regularity import Regularity
 from gorgo.nn.windows import (
-    Sweep,
-    Windowed,
+    WindowAxis,
+    WindowOp,
+    as_attrs,
     channels_first,
     channels_last,
-    counts,
+    count_windows,
+    make_window_axes,
     per_axis,
-    plain,
     spatial_axes,
-    sweeps_for,
     windows,
 )
 from gorgo.ops.elementwise import Where
@@ -33,15 +33,15 @@ if TYPE_CHECKING:
     from gorgo.ops.operands import Operand
 
 
-class Pool(Windowed):
+class Pool(WindowOp):
     """The reduction of each window. Padding holds the reduction's identity."""
 
     reduction: ClassVar[type[Reduce]]
     regularity = Regularity.LINEAR
 
-    def __init__(self, x: Node, windows: Sequence[Sweep]) -> None:
-        positions = counts([Sweep(*sweep) for sweep in windows], x.shape[2:])
-        super().__init__([x], Type((*x.shape[:2], *positions), x.dtype), windows=plain(windows))
+    def __init__(self, x: Node, windows: Sequence[WindowAxis]) -> None:
+        positions = count_windows([WindowAxis(*sweep) for sweep in windows], x.shape[2:])
+        super().__init__([x], Type((*x.shape[:2], *positions), x.dtype), windows=as_attrs(windows))
 
     @property
     def window_axes(self) -> range:
@@ -51,8 +51,8 @@ class Pool(Windowed):
         """(batch, positions..., channel, window...), so that each window is a short row."""
         return windows(channels_last(x), self.sweeps, self.ndim, self.reduction.identity(x.dtype))
 
-    def _spread(self, value: Node, shape: Shape) -> Node:
-        """A value of the result's shape, repeated over each window."""
+    def _broadcast_to_windows(self, value: Node, shape: Shape) -> Node:
+        """Broadcast a value of the result's shape over each window."""
         value = channels_last(value)
         return stretched(reshaped(value, (*value.shape, *[1] * (self.ndim - 2))), shape)
 
@@ -73,7 +73,7 @@ class SumPool(Pool):
     def vjp(self, grad: Node) -> tuple[Node]:
         (x,) = self.inputs
         values = self._windows(x)
-        return (pull_back(values, x, self._spread(grad, values.shape)),)
+        return (pull_back(values, x, self._broadcast_to_windows(grad, values.shape)),)
 
 
 class MaxPool(Pool):
@@ -84,27 +84,31 @@ class MaxPool(Pool):
     def vjp(self, grad: Node) -> tuple[Node]:
         (x,) = self.inputs
         values, sizes = self._windows(x), [sweep.size for sweep in self.sweeps]
-        found = (values == self._spread(self, values.shape)) | (values != values)
+        found = (values == self._broadcast_to_windows(self, values.shape)) | (values != values)
         if any(sweep.before != 0 for sweep in self.sweeps):  # it would come before an -inf in x
             found &= self._windows(filled(Type((1, 1, *x.shape[2:]), BOOL), True))
         places = reshaped(Iota(product(sizes), "int32"), sizes)
         first = Min(Where(found, places, product(sizes)), self.window_axes, keepdims=True)
-        return (pull_back(values, x, Where(places == first, self._spread(grad, values.shape), 0)),)
+        return (
+            pull_back(
+                values, x, Where(places == first, self._broadcast_to_windows(grad, values.shape), 0)
+            ),
+        )
 
 
-def rounded_up(sweep: Sweep, length: Size) -> Sweep:
-    """Padded for a last, partial window, unless that would start beyond the input."""
+def pad_for_ceil_mode(sweep: WindowAxis, length: Size) -> WindowAxis:
+    """Add padding for a last, partial window, unless that would start beyond the input."""
     count = (sweep.slack(length) + sweep.stride - 1) // sweep.stride + 1
     starts = (sweep.before + length + sweep.stride - 1) // sweep.stride
     count = size_max(size_min(count, starts), count - 1)
     return sweep._replace(after=sweep.after + (count - 1) * sweep.stride - sweep.slack(length))
 
 
-def _sweeps(
+def _make_sweeps(
     op: str, x: Node, size: PerAxis, stride: PerAxis | None, padding: Padding, dilation: PerAxis
-) -> list[Sweep]:
+) -> list[WindowAxis]:
     sizes = per_axis(op, "size", size, spatial_axes(op, x))
-    return sweeps_for(
+    return make_window_axes(
         op, x.shape[2:], sizes, sizes if stride is None else stride, padding, dilation
     )
 
@@ -124,8 +128,8 @@ def max_pool(
     keeps a last, partial window. A tie gives the gradient to the first element.
     """
     x = as_ordered("max_pool", x)
-    sweeps = _sweeps("max_pool", x, size, stride, padding, dilation)
-    return MaxPool(x, list(map(rounded_up, sweeps, x.shape[2:])) if ceil_mode else sweeps)
+    sweeps = _make_sweeps("max_pool", x, size, stride, padding, dilation)
+    return MaxPool(x, list(map(pad_for_ceil_mode, sweeps, x.shape[2:])) if ceil_mode else sweeps)
 
 
 def avg_pool(
@@ -144,8 +148,8 @@ def avg_pool(
     """
     x = as_inexact(x)
     lengths = x.shape[2:]
-    asked = _sweeps("avg_pool", x, size, stride, padding, dilation)
-    sweeps = list(map(rounded_up, asked, lengths)) if ceil_mode else asked
+    asked = _make_sweeps("avg_pool", x, size, stride, padding, dilation)
+    sweeps = list(map(pad_for_ceil_mode, asked, lengths)) if ceil_mode else asked
     total = SumPool(x, sweeps)
     if count_include_pad:  # count over an input that takes in the padding
         pairs = list(zip(asked, sweeps, strict=True))

@@ -34,8 +34,8 @@ class OptimiserState(Param):
     trainable = False
 
 
-def setting(op: str, what: str, value: object, below: float = math.inf) -> float:
-    """A finite setting that is not negative, as a Python float."""
+def as_hyperparameter(op: str, what: str, value: object, below: float = math.inf) -> float:
+    """Check that a hyperparameter is finite and not negative, and return it as a Python float."""
     if not isinstance(value, numbers.Real):
         raise ArgumentError(f"{op}: {what} must be a number, not {value!r:.60}.")
     if not 0 <= float(value) < below:
@@ -45,7 +45,7 @@ def setting(op: str, what: str, value: object, below: float = math.inf) -> float
 
 def scalar(op: str, what: str, value: Any) -> Node:
     """A real number or scalar node, in float64. Arithmetic on scalars is cheap, so it is exact."""
-    node = as_node(setting(op, what, value) if isinstance(value, numbers.Real) else value)
+    node = as_node(as_hyperparameter(op, what, value) if isinstance(value, numbers.Real) else value)
     if node.shape != ():
         raise ShapeError(f"{op}: {what} must be a scalar, but has shape {node.shape}.")
     if node.dtype.kind == "c":
@@ -58,13 +58,13 @@ def rate_at(op: str, lr: Rate, step: Callable[[], Node]) -> Node:
     return scalar(op, "the learning rate", lr(step()) if callable(lr) else lr)
 
 
-def like(factor: Node, x: Node) -> Node:
-    """A real scalar in the precision of `x`, so that it does not widen it."""
+def cast_like(factor: Node, x: Node) -> Node:
+    """Cast a real scalar to the precision of `x`, so that it does not promote `x`."""
     return with_dtype(factor, real_dtype(x.dtype))
 
 
 def distinct_params(op: str, params: Any) -> list[Param]:
-    """The Params of a nest, each once."""
+    """The Params of a tree, each once."""
     leaves = flatten(params)
     for leaf in leaves:
         if not isinstance(leaf, Param):
@@ -85,8 +85,8 @@ def _gradients(op: str, loss: Any, params: Any, grads: Any) -> Updates:
     if grads is None:
         if not isinstance(loss, Node):
             raise ArgumentError(f"{op}: give a loss, which is a node, or grads; not {loss!r:.60}.")
-        listed = distinct_params(op, params_of(loss) if params is None else params)
-        return dict(zip(listed, grad(loss, listed), strict=True))
+        targets = distinct_params(op, params_of(loss) if params is None else params)
+        return dict(zip(targets, grad(loss, targets), strict=True))
     if params is None:
         raise ArgumentError(
             f"{op} takes the loss and then the Params: {op}(loss, params, lr=...). Gradients in "
@@ -100,12 +100,12 @@ def _gradients(op: str, loss: Any, params: Any, grads: Any) -> Updates:
     }
 
 
-class Training:
-    """The updates of one optimiser, as they are built."""
+class UpdateBuilder:
+    """Builds the updates of one optimiser."""
 
     def __init__(self, op: str, loss: Any, params: Any, grads: Any, lr: Rate) -> None:
         self._op, self._grads = op, _gradients(op, loss, params, grads)
-        self._counting: Updates = {}
+        self._step_update: Updates = {}
         self.lr = rate_at(op, lr, lambda: self.step)
 
     def _state(self, owner: Param | None, role: str, value: Array) -> Param:
@@ -117,7 +117,7 @@ class Training:
         """How many updates have been made before this one."""
         owner = next((param for param in self._grads if param.given_name), None)
         count = self._state(owner, "step", np.zeros((), "int64"))
-        self._counting[count] = count + 1
+        self._step_update[count] = count + 1
         return count
 
     def updates(
@@ -128,16 +128,16 @@ class Training:
         `starts` names each array of state and gives its first value. `weight_decay` times the param
         is added to the gradient. The two parts of a complex Param count as two real ones.
         """
-        decay = setting(self._op, "weight_decay", weight_decay)
+        decay = as_hyperparameter(self._op, "weight_decay", weight_decay)
         updates: Updates = {}
-        for param, slope in self._grads.items():
+        for param, gradient in self._grads.items():
             unit = np.full(param.shape, 1 + 1j if param.dtype.kind == "c" else 1, param.dtype)
             state = [self._state(param, role, start * unit) for role, start in starts.items()]
-            operands = [param, slope + decay * param if decay else slope, *state]
+            operands = [param, gradient + decay * param if decay else gradient, *state]
             if param.dtype.kind == "c":
                 parts = rule(*(x.real for x in operands)), rule(*(x.imag for x in operands))
                 new: Sequence[Node] = list(map(Complex, *parts))
             else:
                 new = rule(*operands)
             updates.update(zip([param, *state], new, strict=True))
-        return updates | self._counting
+        return updates | self._step_update

@@ -1,4 +1,4 @@
-"""Gradient clipping. Each function takes a nest of gradients and keeps their dtypes."""
+"""Gradient clipping. Each function takes a tree of gradients and keeps their dtypes."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from gorgo.ops.arithmetic import Sqrt, clip
 from gorgo.ops.elementwise import Where
 from gorgo.ops.operands import as_node
 from gorgo.ops.reductions import Sum
-from gorgo.optim.base import like, scalar
+from gorgo.optim.base import cast_like, scalar
 
 
 def global_norm(grads: Any) -> Node:
-    """The Euclidean norm of all the elements of a nest together."""
+    """The Euclidean norm of all the elements of a tree together."""
     squares = [Sum((g * g.conj()).real) for g in nodes_of(grads, "global_norm: the gradients")]
     return Sqrt(sum(squares[1:], squares[0]) if squares else as_node(0.0))
 
@@ -26,7 +26,7 @@ def clip_by_global_norm(grads: Any, max_norm: float | Node) -> Any:
     leaves = nodes_of(grads, "clip_by_global_norm: the gradients")
     limit, norm = scalar("clip_by_global_norm", "max_norm", max_norm), global_norm(leaves)
     factor = Where(norm <= limit, 1, limit / norm)
-    return unflatten(grads, (g * like(factor, g) for g in leaves))
+    return unflatten(grads, (g * cast_like(factor, g) for g in leaves))
 
 
 def clip_by_value(grads: Any, low: float | Node, high: float | Node | None = None) -> Any:
@@ -38,4 +38,4 @@ def clip_by_value(grads: Any, low: float | Node, high: float | Node | None = Non
     elif not isinstance(low, Node) and not isinstance(high, Node) and not low <= high:
         raise GraphError(f"clip_by_value: low must not be above high, but they are {low}, {high}.")
     ends = as_node(low), as_node(high)
-    return unflatten(grads, (clip(g, like(ends[0], g), like(ends[1], g)) for g in leaves))
+    return unflatten(grads, (clip(g, cast_like(ends[0], g), cast_like(ends[1], g)) for g in leaves))

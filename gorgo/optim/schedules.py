@@ -13,7 +13,7 @@ from gorgo.ops.arithmetic import Floor, Maximum, Minimum
 from gorgo.ops.elementwise import Where
 from gorgo.ops.operands import as_node
 from gorgo.ops.trigonometric import Cos
-from gorgo.optim.base import rate_at, scalar, setting
+from gorgo.optim.base import as_hyperparameter, rate_at, scalar
 
 if TYPE_CHECKING:
     from gorgo.optim.base import Rate
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     Schedule = Callable[[Node | int], Node]
 
 
-def _duration(op: str, steps: float) -> float:
-    if (found := setting(op, "steps", steps)) == 0:
+def _check_steps(op: str, steps: float) -> float:
+    if (found := as_hyperparameter(op, "steps", steps)) == 0:
         raise GraphError(f"{op}: steps must be more than 0.")
     return found
 
@@ -32,8 +32,8 @@ def exponential_schedule(
 ) -> Schedule:
     """`lr`, multiplied by `factor` every `steps` steps: smoothly, or with `staircase`, at once."""
     op = "exponential_schedule"
-    first, length = scalar(op, "lr", lr), _duration(op, steps)
-    factor = setting(op, "factor", factor)
+    first, length = scalar(op, "lr", lr), _check_steps(op, steps)
+    factor = as_hyperparameter(op, "factor", factor)
 
     def schedule(step: Node | int) -> Node:
         periods = as_node(step) / length
@@ -42,32 +42,32 @@ def exponential_schedule(
     return schedule
 
 
-def _between(
+def _interpolate(
     op: str, lr: float | Node, steps: int, end: float | Node, left: Callable[[Node], Node]
 ) -> Schedule:
-    """From `lr` to `end`; `left` maps the fraction of time gone to the fraction of the way left."""
-    first, last, length = scalar(op, "lr", lr), scalar(op, "end", end), _duration(op, steps)
+    """Interpolate from `lr` to `end`. `left` maps elapsed fraction to remaining fraction."""
+    first, last, length = scalar(op, "lr", lr), scalar(op, "end", end), _check_steps(op, steps)
     return lambda step: last + (first - last) * left(Minimum(as_node(step) / length, 1))
 
 
 def linear_schedule(lr: float | Node, steps: int, end: float | Node = 0.0) -> Schedule:
     """A straight line from `lr` to `end` over `steps` steps, and `end` afterwards."""
-    return _between("linear_schedule", lr, steps, end, lambda gone: 1 - gone)
+    return _interpolate("linear_schedule", lr, steps, end, lambda t: 1 - t)
 
 
 def cosine_schedule(lr: float | Node, steps: int, end: float | Node = 0.0) -> Schedule:
     """Half a cosine wave from `lr` to `end` over `steps` steps, and `end` afterwards."""
-    return _between("cosine_schedule", lr, steps, end, lambda gone: (1 + Cos(math.pi * gone)) / 2)
+    return _interpolate("cosine_schedule", lr, steps, end, lambda t: (1 + Cos(math.pi * t)) / 2)
 
 
 def warmup_schedule(lr: Rate, steps: int) -> Schedule:
     """`steps` steps that rise evenly to `lr`. If that is a schedule, it starts after them."""
     op = "warmup_schedule"
-    length = _duration(op, steps)
+    length = _check_steps(op, steps)
 
     def schedule(step: Node | int) -> Node:
-        made = as_node(step)
-        return rate_at(op, lr, lambda: Maximum(made - steps, 0)) * Minimum((made + 1) / length, 1)
+        count = as_node(step)
+        return rate_at(op, lr, lambda: Maximum(count - steps, 0)) * Minimum((count + 1) / length, 1)
 
     return schedule
 
@@ -82,14 +82,14 @@ def piecewise_schedule(boundaries: Sequence[int], rates: Sequence[Rate]) -> Sche
         )
 
     def schedule(step: Node | int) -> Node:
-        made = as_node(step)
+        count = as_node(step)
 
         def piece(start: int, rate: Rate) -> Node:
-            return rate_at(op, rate, lambda: Maximum(made - start, 0))
+            return rate_at(op, rate, lambda: Maximum(count - start, 0))
 
         found = piece(0, rates[0])
         for start, rate in zip(starts[1:], rates[1:], strict=True):
-            found = Where(made >= start, piece(start, rate), found)
+            found = Where(count >= start, piece(start, rate), found)
         return found
 
     return schedule

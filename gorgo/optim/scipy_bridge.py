@@ -30,10 +30,10 @@ from gorgo.optim.base import FLOAT, distinct_params
 from gorgo.passes.implicit_updates import with_implicit_updates
 from gorgo.vm import compile
 
-# What each of SciPy's methods is given besides the value. Any other gets the gradient.
+# What each of SciPy's methods needs besides the value. Any other gets the gradient.
 DERIVATIVE_FREE = ("nelder-mead", "powell", "cobyla", "cobyqa")
 WITH_HESSIAN = ("dogleg", "trust-exact")
-WITH_PRODUCTS = ("newton-cg", "trust-ncg", "trust-krylov", "trust-constr")
+WITH_HESSIAN_PRODUCTS = ("newton-cg", "trust-ncg", "trust-krylov", "trust-constr")
 WITH_GRADIENT = ("cg", "bfgs", "l-bfgs-b", "tnc", "slsqp")
 MAX_DENSE = 1000  # unknowns; beyond this, the matrix that BFGS keeps costs more than it saves
 STOPPED_BY_CALLBACK = 99  # SciPy's status after a callback raises StopIteration
@@ -48,7 +48,7 @@ def _split(vector: Any, params: Sequence[Param]) -> dict[Node, Any]:
     }
 
 
-def _limits(param: Param, pair: Any) -> Array:
+def _expand_bounds(param: Param, pair: Any) -> Array:
     """A Param's (low, high) as a row for each of its elements."""
     try:
         low, high = (None, None) if pair is None else pair
@@ -62,11 +62,11 @@ def _limits(param: Param, pair: Any) -> Array:
         ) from None
 
 
-def _flat_bounds(bounds: Any, nest: Any, params: Sequence[Param]) -> Any:
+def _flatten_bounds(bounds: Any, tree: Any, params: Sequence[Param]) -> Any:
     """Bounds on Params as a pair for each element. SciPy's own forms pass through."""
     if isinstance(bounds, Mapping):
         known: dict[Any, Any] = {param.given_name: param for param in params if param.given_name}
-        known |= (nest if isinstance(nest, dict) else {}) | {param: param for param in params}
+        known |= (tree if isinstance(tree, dict) else {}) | {param: param for param in params}
         if unknown := [key for key in bounds if key not in known]:
             raise GraphError(f"minimize: bounds has {unknown}, which are not among the Params.")
         pairs = {param: pair for key, pair in bounds.items() for param in flatten(known[key])}
@@ -78,7 +78,7 @@ def _flat_bounds(bounds: Any, nest: Any, params: Sequence[Param]) -> Any:
         pairs = dict(zip(params, bounds, strict=True))
     else:
         return bounds
-    return np.concatenate([_limits(param, pairs.get(param)) for param in params])
+    return np.concatenate([_expand_bounds(param, pairs.get(param)) for param in params])
 
 
 def _gradient(loss: Node, params: list[Param]) -> Node:
@@ -90,7 +90,7 @@ def _gradient(loss: Node, params: list[Param]) -> Node:
 
 
 def _method_name(method: Any) -> str | None:
-    methods = (*WITH_GRADIENT, *WITH_PRODUCTS, *WITH_HESSIAN, *DERIVATIVE_FREE)
+    methods = (*WITH_GRADIENT, *WITH_HESSIAN_PRODUCTS, *WITH_HESSIAN, *DERIVATIVE_FREE)
     if method is None or callable(method):
         return None
     if str(method).lower() not in methods:
@@ -132,7 +132,7 @@ def minimize(
 ) -> Any:
     """Minimise `loss` with `scipy.optimize.minimize`, set the Params, and return SciPy's result.
 
-    `params` is any nest of real Params; by default, all that the loss uses. Data for the loss's
+    `params` is any tree of real Params; by default, all that the loss uses. Data for the loss's
     Inputs is given by name, as keywords or in `inputs`. `bounds` is {Param: (low, high)}, one such
     pair for all, or any of SciPy's forms. The rest goes to SciPy, which sees one float64 vector:
     the Params, flattened in order. A search that does not converge gives a RuntimeWarning. If
@@ -145,9 +145,9 @@ def minimize(
         raise error(f"minimize: the loss must be a real scalar node, not {loss!r:.60}.")
     # Trial points are no data to learn from, so running statistics take their values at the end.
     (loss,), statistics = with_implicit_updates([loss], {}, AffineUpdate.settled)
-    listed = distinct_params("minimize", params_of(loss) if params is None else params)
+    targets = distinct_params("minimize", params_of(loss) if params is None else params)
     used = set(toposort([loss]))
-    for param in listed:
+    for param in targets:
         if param.dtype.kind == "c":
             raise DTypeError(f"minimize: {param.name} is complex. Build it from two real Params.")
         if param not in used:
@@ -159,8 +159,8 @@ def minimize(
     names = {x.name for x in given}
     if unused := [key for key in by_name("minimize", inputs, data) if key not in names]:
         warn_user(f"minimize: the loss does not use {unused}, so that data has no part in the fit.")
-    limits = _flat_bounds(bounds, params, listed)
-    start = np.concatenate([param.value.ravel() for param in listed], dtype=FLOAT)
+    limits = _flatten_bounds(bounds, params, targets)
+    start = np.concatenate([param.value.ravel() for param in targets], dtype=FLOAT)
     if method is None and start.size > MAX_DENSE and not constraints:
         method = "L-BFGS-B"
 
@@ -175,13 +175,13 @@ def minimize(
 
     derivatives: dict[str, Any] = {}
     if name in DERIVATIVE_FREE:
-        objective = function(replace(loss.astype(FLOAT), _split(point, listed)), point)
+        objective = function(replace(loss.astype(FLOAT), _split(point, targets)), point)
     else:
-        both = replace((loss.astype(FLOAT), _gradient(loss, listed)), _split(point, listed))
+        both = replace((loss.astype(FLOAT), _gradient(loss, targets)), _split(point, targets))
         objective, derivatives["jac"] = function(both, point), True
         if name in WITH_HESSIAN:
             derivatives["hess"] = function(jacobian(both[1], point), point)
-        elif name in WITH_PRODUCTS:
+        elif name in WITH_HESSIAN_PRODUCTS:
             derivatives["hessp"] = function(jvp(both[1], point, direction), point, direction)
     result = scipy.optimize.minimize(
         objective,
@@ -194,9 +194,9 @@ def minimize(
         options=None if options is None else dict(options),
         **derivatives,
     )
-    values = _split(result.x, listed)
+    values = _split(result.x, targets)
     if statistics:
-        settled = replace([*statistics.values()], _split(point, listed), allow_unused=True)
+        settled = replace([*statistics.values()], _split(point, targets), allow_unused=True)
         values |= dict(zip(statistics, function(settled, point)(result.x), strict=True))
     _store(result, values)
     return result

@@ -128,7 +128,7 @@ for wrong, message in [
         wrong()
 
 sizes = [(3, "f4"), (2, "i8"), (2**18, "f4"), (10**5, "f4"), (10**5, "f4"), (10**5, "f4")]
-assert reduce._messages([np.empty(*size) for size in sizes]) == [[0, 3, 4], [1], [2], [5]]
+assert reduce._make_buckets([np.empty(*size) for size in sizes]) == [[0, 3, 4], [1], [2], [5]]
 """
     status, output = python("-c", script, cwd=tmp_path)
     assert status == 0, output

@@ -16,7 +16,7 @@ import gorgo as gg
 from gorgo.errors import FormatError, UnsupportedError
 from gorgo.graph.dims import Size, product, size_max
 from gorgo.graph.node import Node
-from gorgo.nn.windows import channels_first, channels_last, counts, spatial_axes
+from gorgo.nn.windows import channels_first, channels_last, count_windows, spatial_axes
 from gorgo.onnx.converters.windows import Ints, by_channel, pool_sweeps, window_of, with_channels
 from gorgo.onnx.registry import converter
 from gorgo.onnx.symbols import NotFixed
@@ -375,7 +375,7 @@ def deform_conv(
     x = with_channels(x, w.shape[1] * group)
     (batch, channels, *lengths), axes = x.shape, len(window)
     sweeps = pool_sweeps(x, window, "NOTSET", pads, strides, dilations)
-    positions = counts(sweeps, x.shape[2:])
+    positions = count_windows(sweeps, x.shape[2:])
     shape = (batch, offset_group, *window, *positions)
     offset = offset.reshape((batch, offset_group, *window, axes, *positions))
     taps = []

@@ -8,7 +8,7 @@ import gorgo as gg
 from gorgo.errors import FormatError
 from gorgo.graph.dims import Size, size_max
 from gorgo.graph.node import Node
-from gorgo.nn.windows import Sweep, windows
+from gorgo.nn.windows import WindowAxis, windows
 from gorgo.onnx.registry import converter
 from gorgo.onnx.values import dtype_of, fixed, integers, matched, require, sizes
 from gorgo.ops.fourier import Fourier
@@ -82,7 +82,7 @@ def stft(
         length = stated if window is None else matched(length, stated)
     for margin in (length - 1, z.shape[1] - length):
         require(margin, f"a frame of {length} does not fit the signal {signal.shape}")
-    frames = windows(z, [Sweep(length, step, 1, 0, 0)], 2)
+    frames = windows(z, [WindowAxis(length, step, 1, 0, 0)], 2)
     z = Fourier(frames if window is None else frames * reshaped(window, (length,)), False)
     return _parts(z[..., : length // 2 + 1] if onesided else z)
 

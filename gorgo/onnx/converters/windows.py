@@ -10,14 +10,14 @@ from gorgo import nn
 from gorgo.errors import FormatError, UnsupportedError
 from gorgo.graph.dims import Size, never_negative, product, size_max
 from gorgo.graph.node import Node
-from gorgo.nn.pooling import MaxPool, SumPool, rounded_up
+from gorgo.nn.pooling import MaxPool, SumPool, pad_for_ceil_mode
 from gorgo.nn.windows import (
-    Sweep,
+    WindowAxis,
     channels_first,
     channels_last,
-    counts,
+    count_windows,
+    make_window_axes,
     spatial_axes,
-    sweeps_for,
     windows,
 )
 from gorgo.onnx.registry import converter
@@ -58,7 +58,7 @@ def _padding(
         raise FormatError(f"the window {tuple(window)} does not fit the input {x.shape}")
     if not _is_same(auto_pad):
         return _explicit(None if auto_pad == "VALID" else pads, axes)
-    sweeps = sweeps_for("the op", x.shape[2:], window, strides or 1, "same", dilations or 1)
+    sweeps = make_window_axes("the op", x.shape[2:], window, strides or 1, "same", dilations or 1)
     totals = (sweep.before + sweep.after for sweep in sweeps)
     return [_halves(max(t, 0) if isinstance(t, int) else t, auto_pad) for t in totals]
 
@@ -123,7 +123,7 @@ def conv_transpose(
     extras = list(output_padding or [0] * len(lengths))
     padding = _padding(x, window, "VALID" if _is_same(auto_pad) else auto_pad, pads, None, None)
     if output_shape or _is_same(auto_pad):
-        sweeps = sweeps_for("ConvTranspose", lengths, window, strides or 1, 0, dilations or 1)
+        sweeps = make_window_axes("ConvTranspose", lengths, window, strides or 1, 0, dilations or 1)
         if len(extras) != len(lengths) or len(output_shape or lengths) < len(lengths):
             raise FormatError("output_shape and output_padding take a value for each spatial axis")
         for axis, (length, sweep) in enumerate(zip(lengths, sweeps, strict=True)):
@@ -146,16 +146,16 @@ def pool_sweeps(
     strides: Ints,
     dilations: Ints,
     ceil_mode: int = 0,
-) -> list[Sweep]:
+) -> list[WindowAxis]:
     """How a window moves along each spatial axis of `x`."""
     padding = _padding(x, window, auto_pad, pads, strides, dilations)
-    sweeps = sweeps_for("the op", x.shape[2:], window, strides or 1, padding, dilations or 1)
+    sweeps = make_window_axes("the op", x.shape[2:], window, strides or 1, padding, dilations or 1)
     if ceil_mode and not _is_same(auto_pad):
-        return list(map(rounded_up, sweeps, x.shape[2:]))
+        return list(map(pad_for_ceil_mode, sweeps, x.shape[2:]))
     return sweeps
 
 
-def _first_largest(x: Node, y: Node, sweeps: Sequence[Sweep], storage_order: int) -> Node:
+def _first_largest(x: Node, y: Node, sweeps: Sequence[WindowAxis], storage_order: int) -> Node:
     """The flat index in `x` of the first element of each window that equals the result `y`."""
     places = gg.arange(x.size).reshape(x.shape)
     values, indices = (
@@ -189,10 +189,10 @@ def max_pool(
     return y if outputs < 2 else (y, _first_largest(x, y, sweeps, storage_order))
 
 
-def _refuse_dilated_overhang(x: Node, sweeps: Sequence[Sweep]) -> None:
+def _refuse_dilated_overhang(x: Node, sweeps: Sequence[WindowAxis]) -> None:
     """ONNX's conformance cases count such a window's missing elements, and onnxruntime does not."""
     for sweep, length in zip(sweeps, x.shape[2:], strict=True):
-        overhang = rounded_up(sweep, length).after - sweep.after
+        overhang = pad_for_ceil_mode(sweep, length).after - sweep.after
         if sweep.dilation > 1 and sweep.stride > 1 and not never_negative(-overhang):
             if not isinstance(overhang, int):
                 raise NotFixed
@@ -306,10 +306,10 @@ def col2im(
     if x.ndim != 3 or len(block) != len(lengths):
         raise FormatError(f"{x.shape} does not hold blocks {block} of an image {lengths}")
     padding = _explicit(pads, len(lengths))
-    sweeps = sweeps_for("Col2Im", lengths, block, strides or 1, padding, dilations or 1)
+    sweeps = make_window_axes("Col2Im", lengths, block, strides or 1, padding, dilations or 1)
     for sweep, length in zip(sweeps, lengths, strict=True):
         require(sweep.slack(length), f"the blocks {block} do not fit the image {lengths}")
-    positions, leading = counts(sweeps, lengths), (x.shape[0], x.shape[1] // product(block))
+    positions, leading = count_windows(sweeps, lengths), (x.shape[0], x.shape[1] // product(block))
     matched(x.shape[2], product(positions))
     moves = (
         *((0, 1), (1, 1)),

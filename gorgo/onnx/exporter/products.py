@@ -9,7 +9,7 @@ from gorgo.graph.dims import product
 from gorgo.graph.node import Node
 from gorgo.nn.convolution import Convolution
 from gorgo.nn.pooling import MaxPool
-from gorgo.nn.windows import Windowed, counts
+from gorgo.nn.windows import WindowOp, count_windows
 from gorgo.onnx.exporter.builder import Value, where
 from gorgo.onnx.exporter.converter import Exporter, converts
 from gorgo.onnx.exporter.layout import reshaped
@@ -49,12 +49,12 @@ def _strong_contract(graph: Exporter, node: StrongContract, *_: Value) -> Value:
     def summed(a: Node, b: Node) -> Node:
         return Contract(a.astype(node.dtype), b.astype(node.dtype), node.labels)
 
-    counts = summed(live[0], bad[1]) + summed(bad[0], live[1])
+    count_windows = summed(live[0], bad[1]) + summed(bad[0], live[1])
     finite = summed(*(Where(own, 0, x) for own, x in zip(bad, node.inputs, strict=True)))
-    return graph.convert([Where(counts == 0, finite, summed(*node.inputs))])[0]
+    return graph.convert([Where(count_windows == 0, finite, summed(*node.inputs))])[0]
 
 
-def _window_settings(node: Windowed) -> dict[str, Any] | None:
+def _window_settings(node: WindowOp) -> dict[str, Any] | None:
     """The attributes of Conv and MaxPool, if onnxruntime has a kernel for these windows."""
     sizes, strides, dilations, before, after, spacings = zip(*node.sweeps, strict=True)
     if not all(isinstance(size, int) for size in (*sizes, *before, *after)):
@@ -65,7 +65,7 @@ def _window_settings(node: Windowed) -> dict[str, Any] | None:
     uncropped = [
         sweep._replace(after=max(n, 0)) for sweep, n in zip(node.sweeps, after, strict=True)
     ]
-    if counts(uncropped, node.inputs[0].shape[2:]) != node.shape[2:]:
+    if count_windows(uncropped, node.inputs[0].shape[2:]) != node.shape[2:]:
         return None
     pads = (*before, *(max(size, 0) for size in after))
     return {"kernel_shape": sizes, "strides": strides, "dilations": dilations, "pads": pads}
