@@ -7,6 +7,7 @@ costs a test for each element, so it is looked for only near ops that could make
 
 from __future__ import annotations
 
+import cmath
 import functools
 import math
 import operator
@@ -16,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gorgo.autodiff.masks import Masked, both, compact, invert, uniform, union
-from gorgo.autodiff.skipped_nodes import marked_stable_form
+from gorgo.autodiff.skipped_nodes import mark_stable_form
 from gorgo.autodiff.sparsity import MOVING, data_operands, moved_mask, product_mask
 from gorgo.graph.function import HigherOrderOp
 from gorgo.graph.leaves import Argument, Constant, Input, Iota, Param
@@ -29,6 +30,7 @@ from gorgo.ops.elementwise import Cast, Elementwise, ZeroGradient
 from gorgo.ops.logic import IsFinite, IsInf
 from gorgo.ops.reductions import Reduce
 from gorgo.ops.views import Broadcast, View, reshaped, unstretched
+from gorgo.rewrite.stabilize import may_be_unstable
 
 LINEAR, POLYNOMIAL, SMOOTH, SINGULAR = Regularity
 
@@ -59,14 +61,14 @@ WHOLE, TRANSPOSING = Context(), Context(masks=False)
 
 def differentiable(node: Node) -> bool:
     """Whether derivatives pass through a node."""
-    return (node.dtype.kind in "fc" and not isinstance(node, ZeroGradient)) or isinstance(
-        node, MultiOutputOp
-    )
+    if node.dtype.kind in "fc":
+        return not isinstance(node, ZeroGradient)
+    return isinstance(node, MultiOutputOp)
 
 
 def source_of(x: Node, outer: Mapping[Node, Node] = {}) -> Node:
     """The node whose elements `x` has, but for their order, sign and dtype."""
-    while isinstance(x, View | Cast | Neg) or x in outer:
+    while isinstance(x, (View, Cast, Neg)) or x in outer:
         x = x.inputs[0] if x.inputs else outer[x]
     return x
 
@@ -75,6 +77,8 @@ def may_hold(source: Node, size: float) -> bool:
     """Whether an element may be 0, or infinite, as far as is known before the call."""
     if isinstance(source, Constant):
         value = source.value
+        if value.size == 1:
+            return bool(cmath.isinf(value.item()) if size else value.item() == 0)
         return bool(np.isinf(value).any() if size else np.count_nonzero(value) < value.size)
     return not source.weak and (size == 0 or source.dtype.kind in "fc")
 
@@ -93,18 +97,19 @@ class Activity:
         self.before = dict.fromkeys(self.variables, context.before)
         self.after: dict[Node, Regularity] = {}
         self._of_bodies: dict[Node, Regularity] = {}
-        order = self._stabilised(list(outputs))
+        order = self._stabilize(list(outputs))
         self._known = set(order)
         self._find_slopes(filter(differentiable, order))
-        self.order = [node for node in order if node in self]
+        self.order = [node for node in order if node in self.before]
         self._unvisited = iter(self.order)
         self._moving: dict[Node, Node | None] = {x: context.moving.get(x) for x in self.variables}
         self._infinite = set(context.moving)  # some elements may stand still at an infinity
+        self._plain: set[Node] = set()  # elementwise nodes in which nothing can stand still
 
     def __contains__(self, node: Node) -> bool:
         return node in self.before
 
-    def _stabilised(self, outputs: Sequence[Node]) -> list[Node]:
+    def _stabilize(self, outputs: Sequence[Node]) -> list[Node]:
         """The nodes that the outputs need, in order, when they go through the stable forms."""
         oldest = min((node.serial for node in self.variables), default=0)
         stack = toposort(outputs, lambda node: node.serial <= oldest)
@@ -115,7 +120,7 @@ class Activity:
                 continue
             order.append(node)
             moves = self.context.masks and node in active and not active.isdisjoint(node.inputs)
-            if moves and (steps := marked_stable_form(node, protected)):
+            if moves and may_be_unstable(node) and (steps := mark_stable_form(node, protected)):
                 self.stable[node] = steps[-1]
                 stack += steps
                 for step in filter(differentiable, steps):
@@ -124,22 +129,16 @@ class Activity:
         return order[::-1]
 
     def _find_slopes(self, order: Iterable[Node]) -> None:
-        before, after, slopes = self.before, self.after, []
+        before, after, last, edges = self.before, self.after, self.context.after, []
         for node in order:
-            if node in self.stable:
-                edges = [(self.stable[node], LINEAR)] if self.stable[node] in before else []
-            else:
-                edges = [
-                    (x, self._slope(node, i)) for i, x in enumerate(node.inputs) if x in before
-                ]
-            if edges:
-                slopes.append((node, edges))
-                wildest = max(max(before[x], slope) for x, slope in edges)
-                before[node] = max(wildest, before.get(node, LINEAR))
-        for node, edges in reversed(slopes):
-            own = self.slope_after(node)
-            for x, slope in edges:
-                after[x] = max(self.slope_after(x), own, slope)
+            stable = self.stable.get(node)
+            for i, x in enumerate(node.inputs if stable is None else [stable]):
+                if x in before:
+                    slope = self._slope(node, i) if stable is None else LINEAR
+                    edges.append((node, x, slope))
+                    before[node] = max(before[x], slope, before.get(node, LINEAR))
+        for node, x, slope in reversed(edges):
+            after[x] = max(after.get(x, last), after.get(node, last), slope)
 
     def _slope(self, node: Node, position: int) -> Regularity:
         if not isinstance(node, HigherOrderOp):
@@ -189,7 +188,7 @@ class Activity:
 
     def unabsorbed(self, node: Node) -> Node | None:
         """Where no constant operand fixes a node's value, if that could keep a NaN out."""
-        if not self.context.masks:
+        if not self.context.masks or node in self._plain:
             return None
         singular = SINGULAR in (self.slope_before(node), self.slope_after(node))
         return self._unabsorbed(node, zeros=singular)
@@ -243,11 +242,27 @@ class Activity:
             if x in self.stable:
                 self._moving[x] = self._moving[self.stable[x]]
                 infinite = self.stable[x] in self._infinite
+            elif self._is_plain(x):
+                self._plain.add(x)
+                self._moving[x], infinite = None, False
             else:
                 self._moving[x] = both(self._passed_on(x), self._unabsorbed(x, zeros=True))
                 infinite = self._moving[x] is not None and self._makes_infinities(x)
-            self._infinite.update([x] if infinite else [])
+            if infinite:
+                self._infinite.add(x)
         return self._moving[node]
+
+    def _is_plain(self, node: Node) -> bool:
+        """A quick proof that all of a node moves, which holds for most nodes of most graphs."""
+        if not isinstance(node, Elementwise) or node.has_operand_masks():
+            return False
+        for x in node.inputs:
+            if x in self.before:
+                if self._moving[x] is not None:
+                    return False
+            elif may_hold(x := source_of(x, self.context.outer), 0) or may_hold(x, math.inf):
+                return False
+        return not (isinstance(node, Sub) and isinstance(node.inputs[0], View))
 
     def may_rest_at_a_pole(self) -> bool:
         """Whether an element that stands still may be the operand of a singular slope."""
@@ -276,9 +291,8 @@ class Activity:
         """Where a node reads an element that moves."""
         inputs = node.inputs
         if isinstance(node, Elementwise):
-            if any(x in self and self._moving[x] is None for x in inputs) and (
-                type(node).operand_masks is Elementwise.operand_masks
-            ):
+            whole = any(x in self and self._moving[x] is None for x in inputs)
+            if whole and not node.has_operand_masks():
                 return None
             pairs = zip(inputs, node.operand_masks(), strict=True)
             return union(

@@ -29,12 +29,13 @@ from gorgo.ops.views import stretched
 
 def input_gradients(node: Node, grads: object) -> list[Node | None]:
     """What an op's `vjp` returned, checked, and given the types of the op's inputs."""
-    if not isinstance(grads, tuple | list) or len(grads) != len(node.inputs):
+    if not isinstance(grads, (tuple, list)) or len(grads) != len(node.inputs):
         raise GraphError(f"{node.name}.vjp must return a tuple with a gradient for each input.")
-    return [
-        grad if grad is None or grad.type == x.type else stretched(grad.astype(x.dtype), x.shape)
-        for x, grad in zip(node.inputs, grads, strict=True)
-    ]
+    found = list(grads)
+    for i, x in enumerate(node.inputs):
+        if (grad := found[i]) is not None and grad.type != x.type:
+            found[i] = stretched(grad.astype(x.dtype), x.shape)
+    return found
 
 
 def times_slope(derivative: Masked, product: Node) -> Masked:
@@ -73,19 +74,19 @@ class LinearMap(NamedTuple):
         for node in toposort(present, lambda node: node.serial <= oldest):
             if node not in values and any(x in values for x in node.inputs):
                 operands = [values.get(x) for x in node.inputs]
-                values[node] = self._step(node, operands) or Masked(_plain(node, operands))
+                values[node] = self._apply_node(node, operands) or Masked(_apply_unmasked(node, operands))
         return [None if y is None else values.get(y) or Masked(y) for y in outputs]
 
-    def _step(self, node: Node, operands: Sequence[Masked | None]) -> Masked | None:
+    def _apply_node(self, node: Node, operands: Sequence[Masked | None]) -> Masked | None:
         """One node on masked operands, or None if its result has no mask."""
         if node.dtype.kind not in "fc":
             return None
         if isinstance(node, Where):
-            return _chosen(node, operands)
+            return _apply_where(node, operands)
         if isinstance(node, MOVING):
-            return _moved(node, operands)
+            return _apply_rearrangement(node, operands)
         if isinstance(node, Add | Sub | Neg | Cast | Part | Conj | Complex):
-            return _added(node, operands)
+            return _apply_sum(node, operands)
         given = [(i, x) for i, x in enumerate(operands) if x is not None]
         if len(given) > 1:
             return None
@@ -93,10 +94,10 @@ class LinearMap(NamedTuple):
         if isinstance(node, Mul) or (isinstance(node, Div | DivNoNan) and position == 0):
             return times_slope(x, _with_operand(node, position, x.value))
         if isinstance(node, Contract):
-            return self._product(node, position, x.applied())
-        return _by_own_rule(node, position, x.applied())
+            return self._apply_contract(node, position, x.applied())
+        return _apply_own_rule(node, position, x.applied())
 
-    def _product(self, node: Contract, position: int, x: Masked) -> Masked:
+    def _apply_contract(self, node: Contract, position: int, x: Masked) -> Masked:
         other = node.inputs[1 - position]
         singular = SINGULAR in (self.behind, self.ahead)
         nonzero = self.activity.zeros_of(other) if singular else None
@@ -131,12 +132,12 @@ def _with_operand(node: Node, position: int, value: Node) -> Node:
     return node.with_inputs(value if i == position else x for i, x in enumerate(node.inputs))
 
 
-def _plain(node: Node, operands: Sequence[Masked | None]) -> Node:
+def _apply_unmasked(node: Node, operands: Sequence[Masked | None]) -> Node:
     pairs = zip(node.inputs, operands, strict=True)
     return node.with_inputs(x if given is None else given.clean for x, given in pairs)
 
 
-def _chosen(node: Where, operands: Sequence[Masked | None]) -> Masked | None:
+def _apply_where(node: Where, operands: Sequence[Masked | None]) -> Masked | None:
     sides = list(zip(node.inputs, operands, node.operand_masks(), strict=True))[1:]
     if operands[0] is not None or not all(given or _is_zero(x) for x, given, _ in sides):
         return None
@@ -146,7 +147,7 @@ def _chosen(node: Where, operands: Sequence[Masked | None]) -> Masked | None:
     return total([given.where(mask) for _, given, mask in sides if given is not None])
 
 
-def _added(node: Node, operands: Sequence[Masked | None]) -> Masked | None:
+def _apply_sum(node: Node, operands: Sequence[Masked | None]) -> Masked | None:
     pairs = list(zip(node.inputs, operands, strict=True))
     if not all(given or _is_zero(x) for x, given in pairs):
         return None
@@ -158,7 +159,7 @@ def _added(node: Node, operands: Sequence[Masked | None]) -> Masked | None:
     return combine([given for given in operands if given is not None], add)
 
 
-def _moved(node: Node, operands: Sequence[Masked | None]) -> Masked | None:
+def _apply_rearrangement(node: Node, operands: Sequence[Masked | None]) -> Masked | None:
     count = data_operands(node)
     if any(operands[count:]) or (isinstance(node, Place) and node.fill != 0):
         return None
@@ -168,13 +169,13 @@ def _moved(node: Node, operands: Sequence[Masked | None]) -> Masked | None:
     ]
     narrower = any(part.support is not None for part in parts)
     return Masked(
-        _plain(node, operands),
+        _apply_unmasked(node, operands),
         moved_mask(node, [part.mask for part in parts]),
         support=moved_mask(node, [part.live for part in parts]) if narrower else None,
     )
 
 
-def _by_own_rule(node: Node, position: int, x: Masked) -> Masked | None:
+def _apply_own_rule(node: Node, position: int, x: Masked) -> Masked | None:
     inputs = [x.value if i == position else own for i, own in enumerate(node.inputs)]
     exact = None if x.mask is None else node.on_masked(inputs, position, x.mask)
     narrower = None if x.support is None else node.on_masked(inputs, position, x.support)

@@ -17,6 +17,7 @@ from gorgo.graph.dims import Shape
 from gorgo.graph.dtypes import BOOL
 from gorgo.graph.leaves import Constant
 from gorgo.graph.node import Node, Type
+from gorgo.ops.arithmetic import Add
 from gorgo.ops.assembly import Place
 from gorgo.ops.bitwise import Invert
 from gorgo.ops.elementwise import NanGuard, Where
@@ -82,7 +83,7 @@ class Masked(NamedTuple):
         if support is None:
             return self
         support = both(self.live, compact(support, self.value.ndim))
-        return self._replace(support=support, spoiled=True)
+        return Masked(self.value, self.mask, self.pending, support, spoiled=True)
 
     def scaled(self, product: Node) -> Masked:
         """The derivative times a factor that may be anything, given that product's value."""
@@ -121,13 +122,15 @@ def union(masks: Iterable[Node | None]) -> Node | None:
 def combine(parts: Sequence[Masked], add: Callable[[list[Node]], Node]) -> Masked:
     """`add` of some derivatives' values, where it gives zero from zeros alone."""
     first = parts[0]
-    if all(part.mask is first.mask and part.support is first.support for part in parts):
-        same = all(part.pending is first.pending for part in parts)
-        return first._replace(
-            value=add([part.value for part in parts]),
-            pending=first.pending if same else first.mask,
-            spoiled=any(part.spoiled for part in parts),
-        )
+    pending, spoiled = first.pending, False
+    for part in parts:
+        if part.mask is not first.mask or part.support is not first.support:
+            break
+        pending = pending if part.pending is first.pending else first.mask
+        spoiled |= part.spoiled
+    else:
+        value = add([part.value for part in parts])
+        return Masked(value, first.mask, pending, first.support, spoiled)
     narrower = any(part.support is not None for part in parts)
     return Masked(
         add([part.clean for part in parts]),
@@ -140,11 +143,13 @@ def total(parts: Sequence[Masked]) -> Masked:
     """The sum of one derivative or more."""
     if len(parts) == 1:
         return parts[0]
-    return combine(parts, functools.partial(_summed, add=operator.add))
+    return combine(parts, lambda terms: _summed(terms, Add))
 
 
 def _summed(terms: list[Node], add: Callable[[Node, Node], Node]) -> Node:
     """A sum, in which the terms that come from slices and gathers go into one array."""
+    if {Place, ScatterAdd}.isdisjoint(map(type, terms)):
+        return functools.reduce(add, terms)
     placed: dict[Shape, list[Place]] = {}
     for term in terms:
         if isinstance(term, Place) and term.fill == 0:

@@ -11,7 +11,7 @@ from gorgo.autodiff.masks import Masked, total
 from gorgo.graph.function import HigherOrderOp
 from gorgo.graph.leaves import Argument
 from gorgo.graph.node import MultiOutputOp, Node, Result
-from gorgo.graph.origins import OriginScope
+from gorgo.graph.origins import OriginScope, current_origin, gradient_origin
 from gorgo.ops.elementwise import Elementwise
 from gorgo.ops.views import filled
 
@@ -26,16 +26,17 @@ def backpropagate(
     activity = Activity(parts, wrt, context)
     of_results: dict[Node, dict[int, list[Masked]]] = defaultdict(lambda: defaultdict(list))
     found: dict[Node, Masked] = {}
-    for node in reversed(activity.order):
-        if node not in parts and node not in of_results:
-            continue
-        wanted = [x in activity for x in node.inputs]
-        with OriginScope(node.origin._replace(gradient=True)):
+    before, caller = activity.before, current_origin()
+    with OriginScope() as origins:
+        for node in reversed(activity.order):
+            if node not in parts and node not in of_results:
+                continue
+            origins.switch(gradient_origin(node.origin))
             if isinstance(node, MultiOutputOp):
                 by_index = of_results.pop(node)
                 indices = range(len(node.types))
                 given = [total(by_index[i]) if i in by_index else None for i in indices]
-                shares = _through_several(node, given, activity)
+                shares = _pull_through_results(node, given, activity)
             else:
                 cotangent = total(parts.pop(node))
                 if node in activity.variables:
@@ -43,16 +44,18 @@ def backpropagate(
                 if node in activity.stable:
                     parts[activity.stable[node]].append(cotangent)
                     continue
-                if not any(wanted):
+                if before.keys().isdisjoint(node.inputs):
                     continue
                 if isinstance(node, Result):
                     of_results[node.inputs[0]][node.index].append(cotangent)
                     continue
-                shares = _through(node, cotangent.within(activity.unabsorbed(node)), activity)
-        for x, share, needed in zip(node.inputs, shares, wanted, strict=True):
-            if share is not None and needed:
-                singular = activity.slope_before(x) == SINGULAR
-                parts[x].append(share if singular else share.without_support())
+                shares = _pull_through(node, cotangent.within(activity.unabsorbed(node)), activity)
+            for i, x in enumerate(node.inputs):
+                if (share := shares[i]) is not None and x in before:
+                    if share.support is not None and before[x] != SINGULAR:
+                        origins.switch(caller)
+                        share = share.without_support()
+                    parts[x].append(share)
     return [found.get(node) for node in wrt]
 
 
@@ -76,22 +79,25 @@ def elementwise_vjp(node: Elementwise, grad: Node) -> list[Node | None]:
     return [None if share is None else share.conj() for share in grads]
 
 
-def _through(node: Node, cotangent: Masked, activity: Activity) -> Sequence[Masked | None]:
+def _pull_through(node: Node, cotangent: Masked, activity: Activity) -> Sequence[Masked | None]:
     """The inputs' shares of a node's cotangent."""
     if isinstance(node, Elementwise):
-        pairs = zip(elementwise_vjp(node, cotangent.value), node.operand_masks(), strict=True)
+        grads = elementwise_vjp(node, cotangent.value)
+        if cotangent.live is None and not node.has_operand_masks():
+            return _without_masks(grads)
+        pairs = zip(grads, node.operand_masks(), strict=True)
         return [
             None if share is None else times_slope(cotangent, share).where(mask)
             for share, mask in pairs
         ]
     if _needs_no_masks(node, activity):
-        return _unmasked(input_gradients(node, node.vjp(cotangent.clean)))
+        return _without_masks(input_gradients(node, node.vjp(cotangent.clean)))
     argument = Argument(node.type)
     grads = input_gradients(node, node.vjp(argument))
-    return _applied(node, grads, {argument: cotangent}, activity)
+    return _apply_linear_map(node, grads, {argument: cotangent}, activity)
 
 
-def _through_several(
+def _pull_through_results(
     node: MultiOutputOp, cotangents: Sequence[Masked | None], activity: Activity
 ) -> Sequence[Masked | None]:
     wanted = [x in activity for x in node.inputs]
@@ -99,12 +105,12 @@ def _through_several(
         return node.cotangents(cotangents, wanted, activity.around(node))
     if _needs_no_masks(node, activity):
         grads = [None if given is None else given.clean for given in cotangents]
-        return _unmasked(input_gradients(node, node.pullback(grads, wanted)))
+        return _without_masks(input_gradients(node, node.pullback(grads, wanted)))
     arguments = [None if given is None else Argument(given.value.type) for given in cotangents]
     values: dict[Node, Masked] = {
         x: given for x, given in zip(arguments, cotangents, strict=True) if x is not None and given
     }
-    return _applied(node, input_gradients(node, node.pullback(arguments, wanted)), values, activity)
+    return _apply_linear_map(node, input_gradients(node, node.pullback(arguments, wanted)), values, activity)
 
 
 def _needs_no_masks(node: Node, activity: Activity) -> bool:
@@ -112,11 +118,11 @@ def _needs_no_masks(node: Node, activity: Activity) -> bool:
     return not activity.context.masks or activity.slope_before(node) == LINEAR
 
 
-def _unmasked(grads: Iterable[Node | None]) -> list[Masked | None]:
+def _without_masks(grads: Iterable[Node | None]) -> list[Masked | None]:
     return [None if grad is None else Masked(grad) for grad in grads]
 
 
-def _applied(
+def _apply_linear_map(
     node: Node, grads: Sequence[Node | None], values: dict[Node, Masked], activity: Activity
 ) -> list[Masked | None]:
     needed = [grad if x in activity else None for x, grad in zip(node.inputs, grads, strict=True)]

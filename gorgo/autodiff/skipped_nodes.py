@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 from gorgo.errors import GraphError
 from gorgo.graph.function import all_nodes
+from gorgo.graph.gc_pause import pause_gc
 from gorgo.graph.node import Node, next_serial
 from gorgo.graph.origins import OriginScope
 from gorgo.graph.traversal import dependents, toposort
@@ -32,7 +33,7 @@ class _Derivation:
 _DERIVATIONS: dict[int, tuple[_Derivation, int]] = {}  # by the id of a result, with its position
 
 
-class _Noting:
+class _ReadLog:
     """Some protected nodes, and the others that a rule has asked about before reading them."""
 
     def __init__(self, protected: Container[Node]) -> None:
@@ -44,19 +45,19 @@ class _Noting:
         return node in self._protected
 
 
-def marked_stable_form(node: Node, protected: Container[Node]) -> list[Node]:
+def mark_stable_form(node: Node, protected: Container[Node]) -> list[Node]:
     """The nodes of a node's `stable_form`, with marks for those that it skips."""
-    noting = _Noting(protected)
+    log = _ReadLog(protected)
     with OriginScope(node.origin):
-        steps = stable_form(node, noting)
+        steps = stable_form(node, log)
     if not steps:
         return steps
     used = {x for step in steps for x in step.inputs}.difference(steps)
-    passed = toposort(node.inputs, lambda x: x in used or x not in noting.read)
-    read = toposort(node.inputs, lambda x: x not in noting.read)
+    passed = toposort(node.inputs, lambda x: x in used or x not in log.read)
+    read = toposort(node.inputs, lambda x: x not in log.read)
     # A node that is used may be skipped too, on another path to something below it.
-    above = dependents(read, (x for x in read if x in noting.read and used & set(x.inputs)))
-    skipped = (x for x in passed if x in noting.read and (x not in used or x in above))
+    above = dependents(read, (x for x in read if x in log.read and used & set(x.inputs)))
+    skipped = (x for x in passed if x in log.read and (x not in used or x in above))
     marks = [x.__dict__.setdefault("mark", object()) for x in skipped]
     origin = node.origin._replace(skipped=tuple(dict.fromkeys([*node.origin.skipped, *marks])))
     for step in steps:
@@ -69,7 +70,8 @@ def record_derivatives(
 ) -> list[Node]:
     """Some derivatives, with a note of how to take them again for as long as they live."""
     start, derivation = next_serial(), _Derivation(derive, sources)
-    results = derive(sources, protected)
+    with pause_gc():
+        results = derive(sources, protected)
     for position, result in enumerate(results):
         if result.serial > start and result.inputs:
             if id(result) in _DERIVATIONS:  # two derivatives that may differ when taken again
@@ -83,11 +85,11 @@ def expose_skipped(
     op: str, outputs: Sequence[Node], wanted: Sequence[Node]
 ) -> tuple[list[Node], list[Node]]:
     """Equals of the outputs and of the wanted nodes, in which no derivative skips one of those."""
-    if _first_skipped(outputs, wanted) is None:
+    if _find_skipped(outputs, wanted) is None:
         return list(outputs), list(wanted)
-    new = _taken_again([*outputs, *wanted], wanted)
+    new = _derive_again([*outputs, *wanted], wanted)
     outputs, wanted = [new[y] for y in outputs], [new[x] for x in wanted]
-    if (x := _first_skipped(outputs, wanted)) is not None:
+    if (x := _find_skipped(outputs, wanted)) is not None:
         raise GraphError(
             f"{op}: a derivative in the graph was built from a stable form that skips {x.name} "
             f"(made at {x.origin}). It has since been mapped, copied or put in a loop, so it "
@@ -96,19 +98,19 @@ def expose_skipped(
     return outputs, wanted
 
 
-def _first_skipped(outputs: Sequence[Node], wanted: Collection[Node]) -> Node | None:
+def _find_skipped(outputs: Sequence[Node], wanted: Collection[Node]) -> Node | None:
     if not (marked := {x.__dict__["mark"]: x for x in wanted if "mark" in x.__dict__}):
         return None
     marks = (mark for node in all_nodes(outputs) for mark in node.origin.skipped)
     return next((marked[mark] for mark in marks if mark in marked), None)
 
 
-def _taken_again(roots: Sequence[Node], wanted: Collection[Node]) -> dict[Node, Node]:
+def _derive_again(roots: Sequence[Node], wanted: Collection[Node]) -> dict[Node, Node]:
     """An equal of each node that the roots need, with each derivative taken again."""
     nodes, seen = list(dict.fromkeys(roots)), set(roots)
     for node in nodes:  # grows as it goes
-        noted = _DERIVATIONS.get(id(node))
-        for x in noted[0].sources if noted else node.inputs:
+        entry = _DERIVATIONS.get(id(node))
+        for x in entry[0].sources if entry else node.inputs:
             nodes += [] if x in seen else [x]
             seen.add(x)
     new: dict[Node, Node] = {}

@@ -36,7 +36,7 @@ def moved_mask(node: Node, masks: Sequence[Node | None]) -> Node | None:
     """The mask of an op in `MOVING`, or of a reduction, from those of its data operands."""
     first = masks[0]
     if isinstance(node, ScatterAdd):
-        return None if first is None else _scattered(node, first, masks[1])
+        return None if first is None else _scatter_mask(node, first, masks[1])
     if all(mask is None for mask in masks) and not (isinstance(node, Place) and not node.tiled):
         return None
     if len(masks) == 1 and first is not None and not isinstance(node, Place):
@@ -51,7 +51,7 @@ def moved_mask(node: Node, masks: Sequence[Node | None]) -> Node | None:
         if first.size == 1 and not isinstance(node, Concatenate):
             return reshaped(first, (1,) * node.ndim)
     if len(masks) == 1 and isinstance(node, Place):
-        return _placed(node, first)
+        return _place_mask(node, first)
     whole = [
         filled(Type(x.shape, BOOL), True) if mask is None else stretched(mask, x.shape)
         for x, mask in zip(node.inputs, masks, strict=False)
@@ -68,7 +68,7 @@ def _any(mask: Node, axes: Sequence[int]) -> Node:
     return Any(mask, varying, keepdims=True) if varying else mask
 
 
-def _placed(node: Place, mask: Node | None) -> Node:
+def _place_mask(node: Place, mask: Node | None) -> Node:
     """The mask of one placed piece. It does not repeat along the axes that the piece fills."""
     (piece,), ((starts, moves),) = node.inputs, node.regions
     mask = uniform(piece.ndim, True) if mask is None else mask
@@ -81,7 +81,7 @@ def _placed(node: Place, mask: Node | None) -> Node:
     return Place(stretched(mask, own), shape=tuple(shape), regions=node.regions)
 
 
-def _scattered(node: ScatterAdd, base: Node, values: Node | None) -> Node | None:
+def _scatter_mask(node: ScatterAdd, base: Node, values: Node | None) -> Node | None:
     """Where whole rows are scattered, the mask has one element for each."""
     indices = node.inputs[2:]
     own = indices[0].shape

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import warnings
@@ -42,6 +43,7 @@ class Origin(NamedTuple):
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _SCOPE: ContextVar[tuple[str, ...]] = ContextVar("scope", default=())
 _INHERITED: ContextVar[Origin | None] = ContextVar("inherited", default=None)
+_shared_origin = functools.lru_cache(maxsize=1024)(Origin)  # the nodes of a line share one
 
 
 def is_internal(frame: FrameType) -> bool:
@@ -62,7 +64,13 @@ def current_origin() -> Origin:
     if inherited := _INHERITED.get():
         return inherited
     frame = user_frame()
-    return Origin(frame.f_code.co_filename, frame.f_lineno, _SCOPE.get())
+    return _shared_origin(frame.f_code.co_filename, frame.f_lineno, _SCOPE.get())
+
+
+@functools.lru_cache(maxsize=1024)
+def gradient_origin(origin: Origin) -> Origin:
+    """The origin of the nodes that differentiate a node of this origin."""
+    return origin._replace(gradient=True)
 
 
 def warn_user(message: str) -> None:
@@ -72,13 +80,19 @@ def warn_user(message: str) -> None:
 
 
 class OriginScope:
-    """Within this block, new nodes take the given origin, as a pass's replacements should."""
+    """Within this block, new nodes take the given origin, as a pass's replacements should.
 
-    def __init__(self, origin: Origin) -> None:
+    A pass over many nodes enters one block, and calls `switch` with the origin of each.
+    """
+
+    switch = _INHERITED.set
+
+    def __init__(self, origin: Origin | None = None) -> None:
         self._origin = origin
 
-    def __enter__(self) -> None:
-        self._token = _INHERITED.set(self._origin)
+    def __enter__(self) -> OriginScope:
+        self._token = _INHERITED.set(self._origin or _INHERITED.get())
+        return self
 
     def __exit__(self, *_: object) -> None:
         _INHERITED.reset(self._token)

@@ -12,16 +12,21 @@ def toposort(outputs: Iterable[Node], stop: Callable[[Node], bool] | None = None
     """Every node that the outputs need, each after its inputs; `stop` marks nodes as leaves."""
     order: list[Node] = []
     seen: set[Node] = set()
-    stack = [(node, False) for node in reversed(list(outputs))]
-    while stack:
-        node, finished = stack.pop()
-        if finished:
-            order.append(node)
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            if not (stop and stop(node)):
-                stack += [(x, False) for x in reversed(node.inputs) if x not in seen]
+    path: list[Node] = []
+    remaining = [iter(outputs)]  # the outputs, then the inputs of each node on the path
+    while remaining:
+        for node in remaining[-1]:
+            if node not in seen:
+                seen.add(node)
+                if node.inputs and not (stop and stop(node)):
+                    path.append(node)
+                    remaining.append(iter(node.inputs))
+                    break
+                order.append(node)
+        else:
+            remaining.pop()
+            if path:
+                order.append(path.pop())
     return order
 
 

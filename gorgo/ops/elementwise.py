@@ -120,6 +120,10 @@ class Elementwise(Node):
         """Where each operand counts, or None for everywhere. Elsewhere its derivative is 0."""
         return [None] * len(self.inputs)
 
+    def has_operand_masks(self) -> bool:
+        """Whether the op defines `operand_masks`. Asking builds no nodes."""
+        return type(self).operand_masks is not Elementwise.operand_masks
+
     def batched(self, *inputs: Node) -> Node:
         return type(self)(*inputs, **self.attrs)
 

@@ -11,10 +11,11 @@ from gorgo.ops.bitwise import BitwiseAnd, BitwiseOr
 from gorgo.ops.elementwise import Cast, StopGradient, Where
 from gorgo.ops.logic import NotEqual
 from gorgo.ops.reductions import Any, Sum
-from gorgo.ops.views import Reshape, filled, reshaped, stretched
-from gorgo.rewrite.rewriter import rewrite
+from gorgo.ops.views import Broadcast, Reshape, filled, reshaped, stretched
+from gorgo.rewrite.rewriter import any_input, rewrite
 
 MAX_MULTIPLIED_POWER = 8
+_HAS_CONSTANT = any_input(Constant, Broadcast)  # patterns see through a broadcast
 
 
 @rewrite(StopGradient, Cast)
@@ -23,10 +24,13 @@ def no_change(node: Node) -> Node | None:
     return node.inputs[0] if node.inputs[0].dtype == node.dtype else None
 
 
-@rewrite(Add, Sub, Mul, Div)
+@rewrite(Add, Sub, Mul, Div, guard=_HAS_CONSTANT)
 def neutral_operand(node: Node) -> Node | None:
     """x * 1, x / 1, x - 0.0 and x + -0.0 -> x; x * -1 -> -x."""
     if node.dtype.kind in "bc":  # (inf + 0j) * 1 has a NaN in it
+        return None
+    a, b = node.first, node.second
+    if not any(isinstance(x, Constant) and x.scalar in (0, 1, -1) for x in (a, b)):
         return None
     match node:
         case Mul(x, Constant(1)) | Mul(Constant(1), x) | Div(x, Constant(1)):
@@ -42,7 +46,7 @@ def neutral_operand(node: Node) -> Node | None:
     return None
 
 
-@rewrite(Neg, Add, Sub)
+@rewrite(Neg, Add, Sub, guard=any_input(Neg, Broadcast))
 def absorb_negation(node: Node) -> Node | None:
     """-(-x) -> x; a + -b -> a - b; a - -b -> a + b."""
     match node:
@@ -55,7 +59,7 @@ def absorb_negation(node: Node) -> Node | None:
     return None
 
 
-@rewrite(Div)
+@rewrite(Div, guard=_HAS_CONSTANT)
 def divide_by_power_of_two(node: Div) -> Node | None:
     """x / 4 -> x * 0.25, which is quicker, and exact for such divisors alone."""
     match node.second:
@@ -84,7 +88,7 @@ def small_power(node: Pow) -> Node | None:
     return result
 
 
-@rewrite(Where)
+@rewrite(Where, guard=_HAS_CONSTANT)
 def known_choice(node: Where) -> Node | None:
     """where(True, a, b) -> a; where(False, a, b) -> b."""
     match node.first:
@@ -93,7 +97,7 @@ def known_choice(node: Where) -> Node | None:
     return None
 
 
-@rewrite(BitwiseAnd, BitwiseOr)
+@rewrite(BitwiseAnd, BitwiseOr, guard=_HAS_CONSTANT)
 def known_truth(node: BitwiseAnd | BitwiseOr) -> Node | None:
     """x & True and x | False -> x; x & False -> False; x | True -> True."""
     match node.first, node.second:

@@ -14,14 +14,14 @@ from gorgo.ops.assembly import Place
 from gorgo.ops.contraction import StrongContract, contract
 from gorgo.ops.gather_scatter import Scatter
 from gorgo.ops.views import Broadcast, View, filled
-from gorgo.rewrite.rewriter import rewrite
+from gorgo.rewrite.rewriter import all_inputs, rewrite
 
 SMALL = 4096  # elements; a result may grow to this size however small its operands are
 MAX_VIEWS = 8
 LARGEST_MASK = 1 << 24  # elements that are worth looking through while compiling
 
 
-def _named(node: Node) -> bool:
+def _has_named_size(node: Node) -> bool:
     return bool(names_in((node.shape, *node.attrs.values())))
 
 
@@ -31,7 +31,7 @@ def constant_value(node: Node) -> tuple[Array, int] | None:
     while isinstance(node, View) and len(views) < MAX_VIEWS:
         views.append(node)
         node = node.inputs[0]
-    if not isinstance(node, Constant | Iota) or any(map(_named, [node, *views])):
+    if not isinstance(node, (Constant, Iota)) or any(map(_has_named_size, [node, *views])):
         return None
     if isinstance(node, Iota) and node.attrs["length"] > SMALL:
         return None
@@ -44,7 +44,7 @@ def constant_value(node: Node) -> tuple[Array, int] | None:
     return value, stored
 
 
-@rewrite(Node)
+@rewrite(Node, guard=all_inputs(Constant, Iota, View, MultiOutputOp))
 def fold(node: Node) -> Node | None:
     """An op on constants -> a constant, unless that would take much more memory than they do.
 
@@ -53,7 +53,7 @@ def fold(node: Node) -> Node | None:
     if isinstance(node, SizeValue) and isinstance(node.of, int):
         return Constant(node.of, node.dtype)
     op = node.inputs[0] if isinstance(node, Result) else node
-    if not op.inputs or not op.pure or isinstance(op, HigherOrderOp | Composite | Broadcast):
+    if not op.inputs or not op.pure or isinstance(op, (HigherOrderOp, Composite, Broadcast)):
         return None
     if isinstance(node, MultiOutputOp) or not isinstance(node.size, int):
         return None
@@ -64,7 +64,7 @@ def fold(node: Node) -> Node | None:
         if (value := constant_value(x)) is None:
             return None
         found.append(value)
-    if _named(op) or any(value.size > 64 * max(stored, SMALL) for value, stored in found):
+    if _has_named_size(op) or any(value.size > 64 * max(stored, SMALL) for value, stored in found):
         return None
     if node.size > max(2 * sum(stored for _, stored in found), SMALL):
         return None
@@ -85,7 +85,7 @@ def uniform_mask(node: Node) -> Node | None:
     if node.dtype != BOOL or not isinstance(node.size, int) or not 1 < node.size <= LARGEST_MASK:
         return None
     found = [value for x in node.inputs if (value := constant_value(x)) is not None]
-    if len(found) < len(node.inputs) or _named(node):
+    if len(found) < len(node.inputs) or _has_named_size(node):
         return None
     if any(value.size > LARGEST_MASK for value, _ in found):
         return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import zlib
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -11,13 +12,29 @@ from typing import Any
 import numpy as np
 
 from gorgo.graph.function import Function, HigherOrderOp
+from gorgo.graph.gc_pause import pause_gc
 from gorgo.graph.leaves import Argument, Constant, Input, Param
 from gorgo.graph.node import Node
 from gorgo.graph.origins import OriginScope
+from gorgo.graph.traversal import toposort
 
 log = logging.getLogger("gorgo.rewrite")
 _HASHED_BYTES = 1 << 20  # so that large weights cost little; few constants can be as large
 _INEXACT = (float, complex, np.inexact)  # whose == takes -0.0 for 0.0
+
+
+# A test of the ops of a node's inputs. Its answer is cached, so most nodes never reach a rule.
+Guard = Callable[[Sequence[type[Node]]], bool]
+
+
+def any_input(*ops: type[Node]) -> Guard:
+    """The guard that some input is one of these ops."""
+    return lambda inputs: any(issubclass(op, ops) for op in inputs)
+
+
+def all_inputs(*ops: type[Node]) -> Guard:
+    """The guard that every input is one of these ops."""
+    return lambda inputs: all(issubclass(op, ops) for op in inputs)
 
 
 @dataclass(frozen=True)
@@ -26,11 +43,18 @@ class Rule:
 
     ops: tuple[type[Node], ...]
     apply: Callable[[Any], Node | None]
+    guard: Guard | None = None
+
+    def accepts(self, op: type[Node], *inputs: type[Node]) -> bool:
+        """Whether the rule could apply to an op whose inputs are of these ops."""
+        return issubclass(op, self.ops) and (self.guard is None or self.guard(inputs))
 
 
-def rewrite(*ops: type[Node]) -> Callable[[Callable[[Any], Node | None]], Rule]:
+def rewrite(
+    *ops: type[Node], guard: Guard | None = None
+) -> Callable[[Callable[[Any], Node | None]], Rule]:
     """Make a rule of the decorated function."""
-    return lambda function: Rule(ops, function)
+    return lambda function: Rule(ops, function, guard)
 
 
 class _SameBits:
@@ -53,17 +77,18 @@ class _SameBits:
 def identity(node: Node) -> Hashable:
     """What, besides equal inputs, makes two nodes equal."""
     if isinstance(node, Constant):
-        return _SameBits(node)
-    if isinstance(node, Input | Param | Argument):
+        return _SameBits(node) if node.shape else (node.dtype.num, node.value.tobytes())
+    if isinstance(node, (Input, Param, Argument)):
         return id(node)
+    if not node.attrs:
+        return type(node)
     settings: list[Any] = [repr(v) if isinstance(v, _INEXACT) else v for v in node.attrs.values()]
-    return id(type(node)), *settings
+    return type(node), *settings
 
 
 class _Rewriter:
     def __init__(self, rules: Sequence[Rule]) -> None:
-        self._rules = rules
-        self._by_op: dict[type[Node], list[Rule]] = {}
+        self._rules_for = functools.cache(lambda *ops: [r for r in rules if r.accepts(*ops)])
         self._bodies: dict[Function, Function] = {}
 
     def run(self, outputs: Iterable[Node]) -> list[Node]:
@@ -71,44 +96,38 @@ class _Rewriter:
         done: dict[Node, Node] = {}
         known: dict[Hashable, Node] = {}
         waiting: dict[Node, tuple[Hashable, Node]] = {}  # for its replacement to be rewritten
-        stack = outputs[::-1]
+        stack = toposort(outputs)[::-1]
         while stack:
-            node = stack[-1]
-            if node in waiting:
+            if (node := stack.pop()) in waiting:
                 key, replacement = waiting.pop(node)
                 done[node] = known[key] = done[replacement]
             if node in done:
-                stack.pop()
-            elif missing := [x for x in reversed(node.inputs) if x not in done]:
-                stack += missing
+                continue
+            inputs = tuple(map(done.__getitem__, node.inputs))
+            key = (identity(node), *map(id, inputs))
+            if key in known:
+                done[node] = known[key]
+                continue
+            current = node.with_inputs(inputs)
+            if (better := self._improve(current)) is None:
+                done[node] = done[current] = known[key] = current
             else:
-                inputs = [done[x] for x in node.inputs]
-                key = (identity(node), *map(id, inputs))
-                if key in known:
-                    done[node] = known[key]
-                    continue
-                current = node.with_inputs(inputs)
-                if (better := self._improved(current)) is None:
-                    done[node] = done[current] = known[key] = current
-                else:
-                    waiting[node] = key, better
-                    stack.append(better)
+                waiting[node] = key, better
+                stack += [node, *toposort([better], done.__contains__)[::-1]]
         return [done[node] for node in outputs]
 
-    def _improved(self, node: Node) -> Node | None:
-        op = type(node)
-        if op not in self._by_op:
-            self._by_op[op] = [rule for rule in self._rules if issubclass(op, rule.ops)]
-        with OriginScope(node.origin):
-            if isinstance(node, HigherOrderOp):
-                bodies = tuple(map(self._body, node.bodies))
-                if bodies != node.bodies:
-                    return node.replace(node.inputs, bodies)
-            for rule in self._by_op[op]:
-                if (new := rule.apply(node)) is not None:
-                    assert new.type == node.type, (rule.apply.__name__, node, new)
-                    log.debug("%s: %r at %s", rule.apply.__name__, node, node.origin)
-                    return new
+    def _improve(self, node: Node) -> Node | None:
+        if isinstance(node, HigherOrderOp):
+            bodies = tuple(map(self._body, node.bodies))
+            if bodies != node.bodies:
+                OriginScope.switch(node.origin)
+                return node.replace(node.inputs, bodies)
+        for rule in self._rules_for(type(node), *map(type, node.inputs)):
+            OriginScope.switch(node.origin)
+            if (new := rule.apply(node)) is not None:
+                assert new.type == node.type, (rule.apply.__name__, node, new)
+                log.debug("%s: %r at %s", rule.apply.__name__, node, node.origin)
+                return new
         return None
 
     def _body(self, body: Function) -> Function:
@@ -120,4 +139,6 @@ class _Rewriter:
 
 def apply_rules(outputs: Iterable[Node], rules: Sequence[Rule] = ()) -> list[Node]:
     """The outputs once no rule applies any more, in bodies too. Equal nodes become one."""
-    return _Rewriter(rules).run(outputs)
+    outputs = list(outputs)
+    with pause_gc(), OriginScope():
+        return _Rewriter(rules).run(outputs)

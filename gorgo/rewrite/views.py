@@ -19,7 +19,7 @@ from gorgo.ops.views import (
     transposed,
     unstretched,
 )
-from gorgo.rewrite.rewriter import rewrite
+from gorgo.rewrite.rewriter import all_inputs, rewrite
 
 
 @rewrite(Reshape, Broadcast, Concatenate)
@@ -28,7 +28,7 @@ def same_shape(node: Node) -> Node | None:
     return node.inputs[0] if len(node.inputs) == 1 and node.inputs[0].shape == node.shape else None
 
 
-@rewrite(Reshape, Broadcast, Transpose)
+@rewrite(Reshape, Broadcast, Transpose, guard=all_inputs(Reshape, Broadcast, Transpose))
 def view_of_view(node: Node) -> Node | None:
     """Two views of one kind -> one."""
     (x,) = node.inputs
@@ -69,10 +69,10 @@ def view_of_broadcast(node: Node) -> Node | None:
     return None
 
 
-@rewrite(Elementwise)
+@rewrite(Elementwise, guard=all_inputs(Broadcast))
 def compute_before_broadcast(node: Elementwise) -> Node | None:
     """An elementwise op whose operands all repeat along an axis -> the op once, then repeated."""
-    if not node.pure or not all(isinstance(x, Broadcast) for x in node.inputs):
+    if not node.pure:
         return None
     sources = [unstretched(x) for x in node.inputs]
     sizes = enumerate(node.shape)

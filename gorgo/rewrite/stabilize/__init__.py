@@ -16,7 +16,6 @@ from gorgo.rewrite.stabilize import idioms, kinks, logarithms
 from gorgo.rewrite.stabilize.patterns import Matcher, Pattern, opaque
 
 PATTERNS = [*idioms.PATTERNS, *logarithms.PATTERNS, *kinks.PATTERNS]
-_OPS = frozenset(op for pattern in PATTERNS for op in pattern.ops)
 
 
 def _rule(pattern: Pattern) -> Rule:
@@ -24,10 +23,20 @@ def _rule(pattern: Pattern) -> Rule:
     def apply(node: Node) -> Node | None:
         return pattern.apply(node, Matcher())
 
-    return Rule(pattern.ops, apply)
+    return Rule(pattern.ops, apply, pattern.guard)
 
 
 RULES = [_rule(pattern) for pattern in PATTERNS]
+
+
+@functools.lru_cache(maxsize=4096)
+def _has_rule(*ops: type[Node]) -> bool:
+    return any(rule.accepts(*ops) for rule in RULES)
+
+
+def may_be_unstable(node: Node) -> bool:
+    """A quick test that most nodes with no `stable_form` fail."""
+    return _has_rule(type(node), *map(type, node.inputs))
 
 
 def stable_form(node: Node, protected: Container[Node]) -> list[Node]:
@@ -35,8 +44,6 @@ def stable_form(node: Node, protected: Container[Node]) -> list[Node]:
 
     There are none if no rule applies. No rule looks into a protected node or a `stop_gradient`.
     """
-    if type(node) not in _OPS:
-        return []
     start, matcher = next_serial(), Matcher(protected)
     for pattern in PATTERNS:
         if (new := pattern.apply(node, matcher)) is not None:

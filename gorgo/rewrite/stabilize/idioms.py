@@ -14,7 +14,8 @@ from gorgo.ops.softmax_family import DOMINANT, LogSoftmax, Softmax
 from gorgo.ops.special import Erf, Erfc, Ndtr
 from gorgo.ops.trigonometric import Cos, Cosh, SechSquared, Sin, Sinh, Tanh
 from gorgo.ops.views import Reshape, filled
-from gorgo.rewrite.stabilize.patterns import Matcher, pattern, reselected, selected, times
+from gorgo.rewrite.rewriter import any_input
+from gorgo.rewrite.stabilize.patterns import NUMBERS, Matcher, pattern, reselected, selected, times
 
 MAX_NESTED = 4  # views and spelled-out functions within one complement
 
@@ -30,7 +31,7 @@ def _spread_reduction(node: Node, matcher: Matcher) -> Reduce | None:
     return None
 
 
-@pattern(Div)
+@pattern(Div, guard=any_input(Exp))
 def softmax(node: Node, matcher: Matcher) -> Node | None:
     """exp(x) / sum(exp(x)) -> softmax(x), because exp would overflow."""
     terms, divisor = matcher.operands(node)
@@ -203,7 +204,7 @@ def _is_one_plus_erf(node: Node, matcher: Matcher) -> bool:
     return parts is not None and parts[:2] == (1, 1) and isinstance(parts[2], Erf)
 
 
-@pattern(Add, Sub)
+@pattern(Add, Sub, guard=any_input(*NUMBERS))
 def complement(node: Node, matcher: Matcher) -> Node | None:
     """1 - sigmoid(x) -> sigmoid(-x), exp(x) - 1 -> expm1(x) and the like, because they cancel.
 
@@ -212,10 +213,10 @@ def complement(node: Node, matcher: Matcher) -> Node | None:
     return None if _is_one_plus_erf(node, matcher) else _complement(node, matcher, MAX_NESTED)
 
 
-@pattern(Mul, Div)
+@pattern(Mul, Div, guard=any_input(Add))
 def normal_cdf(node: Node, matcher: Matcher) -> Node | None:
     """(1 + erf(x)) / 2 -> erfc(-x) / 2, because the sum cancels in the left tail."""
-    if Add not in map(type, node.inputs):
+    if not any(Erf in map(type, x.inputs) for x in node.inputs):
         return None
     factor, total = matcher.multiple(node)
     if factor == 0.5 and _is_one_plus_erf(total, matcher):

@@ -112,7 +112,7 @@ def _product(a: Node, b: Node, matcher: Matcher) -> Node | None:
     return None
 
 
-@pattern(Mul, Pow)
+@pattern(Mul, Pow, guard=lambda inputs: inputs[0] in _MAGNITUDES or inputs[0] in _LINEAR_AT_ZERO)
 def square_of_magnitude(node: Node, matcher: Matcher) -> Node | None:
     """abs(x) ** 2 -> x * x, and so for norms, for other even powers, and through factors."""
     a, b = matcher.operands(node)

@@ -15,11 +15,12 @@ from gorgo.ops.assembly import Concatenate
 from gorgo.ops.elementwise import Cast, Where
 from gorgo.ops.gather_scatter import Gather
 from gorgo.ops.views import Broadcast, Reshape, Slice, Transpose, stretched
-from gorgo.rewrite.rewriter import identity
+from gorgo.rewrite.rewriter import Guard, identity
 
 MAX_COMPARED = 256  # pairs of nodes, in telling whether two expressions were written alike
 MAX_WRAPPERS = 6  # views, casts or constant factors around one operand
 VIEWS = frozenset({Reshape, Broadcast, Transpose, Slice})
+NUMBERS = (Constant, Cast, *VIEWS)  # the ops that `Matcher.number` may read a number from
 
 
 def opaque(x: Node) -> Node:
@@ -151,6 +152,7 @@ class Pattern(NamedTuple):
 
     ops: tuple[type[Node], ...]
     function: Function
+    guard: Guard | None
 
     def apply(self, node: Node, matcher: Matcher) -> Node | None:
         """A stable equal of `node`, or None."""
@@ -160,6 +162,6 @@ class Pattern(NamedTuple):
         return None if new is None else stretched(new, node.shape)
 
 
-def pattern(*ops: type[Node]) -> Callable[[Function], Pattern]:
+def pattern(*ops: type[Node], guard: Guard | None = None) -> Callable[[Function], Pattern]:
     """Make a stabilising rule of the decorated function."""
-    return lambda function: Pattern(ops, function)
+    return lambda function: Pattern(ops, function, guard)
