@@ -77,8 +77,11 @@ def _method(name: str) -> Callable[..., Any]:
     return method
 
 
-def _reflected(name: str) -> Callable[[Any, Any], Any]:
-    return lambda self, other: getattr(gg, name)(other, self)
+def _binary_operators(name: str, function: Callable[[Any, Any], Any]) -> dict[str, Any]:
+    return {
+        f"__{name}__": lambda self, other: function(self, other),
+        f"__r{name}__": lambda self, other: function(other, self),
+    }
 
 
 def _equality(name: str) -> Callable[[Node, Any], Any]:
@@ -92,7 +95,7 @@ def _equality(name: str) -> Callable[[Node, Any], Any]:
     return compare
 
 
-def _packed(name: str) -> Callable[..., Any]:
+def _variadic_method(name: str) -> Callable[..., Any]:
     """A method that takes a tuple, or its items as separate arguments."""
     return lambda self, *items: getattr(gg, name)(
         self, items[0] if len(items) == 1 else items or None
@@ -234,7 +237,7 @@ def bind() -> None:
     members |= {name: _method(function) for name, function in _RENAMED.items()}
     members |= {name: property(_method(function)) for name, function in _PROPERTIES.items()}
     for name, function in _BINARY.items():
-        members |= {f"__{name}__": _method(function), f"__r{name}__": _reflected(function)}
+        members |= _binary_operators(name, getattr(gg, function))
     members |= dict.fromkeys(["__array__", "__float__", "__int__", "__complex__"], _no_value)
     members |= {
         "__eq__": _equality("equal"),
@@ -247,8 +250,8 @@ def bind() -> None:
         "__array_function__": _array_function,
         "__pandas_priority__": 10_000,  # so that `series * node` is left to the node
         "at": property(At, doc="`x.at[key].set(values)` and `.add(values)` give changed copies."),
-        "reshape": _packed("reshape"),
-        "transpose": _packed("transpose"),
+        "reshape": _variadic_method("reshape"),
+        "transpose": _variadic_method("transpose"),
         "eval": _eval,
         "_repr_svg_": _method("draw"),
     }

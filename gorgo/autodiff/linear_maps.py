@@ -74,7 +74,9 @@ class LinearMap(NamedTuple):
         for node in toposort(present, lambda node: node.serial <= oldest):
             if node not in values and any(x in values for x in node.inputs):
                 operands = [values.get(x) for x in node.inputs]
-                values[node] = self._apply_node(node, operands) or Masked(_apply_unmasked(node, operands))
+                values[node] = self._apply_node(node, operands) or Masked(
+                    _apply_unmasked(node, operands)
+                )
         return [None if y is None else values.get(y) or Masked(y) for y in outputs]
 
     def _apply_node(self, node: Node, operands: Sequence[Masked | None]) -> Masked | None:

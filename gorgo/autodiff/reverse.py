@@ -110,7 +110,9 @@ def _pull_through_results(
     values: dict[Node, Masked] = {
         x: given for x, given in zip(arguments, cotangents, strict=True) if x is not None and given
     }
-    return _apply_linear_map(node, input_gradients(node, node.pullback(arguments, wanted)), values, activity)
+    return _apply_linear_map(
+        node, input_gradients(node, node.pullback(arguments, wanted)), values, activity
+    )
 
 
 def _needs_no_masks(node: Node, activity: Activity) -> bool:

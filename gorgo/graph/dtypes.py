@@ -27,6 +27,8 @@ _NUMBERS = (int, float, complex, np.number, np.bool)
 
 def as_dtype(dtype: DTypeLike) -> DType:
     """The supported dtype of that name, in this machine's byte order."""
+    if isinstance(dtype, np.dtype) and dtype in DTYPES:
+        return DTYPES[dtype]
     try:
         return DTYPES[np.dtype(dtype).newbyteorder("=")]
     except (TypeError, KeyError, ValueError):
@@ -50,6 +52,11 @@ def real_dtype(dtype: DType) -> DType:
     return as_dtype(f"f{dtype.itemsize // 2}") if dtype.kind == "c" else dtype
 
 
+def fits_float(value: object, dtype: DType) -> bool:
+    """Whether a value is a Python number that becomes a float of this dtype with no overflow."""
+    return type(value) in (int, float) and dtype.kind == "f" and abs(value) < 2**53  # type: ignore[arg-type]
+
+
 def _are_numbers(items: Iterable[object]) -> bool:
     return all(issubclass(kind, _NUMBERS) for kind in set(map(type, items)))
 
@@ -69,14 +76,14 @@ def _from_pandas(data: Any) -> Array:
     return np.where(data.isna(), np.nan, array)
 
 
-def _readable(value: Any) -> Any:
+def _unwrap_foreign(value: Any) -> Any:
     """The value in a form that `np.asarray` reads rightly. No other library is imported for it."""
     if isinstance(value, np.ndarray):
         if hasattr(value, "mask") and np.any(value.mask):
             raise TypeError("it has masked elements. Choose their value with .filled(...).")
         return value
-    if isinstance(value, list | tuple):
-        return value if _are_numbers(value) else [_readable(item) for item in value]
+    if isinstance(value, (list, tuple)):
+        return value if _are_numbers(value) else [_unwrap_foreign(item) for item in value]
     if hasattr(type(value), "resolve_conj"):
         return _from_torch(value)
     return _from_pandas(value) if hasattr(type(value), "isna") else value
@@ -85,7 +92,7 @@ def _readable(value: Any) -> Any:
 def as_array(value: object, what: str) -> Array:
     """`value` as an array of numbers, copied only if it is not one yet."""
     try:
-        array = np.asarray(_readable(value))
+        array = np.asarray(_unwrap_foreign(value))
         if array.dtype == object and _are_numbers(items := array.ravel().tolist()):
             array = np.array(items).reshape(array.shape)
     except ValueError as error:

@@ -18,6 +18,7 @@ from gorgo.graph.dtypes import (
     as_array,
     as_dtype,
     cast_safely,
+    fits_float,
     supported_dtype,
 )
 from gorgo.graph.node import Node, Type
@@ -40,6 +41,8 @@ def aligned_copy(array: Array) -> Array:
 
 
 def _own_copy(value: ArrayLike, dtype: DTypeLike | None, what: str) -> Array:
+    if isinstance(dtype, np.dtype) and fits_float(value, dtype):
+        return np.array(value, as_dtype(dtype))
     array = as_array(value, what)
     chosen = supported_dtype(array.dtype.newbyteorder("=")) if dtype is None else as_dtype(dtype)
     array = array.astype(chosen, copy=False)
@@ -48,7 +51,7 @@ def _own_copy(value: ArrayLike, dtype: DTypeLike | None, what: str) -> Array:
     return aligned_copy(array) if array.nbytes > CACHE_LINE else array.copy()
 
 
-def _checked_name(op: str, name: object) -> str:
+def _check_name(op: str, name: object) -> str:
     if not isinstance(name, str) or not name:
         raise ArgumentError(f"{op}: the name must be a non-empty string, not {name!r:.60}.")
     return name
@@ -63,7 +66,7 @@ class Input(Node):
         if isinstance(shape, str) and shape in map(str, DTYPES):
             raise ShapeError(f"Input: the shape comes before the dtype. Write dtype={shape!r}.")
         type_ = Type(as_shape(shape), as_dtype(dtype))
-        super().__init__((), type_, name=_checked_name("Input", name), **type_._asdict())
+        super().__init__((), type_, name=_check_name("Input", name), **type_._asdict())
         _INPUTS[id(self)] = self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -100,7 +103,7 @@ class Param(Node):
         start = value.eval() if isinstance(value, Node) else value
         array = _own_copy(start, dtype, "Param: the value")
         super().__init__((), Type(array.shape, array.dtype))
-        given_name = None if name is None else _checked_name("Param", name)
+        given_name = None if name is None else _check_name("Param", name)
         self.__dict__.update(storage=array, given_name=given_name)
 
     @property
@@ -168,7 +171,7 @@ class Constant(Node):
 
     def __init__(self, value: ArrayLike, dtype: DTypeLike | None = None) -> None:
         array = _own_copy(value, dtype, "Constant: the value")
-        array.flags.writeable = False
+        array.setflags(write=False)
         super().__init__((), Type(array.shape, array.dtype))
         self.__dict__["value"] = array
 

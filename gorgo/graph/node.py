@@ -13,7 +13,10 @@ which every pass relies:
 from __future__ import annotations
 
 import builtins
+import functools
 import itertools
+import math
+import operator
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn, Self
@@ -43,6 +46,12 @@ class Type(NamedTuple):
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 
 
+@functools.lru_cache(maxsize=1024)
+def _is_too_large(type_: Type) -> bool:
+    known = math.prod(size for size in type_.shape if isinstance(size, int) and size)
+    return len(type_.shape) > MAX_AXES or known * type_.dtype.itemsize > MAX_BYTES
+
+
 class Requirement(NamedTuple):
     """`margin >= 0` must hold once the names are bound; if not, the call raises `error`."""
 
@@ -60,12 +69,13 @@ class Node(NodeOperators):
 
     ops: ClassVar[dict[str, builtins.type[Node]]] = {}
     __match_args__: ClassVar[tuple[str, ...]] = ("first", "second", "third")
-    __hash__ = object.__hash__
+    __hash__: ClassVar[Any] = object.__hash__
 
     inputs: tuple[Node, ...]
+    type: Type
     shape: Shape
     dtype: DType
-    attrs: Mapping[str, Any]
+    attrs: Mapping[str, Any] = {}
     origin: Origin
     serial: int | Fraction  # grows with the time of creation, so it is above those of the inputs
     keeps_order: ClassVar[bool] = False  # true of the leaves whose order of creation has a meaning
@@ -80,17 +90,15 @@ class Node(NodeOperators):
         Node.ops[cls.__name__ if builtin else f"{cls.__module__}.{cls.__qualname__}"] = cls
 
     def __init__(self, inputs: Iterable[Node], type_: Type, /, **attrs: Any) -> None:
-        self.__dict__.update(attrs)
-        self.__dict__.update(
-            inputs=tuple(inputs),
-            shape=type_.shape,
-            dtype=type_.dtype,
-            attrs=attrs,
-            origin=current_origin(),
-            serial=next_serial(),
-        )
-        known = product(size for size in type_.shape if isinstance(size, int) and size)
-        if len(type_.shape) > MAX_AXES or known * type_.dtype.itemsize > MAX_BYTES:  # type: ignore[operator]
+        state = self.__dict__  # item by item, which lets the nodes of an op share their keys
+        if attrs:
+            state.update(attrs, attrs=attrs)
+        state["inputs"] = tuple(inputs)
+        state["type"] = type_
+        state["shape"], state["dtype"] = type_
+        state["origin"] = current_origin()
+        state["serial"] = next_serial()
+        if type_.shape and _is_too_large(type_):
             raise ShapeError(
                 f"{type(self).__name__}: {type_} is too large: an array has at most "
                 f"{MAX_AXES} axes and 2**62 bytes."
@@ -123,23 +131,19 @@ class Node(NodeOperators):
         return product(self.shape)
 
     @property
-    def type(self) -> Type:
-        return Type(self.shape, self.dtype)
-
-    @property
     def first(self) -> Node:
         """The first input; a pattern such as `Add(a, b)` reads the inputs through these."""
-        return self.inputs[0]._matched()
+        return self.inputs[0]._pattern_subject()
 
     @property
     def second(self) -> Node:
-        return self.inputs[1]._matched()
+        return self.inputs[1]._pattern_subject()
 
     @property
     def third(self) -> Node:
-        return self.inputs[2]._matched()
+        return self.inputs[2]._pattern_subject()
 
-    def _matched(self) -> Node:
+    def _pattern_subject(self) -> Node:
         return self
 
     def requirements(self) -> Iterable[Requirement]:
@@ -182,19 +186,21 @@ class Node(NodeOperators):
 
     def evaluate(self, arrays: Sequence[Array], sizes: Mapping[str, int]) -> Any:
         """The value by NumPy, given the inputs' values and the named sizes."""
-        attrs = {k: _bound(v, sizes) for k, v in self.attrs.items()} if sizes else self.attrs
+        attrs = {k: _bind_sizes(v, sizes) for k, v in self.attrs.items()} if sizes else self.attrs
         return self.numpy(*arrays, **attrs)
 
     def with_inputs(self, inputs: Iterable[Node]) -> Self:
         """The same op on other inputs of the same types; this very node if they are its own."""
         inputs = tuple(inputs)
-        same = all(new is old for new, old in zip(inputs, self.inputs, strict=True))
-        return self if same else self.clone(inputs)
+        assert len(inputs) == len(self.inputs)
+        return self if all(map(operator.is_, inputs, self.inputs)) else self.clone(inputs)
 
     def clone(self, inputs: Iterable[Node]) -> Self:
         """A new node of the same op, on inputs of the same types."""
         copy = object.__new__(type(self))
-        copy.__dict__.update(self.__dict__, inputs=tuple(inputs), serial=next_serial())
+        state = self.__dict__.copy()
+        state["inputs"], state["serial"] = tuple(inputs), next_serial()
+        object.__setattr__(copy, "__dict__", state)
         return copy
 
     def __bool__(self) -> NoReturn:
@@ -213,7 +219,7 @@ class Node(NodeOperators):
         return reduce_node(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in self.__dict__.items() if name != "serial"}
+        return {k: value for k, value in self.__dict__.items() if k not in ("serial", "type")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         serial = self.__dict__.get("serial")
@@ -223,15 +229,16 @@ class Node(NodeOperators):
                 serial += (state.get("serial", 0) - 2**64) << 64
         # With shared names and dtypes, a copy pickles to the same bytes as its original.
         self.__dict__.update({sys.intern(name): value for name, value in state.items()})
-        self.__dict__.update(serial=serial, dtype=as_dtype(self.dtype.type))
+        dtype = as_dtype(self.dtype.type)
+        self.__dict__.update(serial=serial, dtype=dtype, type=Type(self.shape, dtype))
 
     def __repr__(self) -> str:
         return f"<{self.name} {self.type}>"
 
 
-def _bound(value: Any, sizes: Mapping[str, int]) -> Any:
+def _bind_sizes(value: Any, sizes: Mapping[str, int]) -> Any:
     if type(value) is tuple:
-        return tuple(_bound(item, sizes) for item in value)
+        return tuple(_bind_sizes(item, sizes) for item in value)
     return substitute(value, sizes) if isinstance(value, Dim) else value
 
 

@@ -52,9 +52,9 @@ def is_internal(frame: FrameType) -> bool:
 
 
 def user_frame() -> FrameType:
-    """The nearest caller outside gorgo."""
-    frame: FrameType = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+    """The nearest caller outside gorgo, for gorgo's own functions."""
+    frame: FrameType = sys._getframe(2)
+    while frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_back:
         frame = frame.f_back
     return frame
 

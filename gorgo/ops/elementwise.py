@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from gorgo.errors import ArgumentError, DTypeError, ShapeError
 from gorgo.graph.dtypes import BOOL, Array, DType, as_dtype, inexact, supported_dtype
-from gorgo.graph.node import Node, Requirement, Type
+from gorgo.graph.node import MultiOutputOp, Node, Requirement, Type
 from gorgo.graph.regularity import Regularity
 from gorgo.graph.size_conditions import check_not_decided
 from gorgo.graph.tree import flatten, map_tree
@@ -63,6 +64,9 @@ class Elementwise(Node):
     absorbing_values: ClassVar[tuple[Mapping[float, float], ...]] = ()
 
     def __init__(self, *operands: Operand, **attrs: Any) -> None:
+        if not attrs and (type_ := _type_without_promotion(type(self), operands)):
+            Node.__init__(self, operands, type_)  # type: ignore[arg-type]
+            return
         op = type(self).__name__
         arity = self.arity()
         if arity and (code := getattr(self.numpy, "__code__", None)):
@@ -71,20 +75,12 @@ class Elementwise(Node):
             raise ArgumentError(f"{op} takes {arity} operand(s), but was given {len(operands)}.")
         if attrs and type(self).__init__ is Elementwise.__init__:
             raise ArgumentError(f"{op} has no argument named {', '.join(attrs)}.")
-        values = [node_or_number(operand) for operand in operands]
-        kinds = [promotable(value) for value in values]
-        try:
-            *dtypes, result = self.dtypes(kinds)
-            if isinstance(self.c, Mapping) and dtypes[-1].kind not in "".join(self.c):
-                raise TypeError
-        except TypeError:
-            found = " and ".join(getattr(kind, "__name__", str(kind)) for kind in kinds)
-            raise DTypeError(
-                f"{op} is not defined for {found}. Convert with .astype(...)."
-            ) from None
+        values = list(map(node_or_number, operands))
+        *dtypes, result = _resolve_dtypes(type(self), *map(promotable, values))
         nodes = list(map(with_dtype, values, dtypes))
-        shape = common_shape(op, nodes)
-        super().__init__([stretched(x, shape) for x in nodes], Type(shape, result), **attrs)
+        if shape := common_shape(op, nodes):
+            nodes = [stretched(x, shape) for x in nodes]
+        super().__init__(nodes, Type(shape, result), **attrs)
         if not shape and stays_weak(values[1:] if isinstance(self, Where) else values):
             self.__dict__["weak"] = True
 
@@ -126,6 +122,42 @@ class Elementwise(Node):
 
     def batched(self, *inputs: Node) -> Node:
         return type(self)(*inputs, **self.attrs)
+
+
+@functools.cache
+def _resolve_dtypes(op: type[Elementwise], *kinds: Promotable) -> Sequence[DType]:
+    """The op's `dtypes`, if it is defined for such operands."""
+    try:
+        dtypes = op.dtypes(kinds)
+        if not isinstance(op.c, Mapping) or dtypes[-2].kind in "".join(op.c):
+            return dtypes
+    except TypeError:
+        pass
+    found = " and ".join(getattr(kind, "__name__", str(kind)) for kind in kinds)
+    raise DTypeError(f"{op.__name__} is not defined for {found}. Convert with .astype(...).")
+
+
+@functools.cache
+def _dtype_without_promotion(op: type[Elementwise], count: int, dtype: DType) -> DType | None:
+    if op.arity() != count:
+        return None
+    *dtypes, result = _resolve_dtypes(op, *[dtype] * count)
+    return result if all(own == dtype for own in dtypes) else None
+
+
+def _type_without_promotion(op: type[Elementwise], operands: Sequence[Any]) -> Type | None:
+    """The result's type in the usual case: nodes of one type, which the op takes as they are."""
+    type_ = None
+    for x in operands:
+        if not isinstance(x, Node) or x.weak or isinstance(x, MultiOutputOp):
+            return None
+        if type_ is None:
+            type_ = x.type
+        elif x.type != type_:
+            return None
+    if type_ is None or (dtype := _dtype_without_promotion(op, len(operands), type_.dtype)) is None:
+        return None
+    return type_ if dtype is type_.dtype else Type(type_.shape, dtype)
 
 
 def ufunc_dtypes(ufunc: np.ufunc, kinds: Sequence[Promotable]) -> list[DType]:
@@ -244,7 +276,7 @@ def astype(x: Operand, dtype: DTypeLike, *, copy: bool = True) -> Node:
 
 
 def stop_gradient(x: Any) -> Any:
-    """`x`, a node or a nest of them, treated as a constant by differentiation."""
+    """`x`, a node or a tree of them, treated as a constant by differentiation."""
     if any(isinstance(leaf, Node) for leaf in flatten(x)):
         return map_tree(StopGradient, x)
     return StopGradient(x)

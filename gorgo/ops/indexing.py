@@ -129,14 +129,14 @@ class Selection:
         steps = {move[1] for move in view.region.moves if move}
         return view.size == view.inputs[0].size and steps <= {1} and not view.attrs["needs"]
 
-    def gathered(self) -> Node:
+    def gather(self) -> Node:
         source = reshaped(self.view.inputs[0], self.view.shape) if self.whole else self.view
         if not self.indices:
             return source
         return Gather(transposed(source, self.order), *self.indices.values())
 
     def result_order(self, ndim: int) -> list[int]:
-        """How the axes of `gathered()` are arranged in the result."""
+        """How the axes of `gather()` are arranged in the result."""
         own = next((index.ndim for index in self.indices.values()), 0)
         return [*range(own, own + self.place), *range(own), *range(own + self.place, ndim)]
 
@@ -186,10 +186,20 @@ def select(x: Node, key: Any) -> Selection:
     return Selection(view, indices, advanced[0][1] if adjacent else 0)
 
 
+def _element_position(key: Any, shape: Shape) -> tuple[int, ...] | None:
+    """Where a key of integers alone points within a fixed shape. Scalar code has many such keys."""
+    items = key if type(key) is tuple else (key,)
+    pairs = zip(items, shape, strict=False)
+    starts = [i % n for i, n in pairs if type(i) is int and type(n) is int and -n <= i < n]
+    return tuple(starts) if len(starts) == len(items) == len(shape) else None
+
+
 def index(x: Node, key: Any) -> Node:
     """`x[key]`."""
+    if (starts := _element_position(key, x.shape)) and x.size != 1:
+        return Slice(x, (), starts, ())
     selection = select(x, key)
-    picked = selection.gathered()
+    picked = selection.gather()
     return transposed(picked, selection.result_order(picked.ndim))
 
 
@@ -212,21 +222,21 @@ class At:
 
     def set(self, values: Operand) -> Node:
         """`x` with `values` at the key. Of repeated indices, the last wins."""
-        return self._updated(ScatterSet, values)
+        return self._update(ScatterSet, values)
 
     def add(self, values: Operand) -> Node:
         """`x` with `values` added at the key. Repeated indices add up."""
-        return self._updated(ScatterAdd, values)
+        return self._update(ScatterAdd, values)
 
-    def _updated(self, scatter: type[Scatter], values: Operand) -> Node:
+    def _update(self, scatter: type[Scatter], values: Operand) -> Node:
         parts = self._key if isinstance(self._key, tuple) else (self._key,)
         for at, part in enumerate(parts):
             if isinstance(part, Node) and part.dtype == BOOL and not isinstance(part, Constant):
-                return _updated_where(self._x, parts[:at], part, parts[at + 1 :], scatter, values)
+                return _update_where(self._x, parts[:at], part, parts[at + 1 :], scatter, values)
         x, selection = self._x, select(self._x, self._key)
-        view, picked = selection.view, selection.gathered()
+        view, picked = selection.view, selection.gather()
         order = selection.result_order(picked.ndim)
-        new = _fitted(values, Type(tuple(picked.shape[axis] for axis in order), x.dtype))
+        new = _fit_values(values, Type(tuple(picked.shape[axis] for axis in order), x.dtype))
         new = transposed(new, inverse_order(order))
         if selection.indices:
             new = scatter(picked.inputs[0], new, *selection.indices.values())
@@ -238,7 +248,7 @@ class At:
         return Overwrite(x, new, *view.region, view.attrs["needs"])
 
 
-def _updated_where(
+def _update_where(
     x: Node,
     before: tuple[Any, ...],
     mask: Node,
@@ -258,7 +268,7 @@ def _updated_where(
     if not has_shape(mask, old.shape[end - mask.ndim : end]):
         raise IndexingError(f"a mask of shape {mask.shape} does not fit its axes of {x.shape}.")
     try:
-        new = _fitted(values, Type(old.shape[end:], x.dtype))
+        new = _fit_values(values, Type(old.shape[end:], x.dtype))
     except ShapeError:
         raise ShapeError(
             f"at: how many elements a mask selects depends on data, so the values must broadcast "
@@ -268,7 +278,7 @@ def _updated_where(
     return part.set(Where(chosen, old + new if scatter is ScatterAdd else new, old))
 
 
-def _fitted(values: Operand, type_: Type) -> Node:
+def _fit_values(values: Operand, type_: Type) -> Node:
     """The values for an update, cast and broadcast as NumPy's assignment would."""
     given = node_or_number(values)
     dtype = promote([type_.dtype, promotable(given)])

@@ -10,7 +10,15 @@ import numpy as np
 
 from gorgo.errors import AxisError, DTypeError, RangeError, ShapeError
 from gorgo.graph.dims import Dim, Shape, Size, may_equal, never_negative
-from gorgo.graph.dtypes import BOOL, DType, as_array, cast_safely, inexact, supported_dtype
+from gorgo.graph.dtypes import (
+    BOOL,
+    DType,
+    as_array,
+    cast_safely,
+    fits_float,
+    inexact,
+    supported_dtype,
+)
 from gorgo.graph.leaves import Constant, SizeValue
 from gorgo.graph.node import MultiOutputOp, Node, Type
 from gorgo.graph.size_conditions import SizeCondition
@@ -29,9 +37,9 @@ _SYMBOLIC = (Node, Dim, SizeCondition)
 
 def as_node(value: Operand) -> Node:
     """A node as it is; a dimension, a number, an array or a list of any of them as a node."""
-    if isinstance(value, MultiOutputOp):
-        raise DTypeError(f"{value!r} has several results: take one of its .results.")
     if isinstance(value, Node):
+        if isinstance(value, MultiOutputOp):
+            raise DTypeError(f"{value!r} has several results: take one of its .results.")
         return value
     if isinstance(value, Dim):
         return SizeValue(value)
@@ -46,7 +54,7 @@ def as_node(value: Operand) -> Node:
 
 def is_number(value: object) -> bool:
     """Whether `value` is a Python int, float or complex, which promotion treats as weak."""
-    return isinstance(value, int | float | complex) and not isinstance(value, bool | np.generic)
+    return isinstance(value, (int, float, complex)) and not isinstance(value, (bool, np.generic))
 
 
 def node_or_number(value: Operand) -> Any:
@@ -58,13 +66,16 @@ def promotable(value: Node | complex) -> Promotable:
     """What a node or a Python number brings to promotion."""
     if isinstance(value, Node):
         return _WEAK.get(value.dtype.kind, value.dtype) if value.weak else value.dtype
-    return next(kind for kind in _WEAK.values() if isinstance(value, kind))
+    return int if isinstance(value, int) else float if isinstance(value, float) else complex
 
 
 def stays_weak(values: Sequence[Node | complex]) -> bool:
     """Whether a result is weak too, as `1 / n` is. As in NumPy, one of numbers alone is not."""
-    nodes = [value for value in values if isinstance(value, Node)]
-    return bool(nodes) and all(isinstance(promotable(node), type) for node in nodes)
+    weak = False
+    for value in values:
+        if isinstance(value, Node) and not (weak := value.weak and value.dtype.kind in _WEAK):
+            break
+    return weak
 
 
 def promote(kinds: Iterable[Promotable]) -> DType:
@@ -74,6 +85,8 @@ def promote(kinds: Iterable[Promotable]) -> DType:
 
 def with_dtype(value: Operand, dtype: DType) -> Node:
     """`value` as a node of `dtype`. A Python number is converted directly, with one rounding."""
+    if fits_float(value, dtype):
+        return Constant(value, dtype)  # type: ignore[arg-type]
     if not is_number(value):
         node = as_node(value)
         return node if node.dtype == dtype else node.astype(dtype)
@@ -168,6 +181,8 @@ def stretches(size: Size, to: Size) -> bool:
 
 def common_shape(op: str, nodes: Sequence[Node]) -> Shape:
     """The shape that the nodes broadcast to."""
+    if len(shapes := {node.shape for node in nodes} - {()}) < 2:
+        return shapes.pop() if shapes else ()
     shape: list[Size] = [1] * max(node.ndim for node in nodes)
     owners: dict[int, Node] = {}
     for node in nodes:

@@ -72,7 +72,8 @@ class Region(NamedTuple):
         """Where a region stays at one index, the source must have that index."""
         moving = {move[0] for move in self.moves if move}
         for axis, (start, length) in enumerate(zip(self.starts, source, strict=True)):
-            if axis not in moving:
+            fits = isinstance(start, int) and isinstance(length, int) and 0 <= start < length
+            if axis not in moving and not fits:
                 message = f"the index {start} is out of range for axis {axis} of {source}"
                 yield Requirement(start, IndexingError, message)
                 yield Requirement(length - 1 - start, IndexingError, message)
@@ -179,13 +180,14 @@ class Broadcast(Strided):
 
     def __init__(self, x: Operand, shape: ShapeLike) -> None:
         x, new = as_node(x), as_shape(shape)
-        pairs = list(zip(x.shape, new[len(new) - x.ndim :], strict=False))
-        if x.ndim > len(new) or not all(stretches(*pair) or may_equal(*pair) for pair in pairs):
-            raise ShapeError(
-                f"Broadcast: cannot stretch {x.name} {x.shape} to {new}. "
-                "Counting from the last axis, each size must match or be 1."
-            )
-        x = reshaped(x, [1 if stretches(old, size) else size for old, size in pairs])
+        if x.shape:
+            pairs = list(zip(x.shape, new[len(new) - x.ndim :], strict=False))
+            if x.ndim > len(new) or not all(stretches(*p) or may_equal(*p) for p in pairs):
+                raise ShapeError(
+                    f"Broadcast: cannot stretch {x.name} {x.shape} to {new}. "
+                    "Counting from the last axis, each size must match or be 1."
+                )
+            x = reshaped(x, [1 if stretches(old, size) else size for old, size in pairs])
         super().__init__([x], Type(new, x.dtype), shape=new)
 
     @property
@@ -194,9 +196,9 @@ class Broadcast(Strided):
         kept = (None if size == 1 else (axis, 1) for axis, size in enumerate(x.shape))
         return Region((0,) * x.ndim, (*[None] * (self.ndim - x.ndim), *kept))
 
-    def _matched(self) -> Node:
+    def _pattern_subject(self) -> Node:
         (x,) = self.inputs
-        return x._matched() if x.size == 1 else self
+        return x._pattern_subject() if x.size == 1 else self
 
     @staticmethod
     def numpy(x: Array, shape: tuple[int, ...]) -> Array:
@@ -257,7 +259,8 @@ class Slice(Strided):
         return self.region.verify(self, self.shape, self.inputs[0].shape)
 
     def requirements(self) -> Iterator[Requirement]:
-        yield from (Requirement(margin, IndexingError, why) for margin, why in self.attrs["needs"])
+        for margin, why in self.attrs["needs"]:
+            yield Requirement(margin, IndexingError, why)
         yield from self.region.requirements(self.inputs[0].shape)
 
     @property

@@ -88,7 +88,9 @@ def identity(node: Node) -> Hashable:
 
 class _Rewriter:
     def __init__(self, rules: Sequence[Rule]) -> None:
-        self._rules_for = functools.cache(lambda *ops: [r for r in rules if r.accepts(*ops)])
+        self._rules_for: Callable[..., list[Rule]] = functools.cache(
+            lambda *ops: [rule for rule in rules if rule.accepts(*ops)]
+        )
         self._bodies: dict[Function, Function] = {}
 
     def run(self, outputs: Iterable[Node]) -> list[Node]:
