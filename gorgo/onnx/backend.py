@@ -18,7 +18,7 @@ from gorgo.onnx.refusals import Refused
 from gorgo.tape import lower
 from gorgo.vm import VM
 
-KEPT = 16  # compiled functions of one model, each for other shapes or axes
+MAX_CACHED = 16  # compiled functions cached per model, each for other shapes or axes
 
 
 class Prepared(base.BackendRep):
@@ -36,12 +36,12 @@ class Prepared(base.BackendRep):
         self.sized = False  # whether the inputs' sizes are
         self._functions: dict[object, tuple[Signature, VM]] = {}
         try:
-            self._function({})
+            self._get_function({})
         except Refused as error:
-            self._learn(error)
+            self._specialize(error)
 
-    def _learn(self, error: Refused) -> None:
-        """Fix what the refusals ask for, or raise them if that cannot help."""
+    def _specialize(self, error: Refused) -> None:
+        """Make static the inputs that the refusals name, or raise them if that cannot help."""
         wanted = {name for refusal in error.refusals for name in refusal.constants} - self.fixed
         if not all(refusal.constants or refusal.shapes for refusal in error.refusals):
             raise error
@@ -50,13 +50,13 @@ class Prepared(base.BackendRep):
         self.fixed |= wanted
         self.sized |= not wanted
 
-    def _function(self, arrays: Mapping[str, Array]) -> tuple[Signature, VM]:
+    def _get_function(self, arrays: Mapping[str, Array]) -> tuple[Signature, VM]:
         constants = {k: a for k, a in arrays.items() if k in self.fixed or k in self._optional}
         shapes = {k: a.shape for k, a in arrays.items() if self.sized}
         key = (*((k, a.shape, a.dtype, a.tobytes()) for k, a in constants.items()), *shapes.items())
         if key not in self._functions:
             model = load(self._model, constants=constants, shapes=shapes)
-            if len(self._functions) == KEPT:
+            if len(self._functions) == MAX_CACHED:
                 del self._functions[next(iter(self._functions))]
             options = dict(self._options)
             tape = lower(model.inputs, model.outputs, optimize=options.pop("optimize", True))
@@ -78,17 +78,17 @@ class Prepared(base.BackendRep):
         arrays = self._by_name(inputs)
         while True:
             try:
-                signature, function = self._function(arrays)
+                signature, function = self._get_function(arrays)
             except Refused as error:
-                self._learn(error)
+                self._specialize(error)
                 continue
             arguments = [arrays[x.name] for x in signature.inputs]
-            if self.sized or _fit(signature, arguments):
+            if self.sized or _shapes_fit(signature, arguments):
                 return self._outputs(*map(np.asarray, function(*arguments)))
             self.sized = True  # ONNX lets a named size stretch where it is 1, and gorgo does not
 
 
-def _fit(signature: Signature, arguments: Sequence[Array]) -> bool:
+def _shapes_fit(signature: Signature, arguments: Sequence[Array]) -> bool:
     try:
         signature.sizes(arguments)
     except (ShapeError, IndexingError):

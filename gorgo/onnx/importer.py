@@ -24,15 +24,15 @@ from gorgo.onnx.refusals import Refusal, Refused
 from gorgo.onnx.registry import CONTEXT, Converter, find_converter
 from gorgo.onnx.schemas import Definition, check_inputs, check_values, definition, function_body
 from gorgo.onnx.symbols import NotFixed
-from gorgo.onnx.values import checked, collecting_needs, dtype_of
+from gorgo.onnx.values import attach_checks, collect_requirements, dtype_of
 
-DEEPEST = 32  # functions and subgraphs within one another
+MAX_DEPTH = 32  # levels of nested functions and subgraphs
 DTYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 REFUSED: Any = object()  # the value of what a refused node gives
 
 
-class StandIn(Input):
-    """The result of a refused node, where its type is known, so that what follows is examined."""
+class Placeholder(Input):
+    """The typed result of a refused node, which lets the nodes after it be checked too."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Source:
     origin: Origin
     path: Path | None
     functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
-    stand_in: Callable[[str], Any]
+    placeholder: Callable[[str], Any]
 
 
 def opsets_of(proto: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
@@ -87,14 +87,14 @@ class Scope:
     refusals: list[Refusal] = field(default_factory=list)
 
     @contextmanager
-    def refusing(self, op: str, name: str) -> Iterator[None]:
-        """Note a refusal from the block, and go on."""
+    def record_refusal(self, op: str, name: str) -> Iterator[None]:
+        """Record a refusal that the block raises, and continue."""
         try:
             yield
         except Refused as error:
             self.refusals.extend(error.refusals)
         except NotFixed as error:
-            if not any(isinstance(x, StandIn) for x in error.sources):
+            if not any(isinstance(x, Placeholder) for x in error.sources):
                 names = tuple(x.name for x in error.sources if isinstance(x, Input))
                 fixable = names if len(names) == len(error.sources) else ()
                 self.refusals.append(Refusal(op, name, str(error), fixable, not error.sources))
@@ -108,15 +108,15 @@ class Scope:
         for name, tensor, read in tensors:
             if name not in self.values.maps[0]:
                 self.values[name] = REFUSED
-                with self.refusing("initializer", name):
+                with self.record_refusal("initializer", name):
                     self.values[name] = leaf(name, read(tensor, self.source.path))
 
     def run(self, nodes: Iterable[onnx.NodeProto], outputs: Sequence[str]) -> list[Any]:
         """Import the nodes and give the named values, or raise `Refused` with every reason."""
-        if self.depth > DEEPEST:
-            raise FormatError(f"functions and subgraphs recurse, or nest over {DEEPEST} deep.")
+        if self.depth > MAX_DEPTH:
+            raise FormatError(f"functions and subgraphs recurse, or nest over {MAX_DEPTH} deep.")
         for position, node in enumerate(nodes):
-            self._add(node, position)
+            self._add_node(node, position)
         results = [self._value(name, "an output") for name in outputs]
         if self.refusals or any(result is REFUSED for result in results):
             raise Refused(self.refusals)
@@ -127,7 +127,7 @@ class Scope:
             raise FormatError(f"{reader} reads {name!r}, which nothing before it defines.")
         return self.values[name] if name else None
 
-    def _add(self, node: onnx.NodeProto, position: int) -> None:
+    def _add_node(self, node: onnx.NodeProto, position: int) -> None:
         op = ".".join(filter(None, [_domain(node.domain), node.op_type]))
         own = node.name or next(filter(None, node.output), f"#{position}")
         name = f"{self.caller}/{own}" if self.caller else own
@@ -136,9 +136,9 @@ class Scope:
         folders = tuple(filter(None, name.split("/")[:-1]))
         origin = Origin(f"<{base.file} {op} {name}>", position, base.scope + folders)
         results = None
-        with self.refusing(op, name), OriginScope(origin):
+        with self.record_refusal(op, name), OriginScope(origin):
             try:
-                results = self._results(node, name, inputs)
+                results = self._convert_node(node, name, inputs)
             except UnsupportedError:
                 raise
             except (
@@ -150,19 +150,19 @@ class Scope:
                 TypeError,
                 ValueError,
             ) as error:
-                self._failed(error, op, name, inputs)
+                self._raise_for_node(error, op, name, inputs)
         for index, output in enumerate(node.output):
             if output and output in self.values.maps[0]:
                 raise FormatError(f"{op} {name!r} defines {output!r}, which is defined already.")
             if results is None:
-                self.values[output] = REFUSED if self.depth else self.source.stand_in(output)
+                self.values[output] = REFUSED if self.depth else self.source.placeholder(output)
             elif output:
                 self.values[output] = results[index]
 
-    def _failed(self, error: Exception, op: str, name: str, inputs: Sequence[Any]) -> None:
+    def _raise_for_node(self, error: Exception, op: str, name: str, inputs: Sequence[Any]) -> None:
         """Raise an error under the node's name, unless a refusal explains it better."""
         if self.refusals:
-            return  # it may come from a stand-in
+            return  # it may come from a placeholder
         nodes = [x for x in flatten(list(inputs)) if isinstance(x, Node)]
         if isinstance(error, ShapeError) and names_in(tuple(x.shape for x in nodes)):
             reason = f"with named dimensions, which `shapes` can fix: {error}".rstrip(".")
@@ -172,7 +172,9 @@ class Scope:
         types = ", ".join(str(x.type) for x in nodes)
         raise FormatError(f"{op} {name!r} is not valid on {types}: {error}") from error
 
-    def _results(self, node: onnx.NodeProto, name: str, inputs: list[Any]) -> Sequence[Any] | None:
+    def _convert_node(
+        self, node: onnx.NodeProto, name: str, inputs: list[Any]
+    ) -> Sequence[Any] | None:
         """A node's results; None if it is supported itself, but reads a refused value."""
         attributes: dict[str, tuple[onnx.AttributeProto, Scope]] = {}
         for attribute in node.attribute:
@@ -198,22 +200,22 @@ class Scope:
             _check_attributes(op, entry, {key: a for key, (a, _) in attributes.items()})
             defaults = op.defaults
             if any(x is REFUSED for x in inputs):
-                self._examine(attributes.values())
+                self._check_subgraphs(attributes.values())
                 return None
             check_inputs(op, inputs)
         attributes = {key: (a, self) for key, a in defaults.items()} | attributes
         if body is None and entry is not None:
-            results = _converted(entry, inputs, attributes, {"opset": opset, "outputs": count})
+            results = _call_converter(entry, inputs, attributes, {"opset": opset, "outputs": count})
         else:
             if body is None:
                 given = {key: a for key, (a, _) in attributes.items()}
                 body = function_body(op, opset, node, given, inputs)
-            results = self._inlined(body, name, inputs, attributes, node.output[:count])
+            results = self._inline_function(body, name, inputs, attributes, node.output[:count])
         if len(results) < count:
             raise UnsupportedError(f"it has {count} outputs, but only {len(results)} can be given")
         return results
 
-    def _inlined(
+    def _inline_function(
         self,
         body: onnx.FunctionProto,
         name: str,
@@ -227,7 +229,7 @@ class Scope:
         wanted = [own if used else "" for own, used in zip(body.output, outputs, strict=False)]
         return inner.run(body.node, wanted)
 
-    def _examine(self, attributes: Iterable[tuple[onnx.AttributeProto, Scope]]) -> None:
+    def _check_subgraphs(self, attributes: Iterable[tuple[onnx.AttributeProto, Scope]]) -> None:
         """Look for unsupported ops in the subgraphs of a node that cannot be built."""
         for attribute, scope in attributes:
             if attribute.type == onnx.AttributeProto.GRAPH:
@@ -264,7 +266,7 @@ def _check_attributes(
             dtype_of(given[key].i)
 
 
-def _converted(
+def _call_converter(
     entry: Converter,
     inputs: Sequence[Any],
     attributes: Mapping[str, tuple[onnx.AttributeProto, Scope]],
@@ -281,19 +283,19 @@ def _converted(
             keywords[key] = context[key]
         elif key in attributes:
             keywords[key] = _attribute_value(*attributes[key])
-    with collecting_needs() as needs:
+    with collect_requirements() as needs:
         returned = entry.function(*padded, **keywords)
     results = returned if isinstance(returned, tuple) else (returned,)
-    return tuple(map_tree(lambda y: checked(y, needs), results)) if needs else results
+    return tuple(map_tree(lambda y: attach_checks(y, needs), results)) if needs else results
 
 
 def _attribute_value(attribute: onnx.AttributeProto, scope: Scope) -> Any:
-    def plain(value: Any) -> Any:
+    def to_python(value: Any) -> Any:
         match value:
             case bytes():
                 return value.decode(errors="replace")
             case list():
-                return list(map(plain, value))
+                return list(map(to_python, value))
             case onnx.TensorProto():
                 return read_tensor(value, scope.source.path)
             case onnx.SparseTensorProto():
@@ -302,4 +304,4 @@ def _attribute_value(attribute: onnx.AttributeProto, scope: Scope) -> Any:
                 return Subgraph(value, scope)
         return value
 
-    return plain(onnx.helper.get_attribute_value(attribute))
+    return to_python(onnx.helper.get_attribute_value(attribute))

@@ -19,7 +19,7 @@ from gorgo.graph.leaves import Constant, Input, Param
 from gorgo.graph.node import Node
 from gorgo.graph.origins import current_origin
 from gorgo.graph.traversal import toposort
-from gorgo.onnx.importer import REFUSED, Scope, Source, StandIn, opsets_of
+from gorgo.onnx.importer import REFUSED, Placeholder, Scope, Source, opsets_of
 from gorgo.onnx.protobuf import read_model
 from gorgo.onnx.refusals import Refusal, Refused
 from gorgo.onnx.values import dtype_of
@@ -81,20 +81,20 @@ def load(
         _by_name("shapes", shapes, declared),
     )
     opsets = {"": 1} if model.ir_version < 3 else {}  # files as old as that name none
-    scope = Scope(_source(model, path), opsets | opsets_of(model))
-    names = _Names()
+    scope = Scope(_make_source(model, path), opsets | opsets_of(model))
+    names = _DimNames()
     inputs: list[Input] = []
     for name, value in declared.items():
         if name in stored and name not in constants:
             continue
         scope.values[name] = REFUSED
-        with scope.refusing("input", name):
+        with scope.record_refusal("input", name):
             if name in constants:
-                scope.values[name] = _fixed_input(value, constants[name], names)
+                scope.values[name] = _make_static_input(value, constants[name], names)
             else:
-                inputs.append(_input(value, shapes.get(name), names))
+                inputs.append(_make_input(value, shapes.get(name), names))
                 scope.values[name] = inputs[-1]
-    chosen = _trainable(graph, trainable, stored)
+    chosen = _select_trainable(graph, trainable, stored)
     params: list[Param] = []
 
     def leaf(name: str, array: Array) -> Node:
@@ -105,7 +105,7 @@ def load(
 
     scope.add_initializers(graph, leaf)
     for value in graph.output:
-        with scope.refusing("output", value.name):
+        with scope.record_refusal("output", value.name):
             if value.type.WhichOneof("value") and _tensor_type(value).elem_type:
                 dtype_of(_tensor_type(value).elem_type)
     output_names = [y.name for y in graph.output]
@@ -139,7 +139,7 @@ def _by_name(option: str, given: Any, inputs: Mapping[str, Any]) -> Mapping[str,
     return given or {}
 
 
-class _Names:
+class _DimNames:
     """Gives each of a file's dimensions a name of its own that can stand in an expression."""
 
     def __init__(self) -> None:
@@ -183,7 +183,7 @@ def _check_fits(name: str, shape: Shape, declared: Shape | None) -> None:
         raise ShapeError(f"the input {name!r} must have shape {declared}, but is given {shape}.")
 
 
-def _input(value: onnx.ValueInfoProto, given: ShapeLike | None, names: _Names) -> Input:
+def _make_input(value: onnx.ValueInfoProto, given: ShapeLike | None, names: _DimNames) -> Input:
     dtype, shape = dtype_of(_tensor_type(value).elem_type), names.shape(value)
     if given is not None:
         _check_fits(value.name, as_shape(given), shape)
@@ -194,14 +194,14 @@ def _input(value: onnx.ValueInfoProto, given: ShapeLike | None, names: _Names) -
     return Input(value.name, shape, dtype)
 
 
-def _fixed_input(value: onnx.ValueInfoProto, given: ArrayLike, names: _Names) -> Constant:
+def _make_static_input(value: onnx.ValueInfoProto, given: ArrayLike, names: _DimNames) -> Constant:
     dtype = dtype_of(_tensor_type(value).elem_type)
     array = cast_safely(given, dtype, f"the constant {value.name!r}")
     _check_fits(value.name, array.shape, names.shape(value))
     return Constant(array)
 
 
-def _trainable(graph: onnx.GraphProto, trainable: Any, stored: set[str]) -> set[str]:
+def _select_trainable(graph: onnx.GraphProto, trainable: Any, stored: set[str]) -> set[str]:
     """The names of the initializers that become Params."""
     if isinstance(trainable, Iterable):
         chosen = {trainable} if isinstance(trainable, str) else set(trainable)
@@ -223,9 +223,9 @@ def _trainable(graph: onnx.GraphProto, trainable: Any, stored: set[str]) -> set[
     return chosen
 
 
-def _source(model: onnx.ModelProto, path: Path | None) -> Source:
+def _make_source(model: onnx.ModelProto, path: Path | None) -> Source:
     @cache
-    def inferred() -> dict[str, onnx.ValueInfoProto]:
+    def infer_types() -> dict[str, onnx.ValueInfoProto]:
         try:
             # Inference follows calls, so a function that calls itself would overflow its stack.
             graph = (model if model.functions else onnx.shape_inference.infer_shapes(model)).graph
@@ -233,13 +233,13 @@ def _source(model: onnx.ModelProto, path: Path | None) -> Source:
             graph = model.graph
         return {value.name: value for value in [*graph.value_info, *graph.output]}
 
-    def stand_in(name: str) -> Any:
+    def placeholder(name: str) -> Any:
         try:
-            found = _input(inferred()[name], None, _Names())
+            found = _make_input(infer_types()[name], None, _DimNames())
         except (KeyError, ValueError, UnsupportedError):
             return REFUSED
-        return StandIn(name, found.shape, found.dtype)
+        return Placeholder(name, found.shape, found.dtype)
 
     origin = current_origin()._replace(file=path.name if path else "ONNX")
     functions = {(f.domain, f.name, f.overload): f for f in model.functions}
-    return Source(origin, path, functions, stand_in)
+    return Source(origin, path, functions, placeholder)

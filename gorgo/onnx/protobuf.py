@@ -16,8 +16,8 @@ from gorgo.errors import ArgumentError, FormatError, UnsupportedError
 from gorgo.graph.dtypes import Array
 from gorgo.onnx.values import dtype_of
 
-PROSE = ("doc_string", "metadata_props")  # never read
-MOST_DENSE_BYTES = 2**31  # as much as a dense tensor can have within a file
+UNREAD_FIELDS = ("doc_string", "metadata_props")  # never read
+MAX_DENSE_BYTES = 2**31  # as much as a dense tensor can have within a file
 LFS_POINTER = b"version https://git-lfs"
 OTHER_KINDS = {
     LFS_POINTER: "a Git LFS pointer, not the file itself. Fetch that with `git lfs pull`",
@@ -32,17 +32,17 @@ def read_model(source: Any) -> tuple[onnx.ModelProto, Path | None]:
     if isinstance(source, onnx.ModelProto):
         if not source.HasField("graph"):
             raise FormatError("the ONNX model has no graph.")
-        return _with_valid_text(source), None
+        return _check_utf8(source), None
     path = Path(source) if isinstance(source, str | os.PathLike) else None
     data = path.read_bytes() if path else source.read() if hasattr(source, "read") else source
     if not isinstance(data, bytes | bytearray | memoryview):
         raise ArgumentError(
             f"onnx.load takes a path, bytes, a binary file or a ModelProto, not {source!r:.60}."
         )
-    return _parsed(bytes(data), str(path or "the data")), path
+    return _parse(bytes(data), str(path or "the data")), path
 
 
-def _parsed(data: bytes, what: str) -> onnx.ModelProto:
+def _parse(data: bytes, what: str) -> onnx.ModelProto:
     if not data:
         raise FormatError(f"{what} is empty, so it is not an ONNX model.")
     for start, kind in OTHER_KINDS.items():
@@ -51,7 +51,7 @@ def _parsed(data: bytes, what: str) -> onnx.ModelProto:
     try:
         model: onnx.ModelProto = onnx.ModelProto.FromString(data)
         if model.HasField("graph") and (model.opset_import or model.ir_version < 3):
-            return _with_valid_text(model)
+            return _check_utf8(model)
     except DecodeError:
         pass
     if data[0] == 8:  # the tag of `ir_version`, which comes first
@@ -59,7 +59,7 @@ def _parsed(data: bytes, what: str) -> onnx.ModelProto:
     raise FormatError(f"{what} is not an ONNX model.")
 
 
-def _with_valid_text(model: onnx.ModelProto) -> onnx.ModelProto:
+def _check_utf8(model: onnx.ModelProto) -> onnx.ModelProto:
     """The model, unless a name in it is not UTF-8, which protobuf would give as bytes."""
     messages: list[Any] = [model.graph, *model.opset_import, *model.functions]
     while messages:
@@ -72,7 +72,7 @@ def _with_valid_text(model: onnx.ModelProto) -> onnx.ModelProto:
             for field, value in message.ListFields():
                 if (
                     field.type in (field.TYPE_MESSAGE, field.TYPE_STRING)
-                    and field.name not in PROSE
+                    and field.name not in UNREAD_FIELDS
                 ):
                     kind: list[Any] = messages if field.type == field.TYPE_MESSAGE else texts
                     kind.extend(value if isinstance(value, MutableSequence) else [value])
@@ -90,7 +90,7 @@ def read_tensor(tensor: onnx.TensorProto, model: Path | None) -> Array:
     try:
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             return (
-                _external(tensor, model, math.prod(shape) * dtype.itemsize)
+                _read_external(tensor, model, math.prod(shape) * dtype.itemsize)
                 .view(dtype)
                 .reshape(shape)
             )
@@ -103,7 +103,7 @@ def read_tensor(tensor: onnx.TensorProto, model: Path | None) -> Array:
         raise FormatError(f"the tensor {tensor.name!r} {shape} is damaged: {error}") from None
 
 
-def _external(tensor: onnx.TensorProto, model: Path | None, size: int) -> Array:
+def _read_external(tensor: onnx.TensorProto, model: Path | None, size: int) -> Array:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
     what = f"the tensor {tensor.name!r} is kept in {location!r}"
@@ -134,7 +134,7 @@ def _external(tensor: onnx.TensorProto, model: Path | None, size: int) -> Array:
 def read_sparse(tensor: onnx.SparseTensorProto, model: Path | None) -> Array:
     """A sparse tensor's value, with its zeros."""
     values, indices = read_tensor(tensor.values, model), read_tensor(tensor.indices, model)
-    if math.prod(tensor.dims) * values.itemsize > MOST_DENSE_BYTES:
+    if math.prod(tensor.dims) * values.itemsize > MAX_DENSE_BYTES:
         raise UnsupportedError(f"a sparse tensor of shape {tuple(tensor.dims)} is too large")
     try:
         dense = np.zeros(tuple(tensor.dims), values.dtype)

@@ -14,14 +14,14 @@
   results the node has up to the last one that it names.
 - **The result** is a node, or a tuple with at least `outputs` nodes. The importer does not cast
   them, so each must have the dtype that ONNX gives it.
-- **Fixed inputs.** Where an input is a shape, an axis or another setting, ask `gorgo.onnx.values`
+- **Static inputs.** Where an input is a shape, an axis or another setting, ask `gorgo.onnx.values`
   for it: `sizes(node)` is a flat list of ints and Dims, `integers(node)` one of ints alone, and
-  `fixed(node)` a NumPy array. If the value depends on the model's inputs, these refuse the node
-  and name the inputs to pass as `constants`; `Backend` passes them by itself. `known(node)` is
-  the array, or None, for a converter that can do without.
+  `static_value(node)` a NumPy array. If the value depends on the model's inputs, these refuse the
+  node and name the inputs to pass as `constants`; `Backend` passes them by itself.
+  `try_static_value(node)` is the array, or None, for a converter that can do without.
 - **Sizes.** `values.require(margin, message)` has `margin >= 0` checked at each call, and
-  `values.matched(a, b)` does the same for two sizes that must be equal, and returns one.
-  `values.conformed(x, shape)` and `values.broadcast(*nodes)` make operands agree whose axes have
+  `values.unify_sizes(a, b)` does the same for two sizes that must be equal, and returns one.
+  `values.conform(x, shape)` and `values.broadcast(*nodes)` make operands agree whose axes have
   different names. `values.dtype_of(code)` reads an attribute that names a dtype.
 - **Refusing.** Raise `UnsupportedError("mode='cubic' is not supported")`. The importer adds the
   op and the node's name, and lists it with the model's other refusals. Raise `FormatError` for a

@@ -120,7 +120,7 @@ def function_body(
     if not dependent:
         return _function(schema.get_function_with_opset_version(version))
     call = helper.make_node(node.op_type, [], node.output)
-    call.input.extend(f"input{i}" * (x is not None) for i, x in enumerate(inputs))
+    call.input.extend("" if x is None else f"input{i}" for i, x in enumerate(inputs))
     for name, attribute in attributes.items():
         call.attribute.append(attribute)
         call.attribute[-1].name = name

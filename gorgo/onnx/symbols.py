@@ -1,4 +1,4 @@
-"""Running a model's shape arithmetic while it is loaded.
+"""Symbolic evaluation of a model's shape arithmetic while it is loaded.
 
 `Shape` gives an ordinary graph whose leaves are dimensions. Here such a graph is evaluated on
 object arrays of ints and Dims, so that what comes out can be a shape again. A truth value is a size
@@ -28,8 +28,8 @@ from gorgo.ops.gather_scatter import Gather, ScatterSet
 from gorgo.ops.reductions import Reduce
 from gorgo.ops.views import View
 
-LARGEST = 2**26  # elements that a value may grow to while the model is loaded
-FINEST = 256  # a float that is no multiple of 1/256 would soon be rounded when multiplied
+MAX_ELEMENTS = 2**26  # elements that a value may grow to while the model is loaded
+MAX_DENOMINATOR = 256  # a float that is no multiple of 1/256 would soon be rounded when multiplied
 
 
 class NotFixed(UnsupportedError):
@@ -59,42 +59,42 @@ class Ratio:
     bottom: Size
 
 
-def _ratio(value: Any) -> Ratio:
+def _as_ratio(value: Any) -> Ratio:
     """A number as a fraction, if float arithmetic holds it without rounding."""
     if isinstance(value, float):
-        if not (value * FINEST).is_integer():
+        if not (value * MAX_DENOMINATOR).is_integer():
             raise NotFixed
         return Ratio(*value.as_integer_ratio())
     ratio = value if isinstance(value, Ratio) else Ratio(value, 1)
-    if not isinstance(ratio.bottom, int) or FINEST % ratio.bottom:
+    if not isinstance(ratio.bottom, int) or MAX_DENOMINATOR % ratio.bottom:
         raise NotFixed
     return ratio
 
 
-def _divided(top: Size, bottom: Size) -> Size | Ratio:
+def _make_ratio(top: Size, bottom: Size) -> Size | Ratio:
     if bottom == 0 or not (never_negative(bottom) or never_negative(-bottom)):
         raise NotFixed
-    if (whole := exact_quotient(top, bottom)) is not None:
-        return whole
+    if (as_size := exact_quotient(top, bottom)) is not None:
+        return as_size
     return Ratio(top, bottom) if never_negative(bottom) else Ratio(-top, -bottom)
 
 
 def _on_ratios(rule: Callable[[Ratio, Ratio], tuple[Size, Size]]) -> Callable[[Any, Any], Any]:
-    return lambda a, b: _divided(*rule(_ratio(a), _ratio(b)))
+    return lambda a, b: _make_ratio(*rule(_as_ratio(a), _as_ratio(b)))
 
 
 def _floor(value: Any, sign: int = 1) -> Size:
-    ratio = value if isinstance(value, Ratio) else _ratio(value)
+    ratio = value if isinstance(value, Ratio) else _as_ratio(value)
     return sign * (sign * ratio.top // ratio.bottom)
 
 
-def _truncated(value: Any) -> Size:
+def _truncate(value: Any) -> Size:
     if not isinstance(value, Ratio):
         return _floor(value, 1 if not isinstance(value, float) or value >= 0 else -1)
     return size_max(value.top, 0) // value.bottom - size_max(-value.top, 0) // value.bottom
 
 
-def whole(value: Any) -> Size:
+def as_size(value: Any) -> Size:
     """An element of a symbolic array as a size."""
     if isinstance(value, float) and value.is_integer():
         return int(value)
@@ -103,12 +103,12 @@ def whole(value: Any) -> Size:
     return value if isinstance(value, Dim) else int(value)
 
 
-def _above(a: Size, b: Size) -> Size:
+def _greater(a: Size, b: Size) -> Size:
     return size_min(size_max(a - b, 0), 1)
 
 
-def _differ(a: Size, b: Size) -> Size:
-    return _above(a, b) + _above(b, a)
+def _not_equal(a: Size, b: Size) -> Size:
+    return _greater(a, b) + _greater(b, a)
 
 
 def _fmod(a: Size, b: Size) -> Size:
@@ -133,16 +133,16 @@ _ON_SIZES: dict[type[Node], Callable[..., Any]] = {
     gg.Fmod: _fmod,
     gg.Maximum: size_max,
     gg.Minimum: size_min,
-    gg.Equal: lambda a, b: 1 - _differ(a, b),
-    gg.NotEqual: _differ,
-    gg.Greater: _above,
-    gg.Less: lambda a, b: _above(b, a),
-    gg.GreaterEqual: lambda a, b: 1 - _above(b, a),
-    gg.LessEqual: lambda a, b: 1 - _above(a, b),
+    gg.Equal: lambda a, b: 1 - _not_equal(a, b),
+    gg.NotEqual: _not_equal,
+    gg.Greater: _greater,
+    gg.Less: lambda a, b: _greater(b, a),
+    gg.GreaterEqual: lambda a, b: 1 - _greater(b, a),
+    gg.LessEqual: lambda a, b: 1 - _greater(a, b),
     gg.LogicalNot: lambda a: 1 - a,
     gg.LogicalAnd: size_min,
     gg.LogicalOr: size_max,
-    gg.LogicalXor: _differ,
+    gg.LogicalXor: _not_equal,
     gg.Where: lambda c, a, b: b + c * (a - b),
 }
 
@@ -150,18 +150,18 @@ _ON_SIZES: dict[type[Node], Callable[..., Any]] = {
 def _element_rule(node: Node) -> Callable[..., Any]:
     if isinstance(node, gg.Cast):
         if node.dtype.kind == "b":
-            return lambda a: _differ(whole(a), 0)
+            return lambda a: _not_equal(as_size(a), 0)
         if node.dtype.itemsize < 4:  # a size could wrap
             raise NotFixed
-        return (lambda a: a) if node.dtype.kind == "f" else _truncated
+        return (lambda a: a) if node.dtype.kind == "f" else _truncate
     if type(node) in _ON_NUMBERS:
         return _ON_NUMBERS[type(node)]
     if type(node) not in _ON_SIZES:
         raise NotFixed
-    return lambda *values: _ON_SIZES[type(node)](*map(whole, values))
+    return lambda *values: _ON_SIZES[type(node)](*map(as_size, values))
 
 
-def _on_symbols(node: Node, arrays: Sequence[Array]) -> Any:
+def _evaluate_symbolic(node: Node, arrays: Sequence[Array]) -> Any:
     if isinstance(node, View | Concatenate | Overwrite | Gather | ScatterSet):
         moved = {Gather: 1, ScatterSet: 2}.get(type(node), len(arrays))  # the rest are indices
         if any(indices.dtype == object for indices in arrays[moved:]):
@@ -175,14 +175,14 @@ def _on_symbols(node: Node, arrays: Sequence[Array]) -> Any:
     return np.frompyfunc(_element_rule(node), len(arrays), 1)(*arrays)
 
 
-def _settled(array: Any, node: Node) -> Array:
-    """An array of the node's own dtype, once no name is left in it."""
+def _concretize(array: Any, node: Node) -> Array:
+    """Cast an object array to the node's dtype, if no named size is left in it."""
     found = np.asarray(array, object)
     named = any(isinstance(item, Dim | Ratio) for item in found.flat)
     return found if named else found.astype(node.dtype)
 
 
-def evaluated(node: Node, *, weights: bool) -> Array:
+def evaluate_static(node: Node, *, weights: bool) -> Array:
     """A node's value; an object array if it holds Dims. With `weights`, Params count as fixed."""
     order = toposort([node])
     sources = [
@@ -198,13 +198,13 @@ def evaluated(node: Node, *, weights: bool) -> Array:
     for x in order:
         arrays = [values[operand] for operand in x.inputs]
         if isinstance(x, SizeValue):
-            values[x] = _settled(x.of, x)
+            values[x] = _concretize(x.of, x)
         elif names_in((x.shape, *x.attrs.values())):
             raise NotFixed
-        elif not isinstance(x, Constant | Param) and int(x.size) > max(LARGEST, 2 * stored):
+        elif not isinstance(x, Constant | Param) and int(x.size) > max(MAX_ELEMENTS, 2 * stored):
             raise TooLarge(f"loading it would need an array of shape {x.shape}")
         elif any(getattr(array, "dtype", None) == np.dtype(object) for array in arrays):
-            values[x] = _settled(_on_symbols(x, arrays), x)
+            values[x] = _concretize(_evaluate_symbolic(x, arrays), x)
         elif isinstance(x, HigherOrderOp):
             results = x.with_inputs(map(gg.Constant, arrays)).results
             values[x] = gg.compile([], results, backend="numpy")()

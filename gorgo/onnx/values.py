@@ -1,4 +1,4 @@
-"""What converters ask of their inputs: fixed values, and sizes that agree."""
+"""Helpers for converters: inputs whose values must be static, and sizes that must agree."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from gorgo.errors import FormatError, ShapeError, UnsupportedError
 from gorgo.graph.dims import Dim, Shape, Size, never_negative
 from gorgo.graph.dtypes import DTYPES, INDEX, Array, DType
 from gorgo.graph.node import Node
-from gorgo.onnx.symbols import NotFixed, TooLarge, evaluated, whole
+from gorgo.onnx.symbols import NotFixed, TooLarge, as_size, evaluate_static
 from gorgo.ops.operands import stretches
 from gorgo.ops.views import Region, Slice, reshaped
 
@@ -33,18 +33,18 @@ def dtype_of(code: int) -> DType:
     return DTYPES[dtype]
 
 
-def fixed(node: Node) -> Array:
+def static_value(node: Node) -> Array:
     """The value of an input that must be known while the graph is built."""
-    value = evaluated(node, weights=True)
+    value = evaluate_static(node, weights=True)
     if value.dtype == object:
         raise NotFixed
     return value
 
 
-def known(node: Node) -> Array | None:
+def try_static_value(node: Node) -> Array | None:
     """The value of a node that depends on constants alone, else None."""
     try:
-        value = evaluated(node, weights=False)
+        value = evaluate_static(node, weights=False)
     except (NotFixed, TooLarge):
         return None
     return None if value.dtype == object else value
@@ -52,12 +52,12 @@ def known(node: Node) -> Array | None:
 
 def sizes(node: Node) -> list[Size]:
     """The elements of a shape-like input, as ints and Dims."""
-    return [whole(item) for item in evaluated(node, weights=True).ravel().tolist()]
+    return [as_size(item) for item in evaluate_static(node, weights=True).ravel().tolist()]
 
 
 def integers(node: Node) -> list[int]:
     """The elements of an input such as a list of axes."""
-    return [int(item) for item in fixed(node).ravel().tolist()]
+    return [int(item) for item in static_value(node).ravel().tolist()]
 
 
 def from_sizes(values: Sequence[Size]) -> Node:
@@ -75,8 +75,8 @@ def require(margin: Size, message: str) -> None:
         _NEEDS.get().append((margin, message))
 
 
-def matched(a: Size, b: Size) -> Size:
-    """The simpler of two sizes that must be equal."""
+def unify_sizes(a: Size, b: Size) -> Size:
+    """Require two sizes to be equal, and return the simpler."""
     if a != b:
         message = f"the sizes {a} and {b} must be equal"
         require(a - b, message)
@@ -84,12 +84,12 @@ def matched(a: Size, b: Size) -> Size:
     return min(a, b, key=lambda size: (isinstance(size, Dim), len(str(size)), str(size)))
 
 
-def conformed(x: Node, shape: Sequence[Size]) -> Node:
-    """`x` with a shape that must equal its own, though it may be written in other names."""
+def conform(x: Node, shape: Sequence[Size]) -> Node:
+    """Give `x` a shape that must equal its own, though it may be written in other names."""
     if len(shape) != x.ndim:
         raise ShapeError(f"{x.name} {x.shape} must have the shape {tuple(shape)}.")
     for own, size in zip(x.shape, shape, strict=True):
-        matched(own, size)
+        unify_sizes(own, size)
     return reshaped(x, shape)
 
 
@@ -103,11 +103,11 @@ def broadcast_shape(*shapes: Sequence[Size]) -> Shape:
                 listed = " with ".join(str(tuple(shape)) for shape in shapes)
                 raise ShapeError(f"cannot broadcast {listed}.")
             if not stretches(size, other):
-                common[axis] = size if stretches(other, size) else matched(other, size)
+                common[axis] = size if stretches(other, size) else unify_sizes(other, size)
     return tuple(common)
 
 
-def aligned(x: Node, shape: Sequence[Size], spare: int = 0) -> Node:
+def align(x: Node, shape: Sequence[Size], spare: int = 0) -> Node:
     """`x`, ready to broadcast to a result of `broadcast_shape`, but for its last `spare` axes."""
     lead = x.shape[: x.ndim - spare]
     pairs = zip(lead, shape[len(shape) - len(lead) :], strict=True)
@@ -118,12 +118,12 @@ def aligned(x: Node, shape: Sequence[Size], spare: int = 0) -> Node:
 def broadcast(*nodes: Node) -> list[Node]:
     """The nodes, with one name for each axis that they share. They are not stretched."""
     shape = broadcast_shape(*(x.shape for x in nodes))
-    return [aligned(x, shape) for x in nodes]
+    return [align(x, shape) for x in nodes]
 
 
 @contextmanager
-def collecting_needs() -> Iterator[Needs]:
-    """Gathers what `require` is asked within the block."""
+def collect_requirements() -> Iterator[Needs]:
+    """Collect the margins that `require` is given within the block."""
     needs: Needs = []
     token = _NEEDS.set(needs)
     try:
@@ -132,6 +132,6 @@ def collecting_needs() -> Iterator[Needs]:
         _NEEDS.reset(token)
 
 
-def checked(x: Node, needs: Needs) -> Node:
-    """`x`, as a node that has these margins checked at each call."""
+def attach_checks(x: Node, needs: Needs) -> Node:
+    """Wrap `x` in a node that checks these margins at each call."""
     return Slice(x, x.shape, *Region.box([0] * x.ndim), tuple(dict.fromkeys(needs)))

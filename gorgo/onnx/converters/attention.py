@@ -11,13 +11,13 @@ from gorgo.errors import FormatError
 from gorgo.graph.dims import size_max
 from gorgo.graph.node import Node
 from gorgo.onnx.registry import converter
-from gorgo.onnx.values import broadcast, conformed, dtype_of, require
+from gorgo.onnx.values import broadcast, conform, dtype_of, require
 from gorgo.ops.operands import with_dtype
 from gorgo.ops.softmax_family import SoftmaxOrZero
 from gorgo.ops.views import reshaped
 
 
-def _by_head(x: Node, heads: int | None) -> Node:
+def _split_heads(x: Node, heads: int | None) -> Node:
     """As (batch, heads, length, width)."""
     if x.ndim == 4:
         return x
@@ -26,21 +26,21 @@ def _by_head(x: Node, heads: int | None) -> Node:
     return x.reshape((*x.shape[:2], heads, x.shape[2] // heads)).swapaxes(1, 2)
 
 
-def _cached(past: Node | None, new: Node) -> Node:
+def _append_to_cache(past: Node | None, new: Node) -> Node:
     if past is None:
         return new
-    past = conformed(past, (*new.shape[:2], *past.shape[2:3], new.shape[3]))
+    past = conform(past, (*new.shape[:2], *past.shape[2:3], new.shape[3]))
     return gg.concatenate([past, new], 2)
 
 
-def _shared_product(a: Node, b: Node) -> Node:
-    """a @ b by head, where several heads of `a` in a row share one of `b`."""
+def _grouped_matmul(a: Node, b: Node) -> Node:
+    """a @ b for grouped-query attention: consecutive heads of `a` share one head of `b`."""
     batch, heads, rows, width = a.shape
     grouped = reshaped(a, (batch, b.shape[1], heads // b.shape[1] * rows, width))
     return reshaped(grouped @ b, (batch, heads, rows, b.shape[3]))
 
 
-def _masked(scores: Node, mask: Node, pads: bool) -> Node:
+def _apply_mask(scores: Node, mask: Node, pads: bool) -> Node:
     keys, boolean = scores.shape[3], mask.dtype.kind == "b"
     if pads and mask.ndim and mask.shape[-1] != keys:
         missing = keys - mask.shape[-1]
@@ -78,16 +78,20 @@ def attention(
     if qk_matmul_output_mode not in range(4) or (past_key is not None and valid_keys is not None):
         raise FormatError("there is no such qk_matmul_output_mode, or there are two caches")
     packed = q.ndim == 3
-    q, k, v = _by_head(q, q_num_heads), _by_head(k, kv_num_heads), _by_head(v, kv_num_heads)
+    q, k, v = (
+        _split_heads(q, q_num_heads),
+        _split_heads(k, kv_num_heads),
+        _split_heads(v, kv_num_heads),
+    )
     batch, heads, queries, width = q.shape
-    k = _cached(past_key, conformed(k, (batch, *k.shape[1:3], width)))
-    v = _cached(past_value, conformed(v, (batch, k.shape[1], *v.shape[2:])))
-    v = conformed(v, (*k.shape[:3], v.shape[3]))
+    k = _append_to_cache(past_key, conform(k, (batch, *k.shape[1:3], width)))
+    v = _append_to_cache(past_value, conform(v, (batch, k.shape[1], *v.shape[2:])))
+    v = conform(v, (*k.shape[:3], v.shape[3]))
 
     factor = 1 / gg.sqrt(gg.asarray(width, q.dtype)) if scale is None else scale
-    raw = _shared_product(q * factor, k.swapaxes(2, 3))
+    raw = _grouped_matmul(q * factor, k.swapaxes(2, 3))
     capped = softcap * gg.tanh(raw / softcap) if softcap else raw
-    scores = capped if mask is None else _masked(capped, mask, pads=opset >= 24)
+    scores = capped if mask is None else _apply_mask(capped, mask, pads=opset >= 24)
     key, query = gg.arange(k.shape[2]), gg.arange(queries)[:, None]
     if valid_keys is not None:
         valid_keys = valid_keys.reshape((batch, 1, 1, 1))
@@ -105,7 +109,7 @@ def attention(
     work = np.promote_types(q.dtype, dtype_of(softmax_precision)) if softmax_precision else q.dtype
     softmax = gg.softmax if scores is capped else SoftmaxOrZero
     weights = with_dtype(softmax(with_dtype(scores, work)), q.dtype)
-    y = with_dtype(_shared_product(weights, v), q.dtype)
+    y = with_dtype(_grouped_matmul(weights, v), q.dtype)
     if packed:
         y = y.swapaxes(1, 2).reshape((batch, queries, heads * v.shape[3]))
     return y, k, v, (raw, capped, scores, weights)[qk_matmul_output_mode]

@@ -16,24 +16,25 @@ from gorgo.onnx.converters.shapes import concat
 from gorgo.onnx.refusals import Refused
 from gorgo.onnx.registry import converter
 from gorgo.onnx.symbols import NotFixed
-from gorgo.onnx.values import conformed, fixed, known, matched, sizes
+from gorgo.onnx.values import conform, sizes, static_value, try_static_value, unify_sizes
 
 Body = Callable[..., list[Any]]
 MOST_UNROLLED = 1024
-MOST_MASKED = 1024  # a loop that may stop early runs as a scan up to this bound, to have a gradient
+# Steps. A loop that may stop early runs as a masked scan up to this bound, to have a gradient..
+MAX_MASKED_STEPS = 1024
 
 
-class _Varies(Exception):
+class _VaryingShapes(Exception):
     """Branches or steps that differ in their shapes, or that pass sequences."""
 
 
-def _alike(values: Sequence[Any], others: Sequence[Any]) -> list[Node]:
-    """`values`, if they are tensors of the others' types."""
+def _match_types(values: Sequence[Any], others: Sequence[Any]) -> list[Node]:
+    """Return `values` if they are tensors with the types of `others`, or raise."""
     if len(values) != len(others):
         raise FormatError(f"a body gives {len(values)} values where {len(others)} are needed.")
     for value, other in zip(values, others, strict=True):
         if not isinstance(value, Node) or not isinstance(other, Node) or value.shape != other.shape:
-            raise _Varies
+            raise _VaryingShapes
         if value.dtype != other.dtype:
             raise DTypeError(f"a body gives {value.dtype} where {other.dtype} is needed.")
     return list(values)
@@ -41,7 +42,7 @@ def _alike(values: Sequence[Any], others: Sequence[Any]) -> list[Node]:
 
 @converter("If")
 def if_(condition: Node, *, then_branch: Body, else_branch: Body) -> tuple[Any, ...]:
-    if known(condition) is None:
+    if try_static_value(condition) is None:
         taken: list[Any] = []
 
         def then() -> list[Node]:
@@ -49,13 +50,13 @@ def if_(condition: Node, *, then_branch: Body, else_branch: Body) -> tuple[Any, 
                 taken.extend(then_branch())
             except Refused as error:
                 _refuse_with(error, else_branch)
-            return _alike(taken, taken)
+            return _match_types(taken, taken)
 
         try:
-            return tuple(gg.cond(condition, then, lambda: _alike(else_branch(), taken)))
-        except _Varies:
+            return tuple(gg.cond(condition, then, lambda: _match_types(else_branch(), taken)))
+        except _VaryingShapes:
             pass  # the results' shapes depend on the condition, so it must be fixed
-    return tuple(then_branch() if fixed(condition).item() else else_branch())
+    return tuple(then_branch() if static_value(condition).item() else else_branch())
 
 
 def _refuse_with(error: Refused, other_branch: Body) -> NoReturn:
@@ -66,16 +67,16 @@ def _refuse_with(error: Refused, other_branch: Body) -> NoReturn:
     raise error
 
 
-def _scanned(
+def _scan_body(
     body: Body, states: Sequence[Node], xs: Sequence[Node]
 ) -> tuple[list[Node], list[Node]]:
     def step(carry: list[Node], items: list[Node]) -> tuple[list[Node], list[Node]]:
         results = body(*carry, *items)
         pairs = zip(results[: len(carry)], carry, strict=True)
-        return [conformed(new, old.shape) for new, old in pairs], results[len(carry) :]
+        return [conform(new, old.shape) for new, old in pairs], results[len(carry) :]
 
-    count = reduce(matched, (x.shape[0] for x in xs))
-    return gg.scan(step, list(states), [conformed(x, (count, *x.shape[1:])) for x in xs])
+    count = reduce(unify_sizes, (x.shape[0] for x in xs))
+    return gg.scan(step, list(states), [conform(x, (count, *x.shape[1:])) for x in xs])
 
 
 @converter("Scan", since=9)
@@ -96,7 +97,7 @@ def scan(
         gg.moveaxis(gg.flip(x, axis) if backward else x, axis, 0)
         for x, axis, backward in settings(xs, scan_input_axes, scan_input_directions)
     ]
-    last, ys = _scanned(body, states, ordered)
+    last, ys = _scan_body(body, states, ordered)
     return *last, *(
         gg.moveaxis(y[::-1] if backward else y, 0, axis)
         for y, axis, backward in settings(ys, scan_output_axes, scan_output_directions)
@@ -110,7 +111,7 @@ def batched_scan(
     if lengths is not None:
         raise UnsupportedError("the input sequence_lens is not supported")
 
-    def member(*values: Node) -> list[Node]:
+    def scan_one(*values: Node) -> list[Node]:
         return list(
             scan(
                 *values,
@@ -120,7 +121,7 @@ def batched_scan(
             )
         )
 
-    return tuple(_scanned(member, [], inputs)[1])
+    return tuple(_scan_body(scan_one, [], inputs)[1])
 
 
 @converter("Loop")
@@ -128,86 +129,88 @@ def loop(limit: Node | None, condition: Node | None, *states: Any, body: Body) -
     if limit is None and condition is None:
         raise FormatError("with no trip count and no condition, it never ends.")
 
-    def step(turn: Node, values: Sequence[Any]) -> tuple[Node, list[Any], list[Any]]:
+    def step(iteration: Node, values: Sequence[Any]) -> tuple[Node, list[Any], list[Any]]:
         """Whether to go on, the new states, and the scan outputs. A step that runs was told to."""
-        again, *rest = body(turn, Constant(True), *values)
+        again, *rest = body(iteration, Constant(True), *values)
         again = Constant(True) if condition is None else again.reshape(())
         return again, rest[: len(states)], rest[len(states) :]
 
     start = Constant(True) if condition is None else condition.reshape(())
     limit = None if limit is None else limit.reshape(())
     try:
-        turn = Argument(Constant(0).type)
-        again, new, ys = step(turn, [Argument(x.type) for x in _alike(states, states)])
-        _alike([*new, *ys], [*states, *ys])
-    except (_Varies, Refused):
+        iteration = Argument(Constant(0).type)
+        again, new, ys = step(iteration, [Argument(x.type) for x in _match_types(states, states)])
+        _match_types([*new, *ys], [*states, *ys])
+    except (_VaryingShapes, Refused):
         # Unrolled, each step has its own shapes and knows its number.
         try:
-            return _unrolled(step, limit, start, states)
+            return _unroll(step, limit, start, states)
         except NotFixed:
             step(Constant(0), states)  # if the body is refused even so, that matters more
             raise
-    if limit is not None and _surely(again):
-        return _counted(step, limit, start, states, bool(ys))
+    if limit is not None and _is_always_true(again):
+        return _counted_loop(step, limit, start, states, bool(ys))
     if ys:  # their length is the number of steps that run
-        return _unrolled(step, limit, start, states)
-    return _until(step, limit, start, states)
+        return _unroll(step, limit, start, states)
+    return _conditional_loop(step, limit, start, states)
 
 
-def _surely(condition: Node) -> bool:
-    value = known(condition)
+def _is_always_true(condition: Node) -> bool:
+    value = try_static_value(condition)
     return value is not None and bool(value)
 
 
 Step = Callable[[Node, Sequence[Any]], tuple[Node, list[Any], list[Any]]]
 
 
-def _counted(
+def _counted_loop(
     step: Step, limit: Node, start: Node, states: Sequence[Node], stacks: bool
 ) -> tuple[Node, ...]:
-    """A loop that cannot stop early."""
+    """Convert a loop that cannot stop early to a scan."""
     try:
         (count,) = sizes(gg.where(start, limit, 0))
     except NotFixed:
         if stacks:
             raise
-        return _until(step, limit, start, states)
-    turns = gg.arange(size_max(count, 0))
-    last, ys = gg.scan(lambda values, turn: step(turn, values)[1:], list(states), turns)
+        return _conditional_loop(step, limit, start, states)
+    iterations = gg.arange(size_max(count, 0))
+    last, ys = gg.scan(
+        lambda values, iteration: step(iteration, values)[1:], list(states), iterations
+    )
     return *last, *ys
 
 
-def _until(step: Step, limit: Node | None, start: Node, states: Sequence[Node]) -> tuple[Node, ...]:
-    """A loop that has no scan outputs, and so may run any number of times."""
+def _conditional_loop(
+    step: Step, limit: Node | None, start: Node, states: Sequence[Node]
+) -> tuple[Node, ...]:
+    """Convert a loop that has no scan outputs, and so may run any number of times."""
 
-    def advanced(carry: list[Node]) -> list[Node]:
+    def advance(carry: list[Node]) -> list[Node]:
         again, values, _ = step(carry[0], carry[2:])
         return [carry[0] + 1, again, *values]
 
-    def running(carry: list[Node]) -> Node:
+    def should_continue(carry: list[Node]) -> Node:
         return carry[1] if limit is None else carry[1] & (carry[0] < limit)
 
-    def masked(carry: list[Node], _: None) -> tuple[list[Node], None]:
-        return gg.cond(carry[1], lambda: advanced(carry), lambda: carry), None
+    def masked_step(carry: list[Node], _: None) -> tuple[list[Node], None]:
+        return gg.cond(carry[1], lambda: advance(carry), lambda: carry), None
 
     first = [Constant(0), start, *states]
-    bound = None if limit is None else known(limit)
-    if bound is not None and bound <= MOST_MASKED:
-        return tuple(gg.scan(masked, first, length=max(int(bound), 0))[0][2:])
-    return tuple(gg.while_loop(running, advanced, first)[2:])
+    bound = None if limit is None else try_static_value(limit)
+    if bound is not None and bound <= MAX_MASKED_STEPS:
+        return tuple(gg.scan(masked_step, first, length=max(int(bound), 0))[0][2:])
+    return tuple(gg.while_loop(should_continue, advance, first)[2:])
 
 
-def _unrolled(
-    step: Step, limit: Node | None, again: Node, states: Sequence[Any]
-) -> tuple[Any, ...]:
-    bound = None if limit is None else int(fixed(limit))
+def _unroll(step: Step, limit: Node | None, again: Node, states: Sequence[Any]) -> tuple[Any, ...]:
+    bound = None if limit is None else int(static_value(limit))
     rows: list[list[Node]] = []
-    for turn in itertools.count():
-        if (bound is not None and turn >= bound) or not fixed(again):
+    for iteration in itertools.count():
+        if (bound is not None and iteration >= bound) or not static_value(again):
             break
-        if turn == MOST_UNROLLED:
+        if iteration == MOST_UNROLLED:
             raise UnsupportedError(f"it must be unrolled, but has over {MOST_UNROLLED} steps")
-        again, states, ys = step(Constant(turn), states)
+        again, states, ys = step(Constant(iteration), states)
         rows.append(ys)
     if not rows:
         ys = step(Constant(0), states)[2]

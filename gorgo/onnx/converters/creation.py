@@ -13,7 +13,7 @@ from gorgo.graph.dims import Size
 from gorgo.graph.dtypes import Array, DType
 from gorgo.graph.node import Node
 from gorgo.onnx.registry import converter
-from gorgo.onnx.values import dtype_of, fixed, sizes
+from gorgo.onnx.values import dtype_of, sizes, static_value
 from gorgo.ops.operands import one_axis
 
 
@@ -43,7 +43,7 @@ def constant_of_shape(shape: Node, *, value: Array | None) -> Node:
 @converter("Range")
 def range_(start: Node, limit: Node, delta: Node, *, stash_type: int) -> Node:
     """`stash_type` applies to 16-bit floats alone, which are refused."""
-    step = fixed(delta).item()
+    step = static_value(delta).item()
     if step == 0:
         raise FormatError("its step is 0.")
     if start.dtype.kind == "i":
@@ -81,7 +81,7 @@ def _generator(seed: float | None) -> gg.random.Generator:
     return gg.random.default_rng(None if seed is None else int(np.float32(seed).view(np.uint32)))
 
 
-def _drawn(
+def _draw_type(
     like: Node | None, shape: Sequence[Size], dtype: int | None
 ) -> tuple[Sequence[Size], DType]:
     if like is None:
@@ -93,7 +93,7 @@ def _drawn(
 def random_normal(
     like: Node | None, *, shape: list[int], dtype: int, mean: float, scale: float, seed: float
 ) -> Node:
-    size, kind = _drawn(like, shape, dtype)
+    size, kind = _draw_type(like, shape, dtype)
     return _generator(seed).normal(mean, scale, size, dtype=kind)
 
 
@@ -101,5 +101,5 @@ def random_normal(
 def random_uniform(
     like: Node | None, *, shape: list[int], dtype: int, low: float, high: float, seed: float
 ) -> Node:
-    size, kind = _drawn(like, shape, dtype)
+    size, kind = _draw_type(like, shape, dtype)
     return _generator(seed).uniform(low, high, size, dtype=kind)

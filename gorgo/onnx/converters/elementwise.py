@@ -12,7 +12,7 @@ from gorgo import nn
 from gorgo.errors import FormatError, UnsupportedError
 from gorgo.graph.node import Node
 from gorgo.onnx.registry import converter
-from gorgo.onnx.values import broadcast, dtype_of, fixed, known
+from gorgo.onnx.values import broadcast, dtype_of, static_value, try_static_value
 
 
 def divide(a: Node, b: Node) -> Node:
@@ -77,17 +77,17 @@ PLAIN: dict[str, Callable[..., Node]] = {
 }
 
 
-def _broadcasting(function: Callable[..., Node]) -> Callable[..., Node]:
+def _with_broadcast(function: Callable[..., Node]) -> Callable[..., Node]:
     return lambda *inputs: function(*broadcast(*inputs))
 
 
 for _op, _function in PLAIN.items():
-    converter(_op)(_broadcasting(_function))
+    converter(_op)(_with_broadcast(_function))
 
 
 @converter("Pow")
 def power(x: Node, y: Node) -> Node:
-    exponent = known(y) if y.dtype != x.dtype and x.dtype.kind == "f" else None
+    exponent = try_static_value(y) if y.dtype != x.dtype and x.dtype.kind == "f" else None
     if exponent is not None and np.array_equal(exponent.astype(x.dtype), exponent):
         y = y.astype(x.dtype)  # so that float32 is not widened for the sake of an int64 2
     return gg.power(*broadcast(x, y)).astype(x.dtype)
@@ -139,7 +139,7 @@ def bit_cast(x: Node, *, to: int) -> Node:
         raise FormatError(f"{x.dtype} and {dtype} differ in width.")
     if x.dtype == dtype or (x.dtype.kind in "biu" and dtype.kind in "iu"):
         return x.astype(dtype)
-    if (value := known(x)) is None:
+    if (value := try_static_value(x)) is None:
         raise UnsupportedError(f"the bits of {x.dtype} cannot be read as {dtype}")
     return gg.Constant(value.copy().view(dtype))
 
@@ -169,6 +169,10 @@ def gelu(x: Node, *, approximate: str) -> Node:
 def dropout(
     x: Node, rate: Node | None, training: Node | None, *, ratio: float, seed: int, opset: int
 ) -> tuple[Node, Node]:
-    if training is not None and fixed(training).any() and (rate is None or fixed(rate).any()):
+    if (
+        training is not None
+        and static_value(training).any()
+        and (rate is None or static_value(rate).any())
+    ):
         raise UnsupportedError("training mode is not supported: export the model for inference")
     return x, gg.ones(x.shape, "bool" if opset >= 10 else x.dtype)

@@ -12,7 +12,7 @@ from gorgo.graph.dims import product
 from gorgo.graph.dtypes import Array
 from gorgo.graph.node import Node
 from gorgo.onnx.registry import converter
-from gorgo.onnx.values import conformed, known, require
+from gorgo.onnx.values import conform, require, try_static_value
 from gorgo.ops.gather_scatter import CheckIndex
 from gorgo.ops.indexing import At
 from gorgo.ops.operands import one_axis
@@ -25,7 +25,7 @@ COMBINED: dict[str, Callable[[Node, Node], Node]] = {
 }
 
 
-def _counting(like: Node, axis: int) -> Node:
+def _axis_index(like: Node, axis: int) -> Node:
     """Each element's own index on an axis, ready to broadcast."""
     shape = [size if i == axis else 1 for i, size in enumerate(like.shape)]
     return gg.arange(like.shape[axis]).reshape(shape)
@@ -43,7 +43,7 @@ def _element_key(x: Node, indices: Node, axis: int) -> tuple[Node, ...]:
     axis = one_axis("axis", axis, x.ndim)
     if indices.ndim != x.ndim:
         raise FormatError(f"the indices {indices.shape} must have the rank of the data {x.shape}.")
-    return tuple(indices if i == axis else _counting(indices, i) for i in range(x.ndim))
+    return tuple(indices if i == axis else _axis_index(indices, i) for i in range(x.ndim))
 
 
 @converter("GatherElements")
@@ -53,12 +53,12 @@ def gather_elements(x: Node, indices: Node, *, axis: int) -> Node:
 
 @converter("GatherND")
 def gather_nd(x: Node, indices: Node, *, batch_dims: int = 0) -> Node:
-    indices = conformed(indices, (*x.shape[:batch_dims], *indices.shape[batch_dims:]))
+    indices = conform(indices, (*x.shape[:batch_dims], *indices.shape[batch_dims:]))
     columns = gg.unstack(indices, axis=-1)
-    return x[(*(_counting(columns[0], i) for i in range(batch_dims)), *columns)]
+    return x[(*(_axis_index(columns[0], i) for i in range(batch_dims)), *columns)]
 
 
-def _averaged(x: Node, key: tuple[Node, ...], updates: Node) -> Node:
+def _scatter_mean(x: Node, key: tuple[Node, ...], updates: Node) -> Node:
     """Each element's mean with its updates. The parts are divided first, so no sum overflows."""
     wide = "float64" if x.dtype.kind == "f" else f"{x.dtype.kind}8"
     counts = At(gg.ones(x.shape, wide), key).add(1)
@@ -71,17 +71,17 @@ def _averaged(x: Node, key: tuple[Node, ...], updates: Node) -> Node:
     return (total(gg.floor_divide) + total(gg.remainder) // counts).astype(x.dtype)
 
 
-def _scattered(x: Node, key: Sequence[Node], updates: Node, reduction: str) -> Node:
+def _scatter(x: Node, key: Sequence[Node], updates: Node, reduction: str) -> Node:
     picked = x[tuple(key)]
-    updates = conformed(updates, picked.shape)
+    updates = conform(updates, picked.shape)
     if reduction in ("none", "add"):
         target = At(x, tuple(key))
         return target.set(updates) if reduction == "none" else target.add(updates)
     if reduction == "mean":
-        return _averaged(x, tuple(key), updates)
+        return _scatter_mean(x, tuple(key), updates)
     if reduction not in COMBINED:
         raise UnsupportedError(f"reduction={reduction!r} is not supported")
-    # Sort the updates by their place and run along them: the last for each place has its total.
+    # Sort the updates by index and scan them: the last for each index holds its total.
     lead, rest = x.shape[: len(key)], x.shape[len(key) :]
     places = gg.asarray(0)
     for index, length in zip(key, lead, strict=True):
@@ -105,12 +105,12 @@ def _scattered(x: Node, key: Sequence[Node], updates: Node, reduction: str) -> N
 def scatter_elements(
     x: Node, indices: Node, updates: Node, *, axis: int, reduction: str = "none"
 ) -> Node:
-    return _scattered(x, _element_key(x, indices, axis), updates, reduction)
+    return _scatter(x, _element_key(x, indices, axis), updates, reduction)
 
 
 @converter("ScatterND")
 def scatter_nd(x: Node, indices: Node, updates: Node, *, reduction: str = "none") -> Node:
-    return _scattered(x, gg.unstack(indices, axis=-1), updates, reduction)
+    return _scatter(x, gg.unstack(indices, axis=-1), updates, reduction)
 
 
 @converter("TensorScatter")
@@ -124,9 +124,9 @@ def tensor_scatter(cache: Node, update: Node, starts: Node | None, *, axis: int,
     require(length - update.shape[axis], f"{update.shape} is longer than the cache {cache.shape}")
     places = gg.arange(update.shape[axis])[None]
     if starts is not None:
-        places = places + conformed(starts, [batch])[:, None]
+        places = places + conform(starts, [batch])[:, None]
     key = [gg.arange(batch)[:, None], places % length if mode == "circular" else places]
-    written = _scattered(gg.moveaxis(cache, axis, 1), key, gg.moveaxis(update, axis, 1), "none")
+    written = _scatter(gg.moveaxis(cache, axis, 1), key, gg.moveaxis(update, axis, 1), "none")
     return gg.moveaxis(written, 1, axis)
 
 
@@ -134,15 +134,15 @@ def tensor_scatter(cache: Node, update: Node, starts: Node | None, *, axis: int,
 def reverse_sequence(x: Node, lengths: Node, *, batch_axis: int, time_axis: int) -> Node:
     if {batch_axis, time_axis} != {0, 1}:
         raise FormatError("batch_axis and time_axis must be 0 and 1, in either order.")
-    batch, time = _counting(x, batch_axis), _counting(x, time_axis)
-    ends = conformed(lengths, [x.shape[batch_axis]]).reshape(batch.shape)
+    batch, time = _axis_index(x, batch_axis), _axis_index(x, time_axis)
+    ends = conform(lengths, [x.shape[batch_axis]]).reshape(batch.shape)
     sources = gg.where(time < ends, ends - 1 - time, time)
     return gg.take_along_axis(x, stretched(sources, x.shape), time_axis)
 
 
 def _constant(x: Node) -> Array:
     """The value that an output's shape depends on. It is data, so `Backend` does not fix it."""
-    if (value := known(x)) is None:
+    if (value := try_static_value(x)) is None:
         raise UnsupportedError("its output's shape depends on data, which is not constant")
     return value
 

@@ -7,7 +7,7 @@ from gorgo.errors import FormatError
 from gorgo.graph.node import Node
 from gorgo.onnx.converters.reductions import log_softmax
 from gorgo.onnx.registry import converter
-from gorgo.onnx.values import conformed
+from gorgo.onnx.values import conform
 
 
 @converter("NegativeLogLikelihoodLoss")
@@ -17,7 +17,7 @@ def negative_log_likelihood(
     if x.ndim < 2 or target.ndim != x.ndim - 1 or reduction not in ("none", "sum", "mean"):
         raise FormatError(f"no {reduction!r} loss of scores {x.shape} at labels {target.shape}")
     x = gg.moveaxis(x, 1, -1)
-    labels = conformed(target, x.shape[:-1]).astype("int64")
+    labels = conform(target, x.shape[:-1]).astype("int64")
     counted = gg.ones(labels.shape, bool) if ignore_index is None else labels != ignore_index
     labels = gg.where(labels < 0, labels - x.shape[-1], labels)  # out of range, not from the end
     labels = gg.where(counted, labels, 0)

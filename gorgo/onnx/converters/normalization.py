@@ -10,12 +10,12 @@ from gorgo.errors import FormatError, UnsupportedError
 from gorgo.graph.node import Node
 from gorgo.onnx.converters.windows import by_channel, power, root, with_channels
 from gorgo.onnx.registry import converter
-from gorgo.onnx.values import broadcast, dtype_of, known
+from gorgo.onnx.values import broadcast, dtype_of, try_static_value
 from gorgo.ops.operands import one_axis, with_dtype
 from gorgo.ops.views import reshaped
 
 
-def _stashed(x: Node, stash_type: int) -> Node:
+def _cast_to_stash_type(x: Node, stash_type: int) -> Node:
     """`x` with at least the precision that the model asks for."""
     return with_dtype(x, np.promote_types(x.dtype, dtype_of(stash_type)))
 
@@ -25,9 +25,11 @@ def _affine(x: Node, scale: Node, bias: Node | None = None) -> Node:
     return y if bias is None else gg.add(*broadcast(y, bias))
 
 
-def _inferring(x: Node, scale: Node, bias: Node, mean: Node, variance: Node, eps: float) -> Node:
+def _batch_norm_inference(
+    x: Node, scale: Node, bias: Node, mean: Node, variance: Node, eps: float
+) -> Node:
     """With constant statistics this is one multiply and one add, which a convolution can absorb."""
-    values = [known(node) for node in (scale, bias, mean, variance)]
+    values = [try_static_value(node) for node in (scale, bias, mean, variance)]
     constants = [value.astype(np.float64) for value in values if value is not None]
     if len(constants) < len(values):
         return _affine(x - mean, scale / gg.sqrt(variance + eps), bias)
@@ -63,7 +65,7 @@ def batch_normalization(
     ]
     if not training_mode:
         gain, shift, centre, spread = operands
-        return (reshaped(_inferring(x, gain, shift, centre, spread, epsilon), shape),)
+        return (reshaped(_batch_norm_inference(x, gain, shift, centre, spread, epsilon), shape),)
     y = _affine(nn.batch_norm(x, eps=epsilon), *operands[:2])
     others = (0, *range(2, x.ndim))
     running = (
@@ -96,7 +98,9 @@ def group_normalization(
     if opset >= 21:
         x = reshaped(x, (x.shape[0], scale.size, *x.shape[2:]))
     groups = x.reshape((x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
-    y = nn.layer_norm(_stashed(groups, stash_type), eps=epsilon, axis=tuple(range(2, groups.ndim)))
+    y = nn.layer_norm(
+        _cast_to_stash_type(groups, stash_type), eps=epsilon, axis=tuple(range(2, groups.ndim))
+    )
     y = with_dtype(y, x.dtype)
     if opset >= 21:  # before that, the scale and the bias are by group
         y = y.reshape(x.shape)
@@ -115,7 +119,7 @@ def layer_normalization(
     outputs: int,
 ) -> tuple[Node, ...]:
     axes = tuple(range(one_axis("LayerNormalization", axis, x.ndim), x.ndim))
-    wide = _stashed(x, stash_type)
+    wide = _cast_to_stash_type(x, stash_type)
     y = _affine(with_dtype(nn.layer_norm(wide, eps=epsilon, axis=axes), x.dtype), scale, bias)
     if outputs == 1:
         return (y,)
@@ -127,7 +131,7 @@ def layer_normalization(
 @converter("RMSNormalization")
 def rms_normalization(x: Node, scale: Node, *, axis: int, epsilon: float, stash_type: int) -> Node:
     axes = tuple(range(one_axis("RMSNormalization", axis, x.ndim), x.ndim))
-    x = _stashed(x, stash_type)
+    x = _cast_to_stash_type(x, stash_type)
     reciprocal = 1 / gg.sqrt(gg.mean(x * x, axes, keepdims=True) + epsilon)
     return _affine(with_dtype(x * reciprocal, scale.dtype), scale)
 

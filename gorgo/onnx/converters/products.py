@@ -7,7 +7,7 @@ from gorgo.errors import ShapeError
 from gorgo.graph.dims import Size
 from gorgo.graph.node import Node
 from gorgo.onnx.registry import converter
-from gorgo.onnx.values import aligned, broadcast, broadcast_shape, conformed, matched
+from gorgo.onnx.values import align, broadcast, broadcast_shape, conform, unify_sizes
 from gorgo.ops.views import reshaped
 
 
@@ -15,11 +15,11 @@ from gorgo.ops.views import reshaped
 def matmul(a: Node, b: Node) -> Node:
     if a.ndim and b.ndim:
         axis = max(b.ndim - 2, 0)
-        inner = matched(a.shape[-1], b.shape[axis])
+        inner = unify_sizes(a.shape[-1], b.shape[axis])
         batch = broadcast_shape(a.shape[:-2], b.shape[:-2])
-        a = aligned(reshaped(a, (*a.shape[:-1], inner)), batch, min(a.ndim, 2))
+        a = align(reshaped(a, (*a.shape[:-1], inner)), batch, min(a.ndim, 2))
         b = reshaped(b, (*b.shape[:axis], inner, *b.shape[axis + 1 :]))
-        b = aligned(b, batch, min(b.ndim, 2))
+        b = align(b, batch, min(b.ndim, 2))
     return gg.matmul(a, b)
 
 
@@ -56,4 +56,4 @@ def einsum(*operands: Node, equation: str) -> Node:
 
 @converter("Det")
 def det(x: Node) -> Node:
-    return gg.linalg.det(conformed(x, (*x.shape[:-1], x.shape[-2])))
+    return gg.linalg.det(conform(x, (*x.shape[:-1], x.shape[-2])))

@@ -18,8 +18,8 @@ from gorgo.ops.views import reshaped
 FLOAT32, FLOAT64, INT32, UINT8 = map(np.dtype, ("float32", "float64", "int32", "uint8"))
 
 
-def _spread(value: Node, x: Node, axis: int, block_size: int = 0) -> Node:
-    """A scale or a zero point for the tensor, each slice or each block, to broadcast with `x`."""
+def _expand_parameter(value: Node, x: Node, axis: int, block_size: int = 0) -> Node:
+    """Shape a per-tensor, per-axis or per-block scale or zero point to broadcast with `x`."""
     if value.size == 1:
         return reshaped(value, ())
     axis = one_axis("the op", axis, x.ndim)
@@ -28,8 +28,8 @@ def _spread(value: Node, x: Node, axis: int, block_size: int = 0) -> Node:
     return reshaped(gg.take(value, gg.arange(x.shape[axis]) // block_size, axis), x.shape)
 
 
-def _saturated(steps: Node, zero: Node | None, dtype: DType) -> Node:
-    """The nearest integer to `steps`, moved by the zero point and kept in range."""
+def _saturate(steps: Node, zero: Node | None, dtype: DType) -> Node:
+    """Round `steps` to an integer, add the zero point, and saturate to the dtype's range."""
     if dtype.kind not in "iu" or dtype.itemsize > 2:
         raise UnsupportedError(f"quantising to {dtype} is not supported")
     y = gg.round(steps) if zero is None else gg.round(steps) + with_dtype(zero, steps.dtype)
@@ -53,8 +53,10 @@ def quantize_linear(
     if work.kind != "f":
         raise UnsupportedError(f"a scale of {work} is not supported")
     dtype = dtype_of(output_dtype) if output_dtype else UINT8 if zero is None else zero.dtype
-    steps = with_dtype(x, work) / _spread(with_dtype(scale, work), x, axis, block_size)
-    return _saturated(steps, None if zero is None else _spread(zero, x, axis, block_size), dtype)
+    steps = with_dtype(x, work) / _expand_parameter(with_dtype(scale, work), x, axis, block_size)
+    return _saturate(
+        steps, None if zero is None else _expand_parameter(zero, x, axis, block_size), dtype
+    )
 
 
 @converter("DequantizeLinear")
@@ -69,16 +71,16 @@ def dequantize_linear(
 ) -> Node:
     dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
     if zero is not None:
-        x = with_dtype(x, INT32) - _spread(zero, x, axis, block_size)
-    return with_dtype(x, dtype) * _spread(with_dtype(scale, dtype), x, axis, block_size)
+        x = with_dtype(x, INT32) - _expand_parameter(zero, x, axis, block_size)
+    return with_dtype(x, dtype) * _expand_parameter(with_dtype(scale, dtype), x, axis, block_size)
 
 
 @converter("DynamicQuantizeLinear")
 def dynamic_quantize_linear(x: Node) -> tuple[Node, Node, Node]:
     low, high = gg.minimum(gg.min(x), 0), gg.maximum(gg.max(x), 0)
     scale = gg.where(high == low, 1, (high - low) / 255)
-    zero = _saturated(-low / scale, None, UINT8)
-    return _saturated(x / scale, zero, UINT8), scale, zero
+    zero = _saturate(-low / scale, None, UINT8)
+    return _saturate(x / scale, zero, UINT8), scale, zero
 
 
 def _exact_dtype(depth: Size, *operands: Node) -> DType:
@@ -88,20 +90,20 @@ def _exact_dtype(depth: Size, *operands: Node) -> DType:
     return FLOAT32 if isinstance(depth, int) and depth * 255**2 <= 2**24 else FLOAT64
 
 
-def _centred(x: Node, zero: Node | None, dtype: DType) -> Node:
+def _subtract_zero_point(x: Node, zero: Node | None, dtype: DType) -> Node:
     return x.astype(dtype) if zero is None else x.astype(dtype) - zero.astype(dtype)
 
 
-def _accumulated(total: Node) -> Node:
+def _wrap_to_int32(total: Node) -> Node:
     """An exact sum as int32, which wraps if it must."""
     return (total if total.dtype == FLOAT32 else total.astype("int64")).astype(INT32)
 
 
-def _by_row(value: Node) -> Node:
+def _per_row(value: Node) -> Node:
     return reshaped(value, ()) if value.size == 1 else value[:, None] if value.ndim == 1 else value
 
 
-def _by_column(value: Node) -> Node:
+def _per_column(value: Node) -> Node:
     return reshaped(value, ()) if value.size == 1 else value
 
 
@@ -113,9 +115,9 @@ def matmul_integer(
         raise FormatError(f"{a.shape} and {b.shape} are not matrices")
     depth = b.shape[max(b.ndim - 2, 0)]
     dtype = _exact_dtype(depth, a, b)
-    left = _centred(a, None if a_zero is None else _by_row(a_zero), dtype)
-    right = _centred(b, None if b_zero is None else _by_column(b_zero), dtype)
-    return _accumulated(reshaped(left, (*left.shape[:-1], depth)) @ right)
+    left = _subtract_zero_point(a, None if a_zero is None else _per_row(a_zero), dtype)
+    right = _subtract_zero_point(b, None if b_zero is None else _per_column(b_zero), dtype)
+    return _wrap_to_int32(reshaped(left, (*left.shape[:-1], depth)) @ right)
 
 
 @converter("QLinearMatMul")
@@ -129,9 +131,9 @@ def qlinear_matmul(
     y_scale: Node,
     y_zero: Node,
 ) -> Node:
-    factor = _by_row(a_scale) * _by_column(b_scale) / _by_row(y_scale)
+    factor = _per_row(a_scale) * _per_column(b_scale) / _per_row(y_scale)
     total = matmul_integer(a, b, a_zero, b_zero)
-    return _saturated(total.astype(factor.dtype) * factor, _by_row(y_zero), y_zero.dtype)
+    return _saturate(total.astype(factor.dtype) * factor, _per_row(y_zero), y_zero.dtype)
 
 
 @converter("ConvInteger")
@@ -150,8 +152,8 @@ def conv_integer(
 ) -> Node:
     dtype = _exact_dtype(product(w.shape[1:]), x, w)
     total = conv(
-        _centred(x, None if x_zero is None else reshaped(x_zero, ()), dtype),
-        _centred(w, None if w_zero is None else _spread(w_zero, w, 0), dtype),
+        _subtract_zero_point(x, None if x_zero is None else reshaped(x_zero, ()), dtype),
+        _subtract_zero_point(w, None if w_zero is None else _expand_parameter(w_zero, w, 0), dtype),
         auto_pad=auto_pad,
         dilations=dilations,
         group=group,
@@ -159,7 +161,7 @@ def conv_integer(
         pads=pads,
         strides=strides,
     )
-    return _accumulated(total)
+    return _wrap_to_int32(total)
 
 
 @converter("QLinearConv")
@@ -191,5 +193,5 @@ def qlinear_conv(
         strides=strides,
     )
     total = total if b is None else total + by_channel(b, total)
-    factor = reshaped(x_scale, ()) * _spread(w_scale, total, 1) / reshaped(y_scale, ())
-    return _saturated(total.astype(factor.dtype) * factor, reshaped(y_zero, ()), y_zero.dtype)
+    factor = reshaped(x_scale, ()) * _expand_parameter(w_scale, total, 1) / reshaped(y_scale, ())
+    return _saturate(total.astype(factor.dtype) * factor, reshaped(y_zero, ()), y_zero.dtype)

@@ -10,7 +10,7 @@ from gorgo import nn
 from gorgo.errors import FormatError, UnsupportedError
 from gorgo.graph.node import Node
 from gorgo.onnx.registry import converter
-from gorgo.onnx.values import conformed
+from gorgo.onnx.values import conform
 from gorgo.ops.gather_scatter import CheckIndex
 
 Activation: TypeAlias = Callable[[Node], Node]
@@ -54,42 +54,42 @@ def _activations(
     if len(names) < count:
         raise FormatError(f"activations={names} must name {count} functions")
 
-    def bound(name: str) -> Activation:
+    def bind(name: str) -> Activation:
         if name.lower() not in ACTIVATIONS:
             raise UnsupportedError(f"the activation {name!r} is not supported")
         function, defaults = ACTIVATIONS[name.lower()]
         values = [next(given, default) for given, default in zip(settings, defaults, strict=False)]
         return lambda x: function(x, *values)
 
-    return [list(map(bound, names[start : start + each])) for start in range(0, count, each)]
+    return [list(map(bind, names[start : start + each])) for start in range(0, count, each)]
 
 
-def _clipped(x: Node, clip: float | None) -> Node:
+def _clip(x: Node, clip: float | None) -> Node:
     return x if clip is None else gg.clip(x, -clip, clip)
 
 
-def _sweep(
+def _scan_direction(
     cell: Callable[[Weights, State, Node], State],
     weights: Weights,
     first: State,
-    drive: Node,
-    running: Node | None,
+    projected: Node,
+    active: Node | None,
     reverse: bool,
 ) -> tuple[Node, ...]:
-    """One direction's outputs and last state. Past a sequence's end, its state stands still."""
+    """Scan one direction, for its outputs and last state. Past a sequence's end, state is held."""
 
     def step(state: State, xs: list[Node]) -> tuple[State, Node]:
         new = cell(weights, state, xs[0])
-        if running is None:
+        if active is None:
             return new, new[0]
         kept = tuple(gg.where(xs[1], a, b) for a, b in zip(new, state, strict=True))
         return kept, gg.where(xs[1], new[0], 0)
 
-    if running is None:
-        last, ys = gg.scan(step, first, [drive], reverse=reverse)
+    if active is None:
+        last, ys = gg.scan(step, first, [projected], reverse=reverse)
         return ys, *last
-    last, ys = gg.scan(step, first, [drive, running], reverse=reverse)
-    return ys, *(gg.where(gg.any(running, 0), state, 0) for state in last)
+    last, ys = gg.scan(step, first, [projected, active], reverse=reverse)
+    return ys, *(gg.where(gg.any(active, 0), state, 0) for state in last)
 
 
 def _layer(
@@ -109,30 +109,30 @@ def _layer(
         raise FormatError(f"X {x.shape}, W {w.shape} and R {r.shape} must each have three axes")
     x = gg.swapaxes(x, 0, 1) if layout else x
     (steps, batch, _), hidden, ways = x.shape, hidden_size or r.shape[2], len(activations)
-    x, r = conformed(x, (steps, batch, w.shape[2])), conformed(r, (ways, gates * hidden, hidden))
-    w = conformed(w, (ways, gates * hidden, w.shape[2]))
+    x, r = conform(x, (steps, batch, w.shape[2])), conform(r, (ways, gates * hidden, hidden))
+    w = conform(w, (ways, gates * hidden, w.shape[2]))
     shape = (ways, batch, hidden)
     states = [
-        gg.zeros(shape, x.dtype)
-        if s is None
-        else conformed(s.swapaxes(0, 1) if layout else s, shape)
+        gg.zeros(shape, x.dtype) if s is None else conform(s.swapaxes(0, 1) if layout else s, shape)
         for s in initial
     ]
-    running = None
+    active = None
     if lengths is not None:
-        lengths = conformed(lengths, (batch,))
+        lengths = conform(lengths, (batch,))
         lengths = CheckIndex(gg.where(lengths < 0, lengths - steps - 1, lengths), steps + 1)
-        running = (gg.arange(steps)[:, None] < lengths)[:, :, None]
-        x = gg.where(running, x, 0)  # a NaN in the padding must not reach the gradients
+        active = (gg.arange(steps)[:, None] < lengths)[:, :, None]
+        x = gg.where(active, x, 0)  # a NaN in the padding must not reach the gradients
     results = []
     for way, reverse in enumerate(DIRECTIONS[direction]):
-        drive, late = x @ w[way].T, None
+        projected, late = x @ w[way].T, None
         if b is not None:
-            early, late = gg.split(conformed(b, (ways, 2 * gates * hidden))[way], 2)
-            drive, late = (drive + early, late) if late_bias else (drive + (early + late), None)
+            early, late = gg.split(conform(b, (ways, 2 * gates * hidden))[way], 2)
+            projected, late = (
+                (projected + early, late) if late_bias else (projected + (early + late), None)
+            )
         weights = Weights(way, r[way].T, late, activations[way])
         first = tuple(state[way] for state in states)
-        results.append(_sweep(cell, weights, first, drive, running, reverse))
+        results.append(_scan_direction(cell, weights, first, projected, active, reverse))
     ys, *lasts = zip(*results, strict=True)
     y = gg.stack(ys, 1)
     return gg.moveaxis(y, 2, 0) if layout else y, *(gg.stack(s, int(bool(layout))) for s in lasts)
@@ -155,9 +155,9 @@ def rnn(
     hidden_size: int | None,
     layout: int = 0,
 ) -> tuple[Node, ...]:
-    def cell(weights: Weights, state: State, drive: Node) -> State:
+    def cell(weights: Weights, state: State, projected: Node) -> State:
         (f,) = weights.activations
-        return (f(_clipped(drive + state[0] @ weights.recurrence, clip)),)
+        return (f(_clip(projected + state[0] @ weights.recurrence, clip)),)
 
     functions = _activations(activations, ["tanh"], direction, activation_alpha, activation_beta)
     inputs = x, w, r, b, sequence_lens
@@ -182,17 +182,17 @@ def gru(
     layout: int = 0,
     linear_before_reset: int,
 ) -> tuple[Node, ...]:
-    def cell(weights: Weights, state: State, drive: Node) -> State:
+    def cell(weights: Weights, state: State, projected: Node) -> State:
         (f, g), (h,) = weights.activations, state
         edge = 2 * h.shape[1]  # the two gates come before the candidate
         echo = h @ (weights.recurrence if linear_before_reset else weights.recurrence[:, :edge])
         echo = echo if weights.bias is None else echo + weights.bias
-        update, reset = gg.split(f(_clipped(drive[:, :edge] + echo[:, :edge], clip)), 2, axis=1)
+        update, reset = gg.split(f(_clip(projected[:, :edge] + echo[:, :edge], clip)), 2, axis=1)
         if linear_before_reset:
             recalled = reset * echo[:, edge:]
         else:
             recalled = (reset * h) @ weights.recurrence[:, edge:]
-        return ((1 - update) * g(_clipped(drive[:, edge:] + recalled, clip)) + update * h,)
+        return ((1 - update) * g(_clip(projected[:, edge:] + recalled, clip)) + update * h,)
 
     usual, late = ["sigmoid", "tanh"], bool(linear_before_reset)
     functions = _activations(activations, usual, direction, activation_alpha, activation_beta)
@@ -220,19 +220,21 @@ def lstm(
     input_forget: int,
     layout: int = 0,
 ) -> tuple[Node, ...]:
-    def cell(weights: Weights, state: State, drive: Node) -> State:
+    def cell(weights: Weights, state: State, projected: Node) -> State:
         (f, g, squash), (h, c) = weights.activations, state
-        parts = gg.split(drive + h @ weights.recurrence, 4, axis=1)  # input, output, forget, cell
+        parts = gg.split(
+            projected + h @ weights.recurrence, 4, axis=1
+        )  # input, output, forget, cell
 
         def gate(index: int, seen: Node) -> Node:
             total = parts[index]
             if peepholes is not None:
                 total = total + gg.split(peepholes[weights.direction], 3)[index] * seen
-            return f(_clipped(total, clip))
+            return f(_clip(total, clip))
 
         admitted = gate(0, c)
         kept = 1 - admitted if input_forget else gate(2, c)
-        c = kept * c + admitted * g(_clipped(parts[3], clip))
+        c = kept * c + admitted * g(_clip(parts[3], clip))
         return gate(1, c) * squash(c), c
 
     usual, initial = ["sigmoid", "tanh", "tanh"], [initial_h, initial_c]

@@ -1,4 +1,4 @@
-"""Ops along axes: reductions, the softmax family, running totals and TopK."""
+"""Ops along axes: reductions, the softmax family, cumulative ops and TopK."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from gorgo.ops.softmax_family import Peak
 Reduction = Callable[[Node, tuple[int, ...], bool], Node]
 
 
-def _extreme(op: type[Extreme]) -> Reduction:
+def _make_extremum(op: type[Extreme]) -> Reduction:
     def extreme(x: Node, axes: tuple[int, ...], keepdims: bool) -> Node:
         if any(x.shape[axis] == 0 for axis in axes):
             return gg.full(_sum(x, axes, keepdims).shape, op.identity(x.dtype), x.dtype)
@@ -37,7 +37,7 @@ def _mean(x: Node, axes: tuple[int, ...], keepdims: bool) -> Node:
     return divide(total, gg.asarray(product(x.shape[axis] for axis in axes), total.dtype))
 
 
-def _length(x: Node, axes: tuple[int, ...], keepdims: bool) -> Node:
+def _l2_norm(x: Node, axes: tuple[int, ...], keepdims: bool) -> Node:
     x = x if x.dtype.kind == "f" else x.astype("float64")
     squares = _sum(x * x, axes, keepdims)
     return gg.where(squares == 0, 0, gg.sqrt(squares))  # as for `norm`, the gradient at 0 is 0
@@ -45,19 +45,19 @@ def _length(x: Node, axes: tuple[int, ...], keepdims: bool) -> Node:
 
 REDUCTIONS: dict[str, Reduction] = {
     "ReduceL1": lambda x, axes, keep: _sum(abs(x), axes, keep),
-    "ReduceL2": _length,
+    "ReduceL2": _l2_norm,
     "ReduceLogSum": lambda x, axes, keep: gg.log(_sum(x, axes, keep)),
     "ReduceLogSumExp": lambda x, axes, keep: gg.logsumexp(x, axes, keepdims=keep),
-    "ReduceMax": _extreme(gg.Max),
+    "ReduceMax": _make_extremum(gg.Max),
     "ReduceMean": _mean,
-    "ReduceMin": _extreme(gg.Min),
+    "ReduceMin": _make_extremum(gg.Min),
     "ReduceProd": lambda x, axes, keep: gg.prod(x, axes, keepdims=keep),
     "ReduceSum": _sum,
     "ReduceSumSquare": lambda x, axes, keep: _sum(x * x, axes, keep),
 }
 
 
-def _reducing(reduction: Reduction) -> Callable[..., Node]:
+def _make_reduce_converter(reduction: Reduction) -> Callable[..., Node]:
     def convert(
         x: Node, given: Node | None, *, axes: list[int], keepdims: int, noop_with_empty_axes: int
     ) -> Node:
@@ -68,7 +68,7 @@ def _reducing(reduction: Reduction) -> Callable[..., Node]:
     return convert
 
 
-def _locating(find: Callable[..., Node]) -> Callable[..., Node]:
+def _make_arg_converter(find: Callable[..., Node]) -> Callable[..., Node]:
     def convert(x: Node, *, axis: int, keepdims: int, select_last_index: int) -> Node:
         if not select_last_index:
             return find(x, axis, keepdims=bool(keepdims))
@@ -90,7 +90,7 @@ def _hardmax(x: Node, axis: int) -> Node:
     return gg.one_hot(gg.argmax(x, axis), x.shape[axis], x.dtype, axis=axis)
 
 
-def _normalising(function: Callable[[Node, int], Node]) -> Callable[..., Node]:
+def _make_softmax_converter(function: Callable[[Node, int], Node]) -> Callable[..., Node]:
     def convert(x: Node, *, axis: int, opset: int) -> Node:
         axis = one_axis("axis", axis, x.ndim)
         if opset >= 13 or axis == x.ndim - 1:
@@ -102,7 +102,7 @@ def _normalising(function: Callable[[Node, int], Node]) -> Callable[..., Node]:
     return convert
 
 
-def _running(function: Callable[..., Node], first: int) -> Callable[..., Node]:
+def _make_cumulative_converter(function: Callable[..., Node], first: int) -> Callable[..., Node]:
     def convert(x: Node, along: Node, *, exclusive: int, reverse: int) -> Node:
         (axis,) = many_axes("axis", integers(along), x.ndim)
         terms = gg.flip(x, axis) if reverse else x
@@ -116,14 +116,14 @@ def _running(function: Callable[..., Node], first: int) -> Callable[..., Node]:
 
 
 for _op, _reduction in REDUCTIONS.items():
-    converter(_op)(_reducing(_reduction))
-converter("ArgMax")(_locating(gg.argmax))
-converter("ArgMin")(_locating(gg.argmin))
-converter("Softmax")(_normalising(gg.softmax))
-converter("LogSoftmax")(_normalising(log_softmax))
-converter("Hardmax")(_normalising(_hardmax))
-converter("CumSum")(_running(gg.cumsum, 0))
-converter("CumProd")(_running(gg.cumprod, 1))
+    converter(_op)(_make_reduce_converter(_reduction))
+converter("ArgMax")(_make_arg_converter(gg.argmax))
+converter("ArgMin")(_make_arg_converter(gg.argmin))
+converter("Softmax")(_make_softmax_converter(gg.softmax))
+converter("LogSoftmax")(_make_softmax_converter(log_softmax))
+converter("Hardmax")(_make_softmax_converter(_hardmax))
+converter("CumSum")(_make_cumulative_converter(gg.cumsum, 0))
+converter("CumProd")(_make_cumulative_converter(gg.cumprod, 1))
 
 
 @converter("TopK")

@@ -1,4 +1,4 @@
-"""Ops that read an image between its pixels: resizing, and sampling at computed places."""
+"""Ops that interpolate an image: resizing, and sampling at computed coordinates."""
 
 from __future__ import annotations
 
@@ -20,15 +20,15 @@ from gorgo.nn.windows import channels_first, channels_last, count_windows, spati
 from gorgo.onnx.converters.windows import Ints, by_channel, pool_sweeps, window_of, with_channels
 from gorgo.onnx.registry import converter
 from gorgo.onnx.symbols import NotFixed
-from gorgo.onnx.values import fixed, known, matched, sizes
+from gorgo.onnx.values import sizes, static_value, try_static_value, unify_sizes
 from gorgo.ops.operands import many_axes, with_dtype
 from gorgo.ops.views import reshaped
 
 Taps: TypeAlias = "list[tuple[Node, Node]]"  # the pixels to read along an axis, and their weights
-FARTHEST = 2**40  # a place is clamped to this before it is cast to an index
+MAX_COORDINATE = 2**40  # a coordinate is clamped to this before it is cast to an index
 ROUNDINGS: dict[str, Callable[[Node], Node]] = {
-    "round_prefer_floor": lambda place: gg.ceil(place - 0.5),
-    "round_prefer_ceil": lambda place: gg.floor(place + 0.5),
+    "round_prefer_floor": lambda coordinate: gg.ceil(coordinate - 0.5),
+    "round_prefer_ceil": lambda coordinate: gg.floor(coordinate + 0.5),
     "floor": gg.floor,
     "ceil": gg.ceil,
 }
@@ -45,16 +45,18 @@ def _cubic(distance: Node, a: float = -0.75) -> Node:
     return gg.where(distance <= 1, near, gg.where(distance >= 2, 0, far))
 
 
-def _index(place: Node) -> Node:
-    return gg.where(place > -FARTHEST, gg.minimum(place, FARTHEST), -FARTHEST).astype("int64")
+def _index(coordinate: Node) -> Node:
+    return gg.where(
+        coordinate > -MAX_COORDINATE, gg.minimum(coordinate, MAX_COORDINATE), -MAX_COORDINATE
+    ).astype("int64")
 
 
-def _folded(table: Node) -> Node:
-    value = known(table)
+def _constant_fold(table: Node) -> Node:
+    value = try_static_value(table)
     return table if value is None else gg.Constant(value)
 
 
-class Stretch(NamedTuple):
+class AxisResize(NamedTuple):
     """How one axis is resized."""
 
     old: Size
@@ -63,27 +65,27 @@ class Stretch(NamedTuple):
     start: float = 0.0  # the region of interest
     end: float = 1.0
 
-    def places(self, mode: str) -> Node:
-        """Where each new pixel lies among the old ones."""
+    def coordinates(self, mode: str) -> Node:
+        """The source coordinate of each output pixel."""
         old, new, scale, start, end = self
         i = gg.arange(new).astype("float64")
         exact = gg.asarray(new, "float64") if scale is None else gg.asarray(old, "float64") * scale
 
-        def shrunk(place: Node) -> Node:  # multiplied first, so that a tie is exactly one
-            return place * old / new if scale is None else place / scale
+        def to_source(coordinate: Node) -> Node:  # multiplied first, so that a tie is exactly one
+            return coordinate * old / new if scale is None else coordinate / scale
 
         several = gg.asarray(new) > 1
         match mode:
             case "half_pixel":
-                return shrunk(i + 0.5) - 0.5
+                return to_source(i + 0.5) - 0.5
             case "half_pixel_symmetric":
-                return (1 - new / exact) * old / 2 + shrunk(i + 0.5) - 0.5
+                return (1 - new / exact) * old / 2 + to_source(i + 0.5) - 0.5
             case "pytorch_half_pixel":
-                return gg.where(several, shrunk(i + 0.5) - 0.5, 0)
+                return gg.where(several, to_source(i + 0.5) - 0.5, 0)
             case "tf_half_pixel_for_nn":
-                return shrunk(i + 0.5)
+                return to_source(i + 0.5)
             case "asymmetric":
-                return shrunk(i)
+                return to_source(i)
             case "align_corners":
                 return i * (old - 1) / size_max(new - 1, 1)
             case "tf_crop_and_resize":
@@ -91,8 +93,8 @@ class Stretch(NamedTuple):
                 return gg.where(several, fraction, (start + end) / 2) * (old - 1)
         raise UnsupportedError(f"coordinate_transformation_mode={mode!r} is not supported")
 
-    def narrowing(self) -> float:
-        """The factor on distances that widens a filter to cover all the pixels that it drops."""
+    def antialias_scale(self) -> float:
+        """The antialiasing factor on distances, which widens a filter when downsampling."""
         if self.scale is not None:
             return min(self.scale, 1)
         if isinstance(self.old, int) and isinstance(self.new, int):
@@ -100,22 +102,22 @@ class Stretch(NamedTuple):
         raise NotFixed
 
 
-def _scaled(length: Size, scale: float) -> Stretch:
+def _resize_by_scale(length: Size, scale: float) -> AxisResize:
     if not 0 < scale < math.inf:
         raise FormatError(f"the scale {scale} must be positive")
     if isinstance(length, int):  # in float32, where 10 * 0.7 is 7
-        return Stretch(length, int(np.float32(length * scale)), scale)
+        return AxisResize(length, int(np.float32(length * scale)), scale)
     ratio = Fraction(scale)
     if (
         ratio.denominator > 1024
     ):  # not a short binary fraction, so the rounding depends on the length
         raise NotFixed
-    return Stretch(length, length * ratio.numerator // ratio.denominator, scale)
+    return AxisResize(length, length * ratio.numerator // ratio.denominator, scale)
 
 
-def _sized(lengths: list[Size], wanted: Sequence[Size], policy: str) -> list[Stretch]:
+def _resize_to_sizes(lengths: list[Size], wanted: Sequence[Size], policy: str) -> list[AxisResize]:
     if policy == "stretch":
-        return list(map(Stretch, lengths, wanted))
+        return list(map(AxisResize, lengths, wanted))
     pairs = [
         (old, new)
         for old, new in zip(lengths, wanted, strict=True)
@@ -126,41 +128,41 @@ def _sized(lengths: list[Size], wanted: Sequence[Size], policy: str) -> list[Str
     if policy not in ("not_larger", "not_smaller"):
         raise UnsupportedError(f"keep_aspect_ratio_policy={policy!r} is not supported")
     scale = (min if policy == "not_larger" else max)(Fraction(new, old) for old, new in pairs)
-    return [Stretch(old, int(old * scale + Fraction(1, 2)), float(scale)) for old, _ in pairs]
+    return [AxisResize(old, int(old * scale + Fraction(1, 2)), float(scale)) for old, _ in pairs]
 
 
-def _filtered(
+def _interpolate(
     x: Node,
     axis: int,
-    places: Node,
+    coordinates: Node,
     kernel: Callable[[Node], Node],
     radius: int,
-    narrowing: float,
+    antialias_scale: float,
     exclude_outside: int,
 ) -> Node:
-    """`x` read at `places` along an axis, through a table of pixels and one of weights."""
-    last, reach = x.shape[axis] - 1, math.ceil(radius / narrowing)
-    pixels = gg.floor(places) + np.arange(1 - reach, 1 + reach)[:, None]
-    weights = kernel(abs(pixels - places) * narrowing)
+    """Interpolate `x` at `coordinates` along an axis, with a table of pixels and one of weights."""
+    last, reach = x.shape[axis] - 1, math.ceil(radius / antialias_scale)
+    pixels = gg.floor(coordinates) + np.arange(1 - reach, 1 + reach)[:, None]
+    weights = kernel(abs(pixels - coordinates) * antialias_scale)
     if exclude_outside:
         weights = gg.where((pixels >= 0) & (pixels <= last), weights, 0)
-    weights = _folded(gg.div_no_nan(weights, gg.sum(weights, 0)).astype(x.dtype))
-    indices, rest = _folded(gg.clip(_index(pixels), 0, last)), [1] * (x.ndim - 1 - axis)
+    weights = _constant_fold(gg.div_no_nan(weights, gg.sum(weights, 0)).astype(x.dtype))
+    indices, rest = _constant_fold(gg.clip(_index(pixels), 0, last)), [1] * (x.ndim - 1 - axis)
     if reach > 2:
         return gg.sum(gg.take(x, indices, axis) * weights.reshape((*weights.shape, *rest)), axis)
     terms = (
-        gg.take(x, indices[tap], axis) * weights[tap].reshape((*places.shape, *rest))
+        gg.take(x, indices[tap], axis) * weights[tap].reshape((*coordinates.shape, *rest))
         for tap in range(2 * reach)
     )
     return reduce(gg.add, terms)
 
 
-def _nearest(x: Node, axis: int, places: Node, rounding: str) -> Node:
+def _nearest(x: Node, axis: int, coordinates: Node, rounding: str) -> Node:
     if rounding not in ROUNDINGS:
         raise UnsupportedError(f"nearest_mode={rounding!r} is not supported")
-    places = places.astype("float32")  # the scale's own precision, in which 3 / 0.6 is 5
-    indices = gg.clip(_index(ROUNDINGS[rounding](places)), 0, x.shape[axis] - 1)
-    return gg.take(x, _folded(indices), axis)
+    coordinates = coordinates.astype("float32")  # the scale's own precision, in which 3 / 0.6 is 5
+    indices = gg.clip(_index(ROUNDINGS[rounding](coordinates)), 0, x.shape[axis] - 1)
+    return gg.take(x, _constant_fold(indices), axis)
 
 
 @converter("Resize", since=11)
@@ -188,28 +190,30 @@ def resize(
     if len(given) != 1 or given[0].size != len(chosen):
         raise FormatError(f"it takes either scales or sizes, for each of {len(chosen)} axes")
     if given[0] is scales:
-        stretches = list(map(_scaled, lengths, fixed(given[0]).ravel().tolist()))
+        stretches = list(map(_resize_by_scale, lengths, static_value(given[0]).ravel().tolist()))
     else:
-        stretches = _sized(lengths, sizes(given[0]), keep_aspect_ratio_policy)
+        stretches = _resize_to_sizes(lengths, sizes(given[0]), keep_aspect_ratio_policy)
     cropping = coordinate_transformation_mode == "tf_crop_and_resize"
     if cropping and roi is not None and roi.size != 0:
-        starts, ends = fixed(roi.reshape((2, len(chosen)))).tolist()
+        starts, ends = static_value(roi.reshape((2, len(chosen)))).tolist()
         regions = zip(stretches, starts, ends, strict=True)
-        stretches = [stretch._replace(start=a, end=b) for stretch, a, b in regions]
+        stretches = [resizing._replace(start=a, end=b) for resizing, a, b in regions]
     kernel, radius = (_triangle, 1) if mode == "linear" else (partial(_cubic, a=cubic_coeff_a), 2)
     outside = []
-    for axis, stretch in zip(chosen, stretches, strict=True):
-        if stretch.new == stretch.old and stretch[2:] in ((None, 0, 1), (1, 0, 1)):
+    for axis, resizing in zip(chosen, stretches, strict=True):
+        if resizing.new == resizing.old and resizing[2:] in ((None, 0, 1), (1, 0, 1)):
             continue
-        places = stretch.places(coordinate_transformation_mode)
+        coordinates = resizing.coordinates(coordinate_transformation_mode)
         if mode == "nearest":
-            x = _nearest(x, axis, places, nearest_mode)
+            x = _nearest(x, axis, coordinates, nearest_mode)
         else:
-            narrowing = stretch.narrowing() if antialias else 1
-            x = _filtered(x, axis, places, kernel, radius, narrowing, exclude_outside)
+            antialias_scale = resizing.antialias_scale() if antialias else 1
+            x = _interpolate(x, axis, coordinates, kernel, radius, antialias_scale, exclude_outside)
         if cropping:
-            places = places.astype("float32").reshape((stretch.new, *[1] * (x.ndim - 1 - axis)))
-            outside.append(_folded((places < 0) | (places > stretch.old - 1)))
+            coordinates = coordinates.astype("float32").reshape(
+                (resizing.new, *[1] * (x.ndim - 1 - axis))
+            )
+            outside.append(_constant_fold((coordinates < 0) | (coordinates > resizing.old - 1)))
     for mask in outside:
         x = gg.where(mask, with_dtype(extrapolation_value, x.dtype), x)
     return x
@@ -219,7 +223,7 @@ def resize(
 @converter("Resize", until=11)
 def resize_from_corner(x: Node, scales: Node, *, mode: str) -> Node:
     """The oldest resizing, whose nearest pixel is the one before, or when shrinking, after."""
-    factors = fixed(scales).ravel()
+    factors = static_value(scales).ravel()
     for rounding, part in (("ceil", np.minimum(factors, 1)), ("floor", np.maximum(factors, 1))):
         x = resize(
             x,
@@ -236,11 +240,11 @@ def upsample(x: Node, *, mode: str, scales: list[float]) -> Node:
     return resize_from_corner(x, gg.Constant(scales, "float32"), mode=mode)
 
 
-def _taps(place: Node, mode: str = "linear") -> Taps:
+def _taps(coordinate: Node, mode: str = "linear") -> Taps:
     if mode == "nearest":
-        return [(_index(gg.round(place)), gg.Constant(1, place.dtype))]
-    floor = gg.floor(place)
-    index, part = _index(floor), place - floor
+        return [(_index(gg.round(coordinate)), gg.Constant(1, coordinate.dtype))]
+    floor = gg.floor(coordinate)
+    index, part = _index(floor), coordinate - floor
     if mode == "linear":
         return [(index, 1 - part), (index + 1, part)]
     return [(index + k, _cubic(part - k if k <= 0 else k - part)) for k in (-1, 0, 1, 2)]
@@ -257,12 +261,12 @@ def _terms(image: Node, leading: Sequence[Node], taps: Sequence[Taps]) -> Iterat
         yield gg.where(inside[..., None], image[(*leading, *clipped)] * weight[..., None], 0)
 
 
-def _counting(length: Size, after: int) -> Node:
+def _axis_index(length: Size, after: int) -> Node:
     """0, 1, ... along an axis that has others after it."""
     return gg.arange(length).reshape((length, *[1] * after))
 
 
-def _brought_inside(index: Node, length: Size, padding_mode: str, align_corners: int) -> Node:
+def _apply_padding_mode(index: Node, length: Size, padding_mode: str, align_corners: int) -> Node:
     if padding_mode == "zeros":
         return index
     if padding_mode == "border":
@@ -281,19 +285,19 @@ def grid_sample(x: Node, grid: Node, *, align_corners: int, mode: str, padding_m
         raise UnsupportedError(f"mode={mode!r} is not supported for {x.dtype}")
     if grid.ndim != x.ndim:
         raise FormatError(f"the grid {grid.shape} does not fit the input {x.shape}")
-    matched(grid.shape[0], x.shape[0])
-    matched(grid.shape[-1], axes)
+    unify_sizes(grid.shape[0], x.shape[0])
+    unify_sizes(grid.shape[-1], axes)
     taps = []
     for axis, length in enumerate(x.shape[2:]):
         unit = grid[..., axes - 1 - axis] + 1
-        place = unit / 2 * (length - 1) if align_corners else (unit * length - 1) / 2
+        coordinate = unit / 2 * (length - 1) if align_corners else (unit * length - 1) / 2
         taps.append(
             [
-                (_brought_inside(index, length, padding_mode, align_corners), weight)
-                for index, weight in _taps(place, mode)
+                (_apply_padding_mode(index, length, padding_mode, align_corners), weight)
+                for index, weight in _taps(coordinate, mode)
             ]
         )
-    terms = _terms(channels_last(x), [_counting(grid.shape[0], axes)], taps)
+    terms = _terms(channels_last(x), [_axis_index(grid.shape[0], axes)], taps)
     return with_dtype(channels_first(reduce(gg.add, terms)), x.dtype)
 
 
@@ -306,9 +310,9 @@ def affine_grid(theta: Node, size: Node, *, align_corners: int) -> Node:
     theta = theta.reshape((theta.shape[0], *[1] * axes, axes, axes + 1))
     grid = theta[..., axes]
     for axis, length in enumerate(lengths):
-        twice = 2 * _counting(length, axes - axis).astype(theta.dtype)
-        place = twice / size_max(length - 1, 1) if align_corners else (twice + 1) / length
-        grid = grid + theta[..., axes - 1 - axis] * (place - 1)
+        twice = 2 * _axis_index(length, axes - axis).astype(theta.dtype)
+        coordinate = twice / size_max(length - 1, 1) if align_corners else (twice + 1) / length
+        grid = grid + theta[..., axes - 1 - axis] * (coordinate - 1)
     return grid
 
 
@@ -337,12 +341,12 @@ def roi_align(
         extent = boxes[:, 3 - axis] - start
         step = (extent if shift else gg.maximum(extent, 1)) / bins
         count = gg.full((), sampling_ratio, x.dtype) if sampling_ratio > 0 else gg.ceil(step)
-        sample = _counting(int(fixed(count).max(initial=1)), 1 - axis).astype(x.dtype)
-        place = start + _counting(bins, 3 - axis).astype(x.dtype) * step
-        place = place + (sample + 0.5) * step / gg.maximum(count, 1)
-        taps.append(_taps(gg.clip(place, 0, length - 1)))
+        sample = _axis_index(int(static_value(count).max(initial=1)), 1 - axis).astype(x.dtype)
+        coordinate = start + _axis_index(bins, 3 - axis).astype(x.dtype) * step
+        coordinate = coordinate + (sample + 0.5) * step / gg.maximum(count, 1)
+        taps.append(_taps(gg.clip(coordinate, 0, length - 1)))
         wanted.append(sample < count)
-        inside.append((place >= -1) & (place <= length))
+        inside.append((coordinate >= -1) & (coordinate <= length))
     images = batch_indices.reshape((rois.shape[0], 1, 1, 1, 1))
     values = reduce(
         gg.add if mode == "avg" else gg.maximum, _terms(channels_last(x), [images], taps)
@@ -380,11 +384,11 @@ def deform_conv(
     offset = offset.reshape((batch, offset_group, *window, axes, *positions))
     taps = []
     for axis, sweep in enumerate(sweeps):
-        regular = _counting(sweep.size, 2 * axes - 1 - axis) * sweep.dilation - sweep.before
-        regular = regular + _counting(positions[axis], axes - 1 - axis) * sweep.stride
+        regular = _axis_index(sweep.size, 2 * axes - 1 - axis) * sweep.dilation - sweep.before
+        regular = regular + _axis_index(positions[axis], axes - 1 - axis) * sweep.stride
         taps.append(_taps(regular.astype(x.dtype) + gg.take(offset, axis, 2 + axes)))
     image = gg.moveaxis(x.reshape((batch, offset_group, channels // offset_group, *lengths)), 2, -1)
-    leading = [_counting(batch, 2 * axes + 1), _counting(offset_group, 2 * axes)]
+    leading = [_axis_index(batch, 2 * axes + 1), _axis_index(offset_group, 2 * axes)]
     patches = reduce(gg.add, _terms(image, leading, taps))
     if mask is not None:
         patches = patches * mask.reshape((*shape, 1))

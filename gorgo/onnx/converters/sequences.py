@@ -12,7 +12,7 @@ import gorgo as gg
 from gorgo.errors import FormatError, IndexingError
 from gorgo.graph.dims import Size
 from gorgo.graph.node import Node
-from gorgo.onnx.converters.shapes import concat, pieces_of
+from gorgo.onnx.converters.shapes import concat, split_axis
 from gorgo.onnx.registry import converter
 from gorgo.onnx.symbols import NotFixed
 from gorgo.onnx.values import integers, sizes
@@ -69,12 +69,12 @@ def map_(*inputs: Any, body: Callable[..., list[Node]], outputs: int) -> tuple[l
 def split(x: Node, given: Node | None, *, axis: int, keepdims: int) -> list[Node]:
     axis = one_axis("axis", axis, x.ndim)
     if given is not None and given.ndim:
-        return list(pieces_of(x, axis, sizes(given)))
+        return list(split_axis(x, axis, sizes(given)))
     total, (each,) = x.shape[axis], [1] if given is None else integers(given)
     if not isinstance(total, int):
         raise NotFixed
     lengths: list[Size] = [min(each, total - start) for start in range(0, total, each)]
-    pieces = pieces_of(x, axis, lengths)
+    pieces = split_axis(x, axis, lengths)
     return [piece if keepdims or given is not None else gg.squeeze(piece, axis) for piece in pieces]
 
 

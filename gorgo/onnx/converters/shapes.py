@@ -1,4 +1,4 @@
-"""Ops that read shapes, change them, and cut and join arrays."""
+"""Ops that read shapes, change them, and split and join arrays."""
 
 from __future__ import annotations
 
@@ -13,15 +13,15 @@ from gorgo.graph.dims import Dim, Size, never_negative, product, size_max, size_
 from gorgo.graph.node import Node
 from gorgo.onnx.registry import converter
 from gorgo.onnx.values import (
-    aligned,
+    align,
     broadcast_shape,
-    conformed,
+    conform,
     from_sizes,
     integers,
-    known,
-    matched,
     require,
     sizes,
+    try_static_value,
+    unify_sizes,
 )
 from gorgo.ops.operands import many_axes, one_axis
 from gorgo.ops.views import Region, Slice, reshaped, stretched
@@ -68,7 +68,7 @@ def squeeze(x: Node, given: Node | None, *, axes: list[int] | None) -> Node:
                 require(size_max(size - 1, 1 - size) - 1, why)
     dropped = many_axes("axes", axes, x.ndim)
     for axis in dropped:
-        matched(x.shape[axis], 1)
+        unify_sizes(x.shape[axis], 1)
     return reshaped(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
 
 
@@ -85,7 +85,7 @@ def transpose(x: Node, *, perm: list[int] | None) -> Node:
 @converter("Expand")
 def expand(x: Node, shape: Node) -> Node:
     common = broadcast_shape(x.shape, sizes(shape))
-    return stretched(aligned(x, common), common)
+    return stretched(align(x, common), common)
 
 
 @converter("Tile")
@@ -101,14 +101,12 @@ def concat(*pieces: Node, axis: int) -> Node:
     if any(x.ndim != pieces[0].ndim for x in pieces):
         raise ShapeError(f"cannot join the shapes {[x.shape for x in pieces]}.")
     columns = enumerate(zip(*(x.shape for x in pieces), strict=True))
-    common = [0 if i == axis else reduce(matched, column) for i, column in columns]
-    pieces = tuple(
-        conformed(x, [*common[:axis], x.shape[axis], *common[axis + 1 :]]) for x in pieces
-    )
+    common = [0 if i == axis else reduce(unify_sizes, column) for i, column in columns]
+    pieces = tuple(conform(x, [*common[:axis], x.shape[axis], *common[axis + 1 :]]) for x in pieces)
     return gg.concatenate(pieces, axis)
 
 
-def stretch_of(x: Node, axis: int, start: Size, length: Size) -> Node:
+def narrow_axis(x: Node, axis: int, start: Size, length: Size) -> Node:
     """`length` elements of an axis, from `start` on, with no clamping."""
     for margin in (start, length, x.shape[axis] - start - length):
         require(margin, f"axis {axis} of {x.shape} has no {length} elements from {start} on")
@@ -116,11 +114,11 @@ def stretch_of(x: Node, axis: int, start: Size, length: Size) -> Node:
     return Slice(x, (*x.shape[:axis], length, *x.shape[axis + 1 :]), *Region.box(starts))
 
 
-def pieces_of(x: Node, axis: int, lengths: Sequence[Size]) -> tuple[Node, ...]:
-    """`x` cut into pieces of these lengths."""
-    matched(sum(lengths), x.shape[axis])
+def split_axis(x: Node, axis: int, lengths: Sequence[Size]) -> tuple[Node, ...]:
+    """Split `x` into pieces of these lengths."""
+    unify_sizes(sum(lengths), x.shape[axis])
     starts = itertools.accumulate(lengths, initial=0)
-    return tuple(stretch_of(x, axis, *span) for span in zip(starts, lengths, strict=False))
+    return tuple(narrow_axis(x, axis, *span) for span in zip(starts, lengths, strict=False))
 
 
 @converter("Split")
@@ -133,7 +131,7 @@ def split_(
         each = (total + num_outputs - 1) // num_outputs
         ends = [size_min(each * i, total) for i in range(min(num_outputs, outputs + 1))]
         lengths = [b - a for a, b in itertools.pairwise([*ends, total])]
-    return pieces_of(x, axis, lengths or [total // outputs] * outputs)
+    return split_axis(x, axis, lengths or [total // outputs] * outputs)
 
 
 @converter("Slice", until=10)
@@ -189,19 +187,19 @@ def pad(
     sides = list(zip(chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True))
     widths = {axis: (size_max(before, 0), size_max(after, 0)) for axis, before, after in sides}
 
-    def cropped(x: Node) -> Node:
+    def crop(x: Node) -> Node:
         for axis, *pair in sides:
             if (cut := [size_max(-side, 0) for side in pair]) != [0, 0]:
-                x = stretch_of(x, axis, cut[0], x.shape[axis] - sum(cut))
+                x = narrow_axis(x, axis, cut[0], x.shape[axis] - sum(cut))
         return x
 
     # A negative width crops. It may reach into constant padding; other padding copies what is left.
     if mode != "constant":
-        return gg.pad(cropped(x), widths, mode)
+        return gg.pad(crop(x), widths, mode)
     constant: Any = value
     if fill is not None and fill.size != 0:
-        constant = fill.reshape(()) if (found := known(fill)) is None else found.item()
-    return cropped(gg.pad(x, widths, constant_values=constant))
+        constant = fill.reshape(()) if (found := try_static_value(fill)) is None else found.item()
+    return crop(gg.pad(x, widths, constant_values=constant))
 
 
 def _block_order(mode: str) -> list[int]:

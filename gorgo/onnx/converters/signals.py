@@ -10,7 +10,7 @@ from gorgo.graph.dims import Size, size_max
 from gorgo.graph.node import Node
 from gorgo.nn.windows import WindowAxis, windows
 from gorgo.onnx.registry import converter
-from gorgo.onnx.values import dtype_of, fixed, integers, matched, require, sizes
+from gorgo.onnx.values import dtype_of, integers, require, sizes, static_value, unify_sizes
 from gorgo.ops.fourier import Fourier
 from gorgo.ops.operands import one_axis
 from gorgo.ops.views import reshaped
@@ -27,8 +27,8 @@ def _parts(z: Node) -> Node:
     return gg.stack([z.real, z.imag], -1)
 
 
-def _with_length(z: Node, length: Size) -> Node:
-    """Cut, or padded with zeros, along the last axis."""
+def _pad_or_truncate(z: Node, length: Size) -> Node:
+    """Truncate or zero-pad the last axis to a length."""
     padded = gg.pad(z, {-1: (0, size_max(length - z.shape[-1], 0))})
     return reshaped(padded[..., :length], (*z.shape[:-1], length))
 
@@ -41,7 +41,7 @@ def dft(x: Node, dft_length: Node | None = None, *, axis: int, inverse: int, one
     if dft_length is not None:
         (length,) = sizes(dft_length)
     require(length - 1, "the length of a DFT must be positive")
-    z = _with_length(z, length)
+    z = _pad_or_truncate(z, length)
     if inverse and onesided:  # each bin that has a mirror image stands for both
         twice = 2 * gg.arange(length)
         z = gg.where(twice > length, 0, gg.where((twice == 0) | (twice == length), z, 2 * z))
@@ -79,7 +79,7 @@ def stft(
     length = z.shape[1] if window is None else window.size
     if frame_length is not None:
         (stated,) = sizes(frame_length)
-        length = stated if window is None else matched(length, stated)
+        length = stated if window is None else unify_sizes(length, stated)
     for margin in (length - 1, z.shape[1] - length):
         require(margin, f"a frame of {length} does not fit the signal {signal.shape}")
     frames = windows(z, [WindowAxis(length, step, 1, 0, 0)], 2)
@@ -98,7 +98,7 @@ def mel_weight_matrix(
     output_datatype: int,
 ) -> Node:
     (bands,), (length,), (rate,) = map(integers, (num_mel_bins, dft_length, sample_rate))
-    hertz = np.array([fixed(lower_edge_hertz).item(), fixed(upper_edge_hertz).item()])
+    hertz = np.array([static_value(lower_edge_hertz).item(), static_value(upper_edge_hertz).item()])
     if min(bands, length, rate) < 1 or not 0 <= hertz[0] <= hertz[1] <= rate:
         raise FormatError(f"there are no {bands} bands over {hertz} Hz at a sample rate of {rate}")
     low, high = 2595 * np.log10(1 + hertz / 700)

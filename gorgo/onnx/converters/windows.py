@@ -22,23 +22,23 @@ from gorgo.nn.windows import (
 )
 from gorgo.onnx.registry import converter
 from gorgo.onnx.symbols import NotFixed
-from gorgo.onnx.values import conformed, matched, require, sizes
+from gorgo.onnx.values import conform, require, sizes, unify_sizes
 from gorgo.ops.assembly import Place
 from gorgo.ops.views import Slice, reshaped
 
 Ints: TypeAlias = "list[int] | None"
 Pairs: TypeAlias = "list[tuple[Size, Size]]"
-NOWHERE = 2**62  # the index of padding, after every element's
+PADDING_INDEX = 2**62  # the index of padding, after every element's
 
 
-def _explicit(pads: Ints, axes: int) -> Pairs:
+def _pad_pairs(pads: Ints, axes: int) -> Pairs:
     pads = pads or [0] * (2 * axes)
     if len(pads) != 2 * axes:
         raise FormatError(f"pads={pads} must have two values for each of {axes} spatial axes")
     return list(zip(pads[:axes], pads[axes:], strict=True))
 
 
-def _halves(total: Size, auto_pad: str) -> tuple[Size, Size]:
+def _split_padding(total: Size, auto_pad: str) -> tuple[Size, Size]:
     """Padding split between two ends. A negative amount all goes to the last."""
     before = (size_max(total, 0) + int(auto_pad != "SAME_UPPER")) // 2
     return before, total - before
@@ -57,10 +57,10 @@ def _padding(
     if len(window) != axes:
         raise FormatError(f"the window {tuple(window)} does not fit the input {x.shape}")
     if not _is_same(auto_pad):
-        return _explicit(None if auto_pad == "VALID" else pads, axes)
+        return _pad_pairs(None if auto_pad == "VALID" else pads, axes)
     sweeps = make_window_axes("the op", x.shape[2:], window, strides or 1, "same", dilations or 1)
     totals = (sweep.before + sweep.after for sweep in sweeps)
-    return [_halves(max(t, 0) if isinstance(t, int) else t, auto_pad) for t in totals]
+    return [_split_padding(max(t, 0) if isinstance(t, int) else t, auto_pad) for t in totals]
 
 
 def by_channel(value: Node, x: Node) -> Node:
@@ -71,7 +71,7 @@ def by_channel(value: Node, x: Node) -> Node:
 def with_channels(x: Node, channels: Size) -> Node:
     """`x`, whose channels may be a name in the file though its weights fix their number."""
     spatial_axes("the op", x)
-    matched(x.shape[1], channels)
+    unify_sizes(x.shape[1], channels)
     return reshaped(x, (x.shape[0], channels, *x.shape[2:]))
 
 
@@ -80,7 +80,7 @@ def window_of(w: Node, kernel_shape: Ints) -> tuple[Size, ...]:
     if w.ndim < 3 or (kernel_shape and len(kernel_shape) != w.ndim - 2):
         raise FormatError(f"the kernel {w.shape} does not fit kernel_shape={kernel_shape}")
     for size, stated in zip(w.shape[2:], kernel_shape or (), strict=False):
-        matched(size, stated)
+        unify_sizes(size, stated)
     return w.shape[2:]
 
 
@@ -129,7 +129,7 @@ def conv_transpose(
         for axis, (length, sweep) in enumerate(zip(lengths, sweeps, strict=True)):
             wanted = output_shape[axis - len(lengths)] if output_shape else length * sweep.stride
             full = (length - 1) * sweep.stride + sweep.span + extras[axis]
-            before, after = _halves(full - wanted, auto_pad)
+            before, after = _split_padding(full - wanted, auto_pad)
             if isinstance(after, int) and after < 0:
                 extras[axis], after = extras[axis] - after, 0
             padding[axis] = before, after
@@ -155,16 +155,16 @@ def pool_sweeps(
     return sweeps
 
 
-def _first_largest(x: Node, y: Node, sweeps: Sequence[WindowAxis], storage_order: int) -> Node:
+def _max_pool_indices(x: Node, y: Node, sweeps: Sequence[WindowAxis], storage_order: int) -> Node:
     """The flat index in `x` of the first element of each window that equals the result `y`."""
     places = gg.arange(x.size).reshape(x.shape)
     values, indices = (
         windows(channels_last(array), sweeps, x.ndim, fill)
-        for array, fill in ((x, 0), (places, NOWHERE))
+        for array, fill in ((x, 0), (places, PADDING_INDEX))
     )
     window = tuple(range(x.ndim, values.ndim))
     found = (values == gg.expand_dims(channels_last(y), window)) | (values != values)
-    first = channels_first(gg.min(gg.where(found, indices, NOWHERE), window))
+    first = channels_first(gg.min(gg.where(found, indices, PADDING_INDEX), window))
     if not storage_order:
         return first
     by_column = gg.arange(x.size).reshape((*x.shape[:2], *x.shape[:1:-1]))
@@ -186,7 +186,7 @@ def max_pool(
 ) -> Node | tuple[Node, Node]:
     sweeps = pool_sweeps(x, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
     y = MaxPool(x, sweeps)
-    return y if outputs < 2 else (y, _first_largest(x, y, sweeps, storage_order))
+    return y if outputs < 2 else (y, _max_pool_indices(x, y, sweeps, storage_order))
 
 
 def _refuse_dilated_overhang(x: Node, sweeps: Sequence[WindowAxis]) -> None:
@@ -305,12 +305,12 @@ def col2im(
     lengths, block = tuple(sizes(image_shape)), sizes(block_shape)
     if x.ndim != 3 or len(block) != len(lengths):
         raise FormatError(f"{x.shape} does not hold blocks {block} of an image {lengths}")
-    padding = _explicit(pads, len(lengths))
+    padding = _pad_pairs(pads, len(lengths))
     sweeps = make_window_axes("Col2Im", lengths, block, strides or 1, padding, dilations or 1)
     for sweep, length in zip(sweeps, lengths, strict=True):
         require(sweep.slack(length), f"the blocks {block} do not fit the image {lengths}")
     positions, leading = count_windows(sweeps, lengths), (x.shape[0], x.shape[1] // product(block))
-    matched(x.shape[2], product(positions))
+    unify_sizes(x.shape[2], product(positions))
     moves = (
         *((0, 1), (1, 1)),
         *((axis, sweep.dilation) for axis, sweep in enumerate(sweeps, 2)),
@@ -339,7 +339,7 @@ def causal_conv_with_state(
     x = with_channels(x, w.shape[0])
     length, state = x.shape[-1], (*x.shape[:2], (w.shape[2] - 1) * dilation)
     seen = gg.concatenate(
-        [gg.zeros(state, x.dtype) if past is None else conformed(past, state), x], 2
+        [gg.zeros(state, x.dtype) if past is None else conform(past, state), x], 2
     )
     moves = (0, 1), (1, 1), (2, 1), (2, dilation)
     y = gg.sum(Slice(seen, (*x.shape, w.shape[2]), (0, 0, 0), moves) * w, -1)

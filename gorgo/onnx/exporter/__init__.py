@@ -37,7 +37,7 @@ def _output_names(tape: Tape) -> list[str]:
     return names
 
 
-def _refusal(refusals: Mapping[str, list[str]]) -> UnsupportedError:
+def _make_error(refusals: Mapping[str, list[str]]) -> UnsupportedError:
     message = "onnx.save: ONNX cannot express these parts of the function:"
     for what, lines in refusals.items():
         more = f" and {len(lines) - MAX_LINES} more" if len(lines) > MAX_LINES else ""
@@ -60,7 +60,7 @@ def model_of(tape: Tape) -> ModelProto:
     for value, node, name in zip(values, tape.outputs, names, strict=True):
         graph.output(value, node.shape, name)
     if graph.refusals:
-        raise _refusal(graph.refusals)
+        raise _make_error(graph.refusals)
     try:
         proto = graph.proto(MAX_BYTES)
     except Inexpressible as reason:

@@ -33,7 +33,7 @@ def _op(name: str) -> Formula:
     return lambda x, *others: x.apply(name, *others)
 
 
-def _same(x: Value) -> Value:
+def _identity(x: Value) -> Value:
     return x
 
 
@@ -46,7 +46,7 @@ def _or_double(name: str, double: Formula) -> Formula:
     return lambda x: x.apply(name) if x.dtype == "float32" else double(x)
 
 
-def _never(x: Value) -> Value:
+def _always_false(x: Value) -> Value:
     return ~x.equals(x)
 
 
@@ -57,13 +57,13 @@ def _add(a: Value, b: Value) -> Value:
     return a + b
 
 
-def _divisor(b: Value) -> Value:
-    """Integers with 1 in place of 0 and -1, either of which can stop the process."""
+def _safe_divisor(b: Value) -> Value:
+    """Replace integer divisors of 0 and -1, either of which can crash the process, with 1."""
     return where(b.equals(0) | b.equals(-1) if b.dtype.kind == "i" else b.equals(0), 1, b)
 
 
 def _integer_remainder(a: Value, b: Value) -> Value:
-    return a.apply("Mod", _divisor(b))
+    return a.apply("Mod", _safe_divisor(b))
 
 
 def _overshoots(rest: Value, a: Value, b: Value) -> Value:
@@ -78,8 +78,8 @@ def _integer_fmod(a: Value, b: Value) -> Value:
 
 
 def _integer_floor_div(a: Value, b: Value) -> Value:
-    whole = a / _divisor(b) - _overshoots(_integer_remainder(a, b), a, b).cast(a.dtype)
-    return where(_divisor(b).equals(b), whole, a * b)  # a * b is right for both 0 and -1
+    whole = a / _safe_divisor(b) - _overshoots(_integer_remainder(a, b), a, b).cast(a.dtype)
+    return where(_safe_divisor(b).equals(b), whole, a * b)  # a * b is right for both 0 and -1
 
 
 def _float_fmod(a: Value, b: Value) -> Value:
@@ -152,9 +152,9 @@ FORMULAS: dict[type[Node], Formula] = {
     arithmetic.Sign: _op("Sign"),
     arithmetic.Sqrt: _op("Sqrt"),
     arithmetic.Hypot: functions.hypot,
-    arithmetic.Floor: _by_kind(_op("Floor"), _same),
-    arithmetic.Ceil: _by_kind(_op("Ceil"), _same),
-    arithmetic.Trunc: _by_kind(lambda x: with_sign(abs(x).apply("Floor"), x), _same),
+    arithmetic.Floor: _by_kind(_op("Floor"), _identity),
+    arithmetic.Ceil: _by_kind(_op("Ceil"), _identity),
+    arithmetic.Trunc: _by_kind(lambda x: with_sign(abs(x).apply("Floor"), x), _identity),
     arithmetic.Round: _op("Round"),
     arithmetic.Maximum: _by_kind(_op("Max"), lambda a, b: where(a > b, a, b)),
     arithmetic.Minimum: _by_kind(_op("Min"), lambda a, b: where(a < b, a, b)),
@@ -164,9 +164,9 @@ FORMULAS: dict[type[Node], Formula] = {
     bitwise.Invert: _op("BitwiseNot"),
     bitwise.LeftShift: partial(_shift, "LEFT"),
     bitwise.RightShift: _right_shift,
-    complexes.Conj: _same,
+    complexes.Conj: _identity,
     elementwise.NanGuard: where,
-    elementwise.StopGradient: _same,
+    elementwise.StopGradient: _identity,
     elementwise.Where: where,
     exponential.Exp: _op("Exp"),
     exponential.Exp2: lambda x: x.graph.op("Pow", 2, x),
@@ -187,8 +187,8 @@ FORMULAS: dict[type[Node], Formula] = {
     logic.Greater: _op("Greater"),
     logic.GreaterEqual: _op("GreaterOrEqual"),
     logic.IsFinite: _by_kind(lambda x: abs(x) < math.inf, lambda x: x.equals(x)),
-    logic.IsInf: _by_kind(_is_infinite, _never),
-    logic.IsNan: _by_kind(_op("IsNaN"), _never),
+    logic.IsInf: _by_kind(_is_infinite, _always_false),
+    logic.IsNan: _by_kind(_op("IsNaN"), _always_false),
     special.Erf: _or_double("Erf", functions.erf),
     special.Erfc: in_double(functions.erfc),
     special.Erfcx: in_double(functions.erfcx),
@@ -210,9 +210,9 @@ FORMULAS: dict[type[Node], Formula] = {
     trigonometric.Tan: _or_double("Tan", lambda x: functions.sin(x) / functions.cos(x)),
     trigonometric.Tanh: _op("Tanh"),
     Relu: _by_kind(_op("Relu"), lambda x: where(x < 0, 0, x)),
-    Watch: _same,
+    Watch: _identity,
 }
-# On truth values. An op that is not listed here takes them as the integers 0 and 1.
+# Rules for booleans. An op that is not listed here takes them as the integers 0 and 1.
 ON_TRUTHS: dict[type[Node], Formula] = {
     bitwise.BitwiseAnd: _op("And"),
     bitwise.BitwiseOr: _op("Or"),

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from gorgo.onnx.exporter.builder import Value, where
 
 PI_PARTS = (3.1415926534682512, 1.2154201012607932e-10, 4.044532497591901e-21)  # 33, 33 and 53 bits
-REDUCED_BELOW = 1e5  # so a number of half turns times either of the first two parts is exact
+REDUCED_BELOW = 1e5  # so k times either of the first two parts is exact in x - k * pi
 ERF_SERIES_BELOW = 0.5
 ERF_TERMS = 13  # of the series there, and of the trapezoid rule; the next is below 1e-18 in both
 STEP = 0.5  # the trapezoid rule's error is about exp(-(pi / STEP) ** 2), which is 7e-18
@@ -88,7 +88,7 @@ def hypot(a: Value, b: Value) -> Value:
     return where(a.equals(math.inf) | b.equals(math.inf), math.inf, high * sqrt(1 + ratio * ratio))
 
 
-def _wave(op: str, x: Value, phase: float) -> Value:
+def _sinusoid(op: str, x: Value, phase: float) -> Value:
     """sin(x + phase * pi). Near their zeros, onnxruntime's Sin and Cos lose all their digits."""
     turns = (x / math.pi + phase).apply("Round")
     rest = x
@@ -100,11 +100,11 @@ def _wave(op: str, x: Value, phase: float) -> Value:
 
 
 def sin(x: Value) -> Value:
-    return _wave("Sin", x, 0)
+    return _sinusoid("Sin", x, 0)
 
 
 def cos(x: Value) -> Value:
-    return _wave("Cos", x, 0.5)
+    return _sinusoid("Cos", x, 0.5)
 
 
 def _half_exp(x: Value) -> Value:

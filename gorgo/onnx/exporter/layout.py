@@ -12,8 +12,8 @@ from gorgo.ops.gather_scatter import CheckIndex, CheckLabel, Gather, Scatter, Sc
 from gorgo.ops.views import Broadcast, Region, Reshape, Slice, Transpose
 
 
-def reshaped(x: Value, old: Sequence[Size], new: Sequence[Size]) -> Value:
-    """`x` in a new shape, with no node if that is its old one."""
+def reshape_to(x: Value, old: Sequence[Size], new: Sequence[Size]) -> Value:
+    """Reshape `x`, adding no node if the shape is unchanged."""
     return x if tuple(old) == tuple(new) else x.reshape(new)
 
 
@@ -37,7 +37,7 @@ def _concatenate(graph: Exporter, node: Concatenate, *pieces: Value) -> Value:
     return graph.op("Concat", *pieces, axis=node.axis)
 
 
-def _movers(region: Region, shape: Shape, axis: int) -> list[tuple[int, int]]:
+def _moving_axes(region: Region, shape: Shape, axis: int) -> list[tuple[int, int]]:
     """The axes of a region that move along one axis of its source, and their steps."""
     moves = enumerate(region.moves)
     return [(i, move[1]) for i, move in moves if move and move[0] == axis and shape[i] != 1]
@@ -47,20 +47,20 @@ def _grid(graph: Exporter, start: Value, axes: Sequence[tuple[Size, Size]]) -> V
     """start + i * step + j * step + ..., flat, for axes given as (count, step)."""
     for k, (count, step) in enumerate(axes):
         along = graph.range(count) * graph.size(step)
-        start = start + reshaped(along, [count], [count, *[1] * (len(axes) - 1 - k)])
+        start = start + reshape_to(along, [count], [count, *[1] * (len(axes) - 1 - k)])
     return start if len(axes) == 1 else start.reshape([product(count for count, _ in axes)])
 
 
 @converts(Slice)
 def _slice(graph: Exporter, node: Slice, x: Value) -> Value:
-    """Each axis of the source is cut down by itself: by Slice, or by Gather for windows.
+    """Each axis of the source is sliced by itself: by Slice, or by Gather for windows.
 
     Backward steps use Gather too, as the end of a Slice that reaches index 0 cannot be computed.
     """
     region, shape = node.region, node.shape
     cuts, lengths, order = [], [], []
     for axis, (start, length) in enumerate(zip(region.starts, node.inputs[0].shape, strict=True)):
-        movers = _movers(region, shape, axis)
+        movers = _moving_axes(region, shape, axis)
         count, step = product(shape[i] for i, _ in movers), movers[0][1] if movers else 1
         if len(movers) > 1 or step < 1:
             index = _grid(graph, graph.size(start), [(shape[i], own) for i, own in movers])
@@ -72,11 +72,11 @@ def _slice(graph: Exporter, node: Slice, x: Value) -> Value:
     if cuts:
         x = x.apply("Slice", *map(graph.sizes, zip(*cuts, strict=True)))
     if order != sorted(order):
-        x = reshaped(x, lengths, [shape[i] for i in order])
+        x = reshape_to(x, lengths, [shape[i] for i in order])
         x = x.transpose(map(order.index, sorted(order)))
         lengths = [shape[i] for i in sorted(order)]
     moving = tuple(size if i in order else 1 for i, size in enumerate(shape))
-    x = reshaped(x, lengths, moving)
+    x = reshape_to(x, lengths, moving)
     return x if moving == shape else x.expand(shape)
 
 
@@ -88,16 +88,16 @@ def _offsets(graph: Exporter, region: Region, shape: Shape, source: Shape) -> Va
     return _grid(graph, graph.size(start), list(zip(shape, steps, strict=True)))
 
 
-def _added(base: Value, index: Value, values: Value) -> Value:
-    """Values added along axis 0. Unlike ScatterND, this is safe where an index repeats."""
+def _scatter_add(base: Value, index: Value, values: Value) -> Value:
+    """Scatter-add values along axis 0. Unlike ScatterND, this is safe where an index repeats."""
     wide = "float64" if base.dtype.kind == "f" else base.dtype  # the sums are not pairwise
     total = base.cast(wide).apply("ScatterElements", index, values.cast(wide), reduction="add")
     return total.cast(base.dtype)
 
 
-def _padded(graph: Exporter, node: Place, x: Value, shape: Shape, region: Region) -> Value | None:
-    """One piece in an array of the fill, if its elements stay adjacent there."""
-    movers = [_movers(region, shape, axis) for axis in range(node.ndim)]
+def _pad(graph: Exporter, node: Place, x: Value, shape: Shape, region: Region) -> Value | None:
+    """Pad one piece with the fill value, if its elements stay adjacent in the result."""
+    movers = [_moving_axes(region, shape, axis) for axis in range(node.ndim)]
     order = [i for own in movers for i, step in own if step == 1 and len(own) == 1]
     if not node.ndim or len(order) != sum(1 for size in shape if size != 1):
         return None
@@ -110,21 +110,21 @@ def _padded(graph: Exporter, node: Place, x: Value, shape: Shape, region: Region
         sizes = (size for size in shape if size != 1)
     box = [next(sizes) if own else 1 for own in movers]
     after = [n - at - size for n, at, size in zip(node.shape, region.starts, box, strict=True)]
-    return reshaped(x, shape, box).apply("Pad", graph.sizes([*region.starts, *after]), node.fill)
+    return reshape_to(x, shape, box).apply("Pad", graph.sizes([*region.starts, *after]), node.fill)
 
 
 @converts(Place)
 def _place(graph: Exporter, node: Place, *pieces: Value) -> Value:
     parts = [(x, y.shape, at) for x, y, at in zip(pieces, node.inputs, node.regions, strict=True)]
     if node.dtype.kind != "b" and (len(parts) == 1 or node.fill == 0):
-        padded = [y for part in parts if (y := _padded(graph, node, *part))]
+        padded = [y for part in parts if (y := _pad(graph, node, *part))]
         if len(padded) == len(parts):
             return graph.chain("Add", padded)
     out = graph.full([node.size], node.fill, node.dtype)
     for count, (x, shape, region) in enumerate(parts):
         index, values = _offsets(graph, region, shape, node.shape), x.reshape([product(shape)])
         if node.fill == 0 and (count or region.overlaps(shape)):
-            out = _added(out, index, values)
+            out = _scatter_add(out, index, values)
         else:
             out = out.apply("ScatterElements", index, values)
     return out.reshape(node.shape)
@@ -145,7 +145,7 @@ def _check_index(graph: Exporter, node: CheckIndex, index: Value) -> Value:
     return graph.range(node.length).apply("Gather", index)
 
 
-def _rows(graph: Exporter, shape: Shape, indices: Sequence[Value]) -> Value:
+def _ravel_indices(graph: Exporter, shape: Shape, indices: Sequence[Value]) -> Value:
     """Checked indices into the leading axes, as one index into those axes flattened."""
     rows = indices[0]
     for size, index in zip(shape[1:], indices[1:], strict=False):
@@ -156,8 +156,8 @@ def _rows(graph: Exporter, shape: Shape, indices: Sequence[Value]) -> Value:
 @converts(Gather)
 def _gather(graph: Exporter, node: Gather, x: Value, *indices: Value) -> Value:
     shape, count = node.inputs[0].shape, len(indices)
-    table = reshaped(x, shape, (product(shape[:count]), *shape[count:]))
-    return table.apply("Gather", _rows(graph, shape, indices))
+    table = reshape_to(x, shape, (product(shape[:count]), *shape[count:]))
+    return table.apply("Gather", _ravel_indices(graph, shape, indices))
 
 
 @converts(ScatterAdd, ScatterSet)
@@ -165,10 +165,10 @@ def _scatter(graph: Exporter, node: Scatter, base: Value, values: Value, *indice
     height, width = product(node.shape[: len(indices)]), product(node.shape[len(indices) :])
     count = node.inputs[2].size
     base, values = base.reshape([height, width]), values.reshape([count, width])
-    rows = _rows(graph, node.shape, indices)
+    rows = _ravel_indices(graph, node.shape, indices)
     if isinstance(node, ScatterAdd):
         index = rows.reshape([count, 1]).expand([count, width])
-        return _added(base, index, values).reshape(node.shape)
+        return _scatter_add(base, index, values).reshape(node.shape)
     # ONNX does not say which of two writes wins, so find the last writer of each row.
     turns = graph.range(count, start=height)
     last = graph.range(height).apply(

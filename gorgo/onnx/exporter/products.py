@@ -12,7 +12,7 @@ from gorgo.nn.pooling import MaxPool
 from gorgo.nn.windows import WindowOp, count_windows
 from gorgo.onnx.exporter.builder import Value, where
 from gorgo.onnx.exporter.converter import Exporter, converts
-from gorgo.onnx.exporter.layout import reshaped
+from gorgo.onnx.exporter.layout import reshape_to
 from gorgo.ops.contraction import Contract, Labels, MatMul, StrongContract, roles
 from gorgo.ops.elementwise import Where
 from gorgo.ops.logic import IsFinite
@@ -21,7 +21,7 @@ from gorgo.ops.logic import IsFinite
 @converts(Contract, MatMul)
 def _contract(graph: Exporter, node: Contract, a: Value, b: Value) -> Value:
     (left, right, out), sizes = node.labels, node.sizes
-    batch, rows, columns, summed = roles(node.labels)
+    batch, rows, columns, contract = roles(node.labels)
 
     def shape(*groups: Labels) -> list[Any]:
         return [product(sizes[label] for label in group) for group in groups]
@@ -29,13 +29,13 @@ def _contract(graph: Exporter, node: Contract, a: Value, b: Value) -> Value:
     def matrices(x: Value, own: Labels, *groups: Labels) -> Value:
         labels = [label for group in (batch, *groups) for label in group]
         moved = x.transpose(map(own.index, labels))
-        return reshaped(moved, [sizes[label] for label in labels], shape(*zip(batch), *groups))
+        return reshape_to(moved, [sizes[label] for label in labels], shape(*zip(batch), *groups))
 
     if 0 in sizes.values():
         return graph.full(node.shape, 0, node.dtype)
-    a, b = matrices(a, left, rows, summed), matrices(b, right, summed, columns)
+    a, b = matrices(a, left, rows, contract), matrices(b, right, contract, columns)
     order = batch + rows + columns
-    value = reshaped(a.apply("MatMul", b), shape(*zip(batch), rows, columns), shape(*zip(order)))
+    value = reshape_to(a.apply("MatMul", b), shape(*zip(batch), rows, columns), shape(*zip(order)))
     return value.transpose(map(order.index, out))
 
 
@@ -46,12 +46,12 @@ def _strong_contract(graph: Exporter, node: StrongContract, *_: Value) -> Value:
     live = [(x != 0) | (not strong) for x, strong in pairs]
     bad = [~IsFinite(x) for x in node.inputs]
 
-    def summed(a: Node, b: Node) -> Node:
+    def contract(a: Node, b: Node) -> Node:
         return Contract(a.astype(node.dtype), b.astype(node.dtype), node.labels)
 
-    count_windows = summed(live[0], bad[1]) + summed(bad[0], live[1])
-    finite = summed(*(Where(own, 0, x) for own, x in zip(bad, node.inputs, strict=True)))
-    return graph.convert([Where(count_windows == 0, finite, summed(*node.inputs))])[0]
+    count_windows = contract(live[0], bad[1]) + contract(bad[0], live[1])
+    finite = contract(*(Where(own, 0, x) for own, x in zip(bad, node.inputs, strict=True)))
+    return graph.convert([Where(count_windows == 0, finite, contract(*node.inputs))])[0]
 
 
 def _window_settings(node: WindowOp) -> dict[str, Any] | None:

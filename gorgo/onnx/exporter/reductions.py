@@ -14,14 +14,14 @@ from gorgo.ops.reductions import All, Any, Extreme, Max, Min, Prod, Reduce, Sum
 from gorgo.ops.softmax_family import Peak, Softmax
 from gorgo.ops.sort_family import ArgSort
 
-SHORT_SUM = 1024  # a longer float32 sum is made in float64, as a runtime may add one at a time
+SHORT_SUM = 1024  # terms; a longer float32 sum uses float64, as a runtime may add serially
 
 
-def _reduced(op: str, node: Reduce, x: Value) -> Value:
+def _emit_reduce(op: str, node: Reduce, x: Value) -> Value:
     return x.apply(op, x.graph.sizes(node.axis), keepdims=int(node.keepdims)) if node.axis else x
 
 
-def _columns(node: Reduce, x: Value) -> tuple[Value, Shape]:
+def _as_columns(node: Reduce, x: Value) -> tuple[Value, Shape]:
     """`x` as a matrix with a column for each result, and the shape of that."""
     kept = [axis for axis in range(node.inputs[0].ndim) if axis not in node.axis]
     shape = (node.count, product(node.shape))
@@ -32,20 +32,20 @@ def _columns(node: Reduce, x: Value) -> tuple[Value, Shape]:
 def _sum(graph: Exporter, node: Sum, x: Value) -> Value:
     if node.dtype.kind != "f":  # onnxruntime's ReduceSum rounds large integers
         ones = graph.full([1, node.count], 1, node.dtype)
-        return ones.apply("MatMul", _columns(node, x)[0]).reshape(node.shape)
+        return ones.apply("MatMul", _as_columns(node, x)[0]).reshape(node.shape)
     short = isinstance(node.count, int) and node.count <= SHORT_SUM
-    return _reduced("ReduceSum", node, x if short else x.cast("float64")).cast(node.dtype)
+    return _emit_reduce("ReduceSum", node, x if short else x.cast("float64")).cast(node.dtype)
 
 
 @converts(Prod)
 def _prod(graph: Exporter, node: Prod, x: Value) -> Value:
     if node.dtype.kind == "f":
-        return _reduced("ReduceProd", node, x)
-    columns, shape = _columns(node, x)  # and so does its ReduceProd
+        return _emit_reduce("ReduceProd", node, x)
+    columns, shape = _as_columns(node, x)  # and so does its ReduceProd
     return running_product(graph, shape, columns)[0].reshape(node.shape)
 
 
-def _signed(x: Value) -> Value:
+def _as_signed(x: Value) -> Value:
     """Integers as int32 or int64, in the same order."""
     if x.dtype == "uint64":
         x = x.apply("BitwiseXor", 2**63)
@@ -56,9 +56,9 @@ def _signed(x: Value) -> Value:
 def _extreme(graph: Exporter, node: Extreme, x: Value) -> Value:
     op = "ReduceMax" if node.combine is Maximum else "ReduceMin"
     if node.dtype.kind == "f":  # ONNX does not say what becomes of a NaN
-        spoilt = _reduced("ReduceMax", node, x.apply("IsNaN").cast("int32")) > 0
-        return where(spoilt, math.nan, _reduced(op, node, x))
-    value = _reduced(op, node, _signed(x))
+        spoilt = _emit_reduce("ReduceMax", node, x.apply("IsNaN").cast("int32")) > 0
+        return where(spoilt, math.nan, _emit_reduce(op, node, x))
+    value = _emit_reduce(op, node, _as_signed(x))
     if node.dtype.kind == "b":
         return value > 0  # right for no elements too, which give the lowest or highest integer
     value = value.cast(node.dtype)
@@ -77,7 +77,7 @@ def _argsort(graph: Exporter, node: ArgSort, x: Value) -> Value:
         return graph.several("TopK", operands, [keys.dtype, INDEX], largest=0)[1]
 
     if x.dtype.kind != "f":
-        return order(_signed(x))
+        return order(_as_signed(x))
     # TopK keeps ties in order, so a second sort moves the NaNs behind the infinities.
     missing = x.apply("IsNaN")
     first = order(where(missing, math.inf, x))
