@@ -26,17 +26,17 @@ Rows = Sequence[tuple[object, object]]
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, _printable(f"{self.prog}: {message}. Try {self.prog} --help.") + "\n")
+        self.exit(2, _escape(f"{self.prog}: {message}. Try {self.prog} --help.") + "\n")
 
 
-def _shape(text: str) -> tuple[str, list[str]]:
+def _parse_shape(text: str) -> tuple[str, list[str]]:
     name, _, sizes = text.rpartition("=")
     if not name:
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=batch,3,224")
     return name, sizes.split(",") if sizes else []
 
 
-def _parser() -> _Parser:
+def _build_parser() -> _Parser:
     parser = _Parser(
         prog="gorgo", description="Describe, draw or export an ONNX model or a saved function."
     )
@@ -50,7 +50,7 @@ def _parser() -> _Parser:
         command.add_argument("file", type=Path, help="an ONNX model, or a file from gorgo.save")
         command.add_argument(
             "--shape",
-            type=_shape,
+            type=_parse_shape,
             action="append",
             default=[],
             metavar="NAME=SIZES",
@@ -71,7 +71,7 @@ def _parser() -> _Parser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and give its exit status. A failure is one line on standard error."""
-    options = _parser().parse_args(argv)
+    options = _build_parser().parse_args(argv)
     try:
         options.run(options)
         sys.stdout.flush()
@@ -81,12 +81,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except Exception as error:
-        print(_printable(f"gorgo: {' '.join(_explained(error).split())}"), file=sys.stderr)
+        print(_escape(f"gorgo: {' '.join(_describe_error(error).split())}"), file=sys.stderr)
         return 1
     return 0
 
 
-def _explained(error: Exception) -> str:
+def _describe_error(error: Exception) -> str:
     if isinstance(error, GorgoError):
         return str(error)
     if isinstance(error, OSError) and error.filename:
@@ -94,13 +94,13 @@ def _explained(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-def _printable(text: object) -> str:
+def _escape(text: object) -> str:
     """Text with its control characters escaped, since names come from other people's files."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
 
 
-def _saved(options: argparse.Namespace) -> gorgo.VM | None:
-    """The function in the file, or None if the file does not start as a saved one does."""
+def _load_saved(options: argparse.Namespace) -> gorgo.VM | None:
+    """Load the function in the file, or return None if the file is not a saved function."""
     with options.file.open("rb") as file:
         start = file.read(len(MAGIC))
     if not start or not MAGIC.startswith(start):
@@ -111,7 +111,7 @@ def _saved(options: argparse.Namespace) -> gorgo.VM | None:
 
 
 def _draw(options: argparse.Namespace) -> None:
-    subject: Any = _saved(options)
+    subject: Any = _load_saved(options)
     if options.output and options.output.exists() and options.output.samefile(options.file):
         raise ArgumentError(f"the picture would replace {options.file}. Give -o another name.")
     if subject is None:
@@ -126,7 +126,7 @@ def _draw(options: argparse.Namespace) -> None:
 
 
 def _export(options: argparse.Namespace) -> None:
-    vm = _saved(options)
+    vm = _load_saved(options)
     if vm is None:
         from gorgo.onnx import load
 
@@ -135,44 +135,50 @@ def _export(options: argparse.Namespace) -> None:
         outputs = named if len(named) == len(model.outputs) else model.outputs
         vm = gorgo.compile(model.inputs, outputs, backend="numpy")
     for path in gorgo.export(vm, options.output, options.target, options.name, isa=options.isa):
-        print(_printable(f"{path}: {path.stat().st_size:,} bytes"))
+        print(_escape(f"{path}: {path.stat().st_size:,} bytes"))
 
 
 def _info(options: argparse.Namespace) -> None:
-    vm = _saved(options)
-    lines = list(_of_function(vm) if vm else _of_model(options.file, dict(options.shape)))
+    vm = _load_saved(options)
+    lines = list(
+        _describe_function(vm) if vm else _describe_model(options.file, dict(options.shape))
+    )
     lines[0] = f"{options.file}: {lines[0]}, {options.file.stat().st_size:,} bytes"
-    print("\n".join(map(_printable, lines)))
+    print("\n".join(map(_escape, lines)))
 
 
-def _section(title: str, rows: Rows) -> Iterator[str]:
+def _format_section(title: str, rows: Rows) -> Iterator[str]:
     yield title if rows else f"{title} none"
     width = max((len(str(name)) for name, _ in rows), default=0)
     for name, value in rows:
         yield f"  {name!s:{width}}  {value}"
 
 
-def _parameters(shapes: Sequence[Sequence[Any]]) -> str:
+def _count_parameters(shapes: Sequence[Sequence[Any]]) -> str:
     return f"parameters: {sum(map(math.prod, shapes)):,} in {len(shapes):,} array(s)"
 
 
-def _ops(names: Iterable[str]) -> Iterator[str]:
+def _count_ops(names: Iterable[str]) -> Iterator[str]:
     counts = Counter(names)
     rows = sorted(counts.items(), key=lambda row: (-row[1], row[0]))
-    return _section(f"ops: {counts.total():,}" if rows else "ops:", rows)
+    return _format_section(f"ops: {counts.total():,}" if rows else "ops:", rows)
 
 
-def _of_function(vm: gorgo.VM) -> Iterator[str]:
+def _describe_function(vm: gorgo.VM) -> Iterator[str]:
     tape = vm.portable_tape
     yield "a saved gorgo function"
-    yield from _section("inputs:", [(x.name, x.type) for x in tape.inputs])
+    yield from _format_section("inputs:", [(x.name, x.type) for x in tape.inputs])
     names = _output_names(tape.structure)
-    yield from _section("outputs:", list(zip(names, (y.type for y in tape.outputs), strict=True)))
+    yield from _format_section(
+        "outputs:", list(zip(names, (y.type for y in tape.outputs), strict=True))
+    )
     yield f"named sizes: {', '.join(tape.signature.bindings) or 'none'}"
-    yield _parameters([param.shape for param in tape.params.values()])
+    yield _count_parameters([param.shape for param in tape.params.values()])
     yield f"updated by each call: {len(tape.updates):,} array(s)"
     nodes = dict.fromkeys(all_nodes(tape.results))
-    yield from _ops(node.name for node in nodes if node.inputs and not isinstance(node, Result))
+    yield from _count_ops(
+        node.name for node in nodes if node.inputs and not isinstance(node, Result)
+    )
 
 
 def _output_names(structure: Any) -> list[object]:
@@ -182,31 +188,31 @@ def _output_names(structure: Any) -> list[object]:
     return list(range(len(flatten(structure))))
 
 
-def _of_model(path: Path, shapes: dict[str, Any]) -> Iterator[str]:
+def _describe_model(path: Path, shapes: dict[str, Any]) -> Iterator[str]:
     """All but the last section come from the file, so they do not depend on what gorgo supports."""
     from gorgo.onnx import unsupported
     from gorgo.onnx.protobuf import read_model
 
     model, _ = read_model(path)
-    graph, graphs = model.graph, _graphs(model.graph)
+    graph, graphs = model.graph, _all_graphs(model.graph)
     opsets = ", ".join(f"{x.domain} {x.version}".strip() for x in model.opset_import)
     producer = f"{model.producer_name} {model.producer_version}".strip()
     yield f"an ONNX model of opset {opsets or 1}" + (f" from {producer}" if producer else "")
     stored = {t.name for t in graph.initializer} | {t.values.name for t in graph.sparse_initializer}
     inputs = [x for x in graph.input if x.name not in stored]
-    yield from _section("inputs:", [(x.name, _declared(x)) for x in inputs])
-    yield from _section("outputs:", [(y.name, _declared(y)) for y in graph.output])
+    yield from _format_section("inputs:", [(x.name, _format_type(x)) for x in inputs])
+    yield from _format_section("outputs:", [(y.name, _format_type(y)) for y in graph.output])
     names = (dim.dim_param for x in inputs for dim in x.type.tensor_type.shape.dim)
     yield f"named sizes: {', '.join(dict.fromkeys(filter(None, names))) or 'none'}"
     arrays: list[Any] = [t for g in graphs for t in (*g.initializer, *g.sparse_initializer)]
-    yield _parameters([t.dims for t in arrays])
-    yield from _ops(f"{n.domain}.{n.op_type}".lstrip(".") for g in graphs for n in g.node)
+    yield _count_parameters([t.dims for t in arrays])
+    yield from _count_ops(f"{n.domain}.{n.op_type}".lstrip(".") for g in graphs for n in g.node)
     refusals = unsupported(path, shapes=shapes)
     yield "unsupported:" if refusals else "unsupported: none"
     yield from (f"  {refusal}" for refusal in refusals)
 
 
-def _graphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
+def _all_graphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
     """A graph, and the bodies within it."""
     graphs = [graph]
     for outer in graphs:  # grows as it goes
@@ -214,8 +220,8 @@ def _graphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
     return graphs
 
 
-def _declared(value: onnx.ValueInfoProto) -> str:
-    """A type as gorgo prints it, with ? for a size that has no name."""
+def _format_type(value: onnx.ValueInfoProto) -> str:
+    """Format an ONNX type as gorgo prints it, with ? for a size that has no name."""
     import onnx
 
     kind, tensor = value.type.WhichOneof("value"), value.type.tensor_type

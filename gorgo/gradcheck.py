@@ -49,7 +49,7 @@ def check_grad(
 ) -> float:
     """Compare the derivatives of `loss` up to `order` with central differences.
 
-    `params` is a nest of Params, Inputs or intermediate nodes; by default, every float Param and
+    `params` is a tree of Params, Inputs or intermediate nodes; by default, every float Param and
     Input. Give the Inputs' values by name, or as a dict in `inputs`. A `loss` that is not a real
     scalar is reduced to one with random weights. `eps` fixes the step. No Param changes.
 
@@ -72,38 +72,38 @@ def check_grad(
         valid = isinstance(value, int | float | np.floating) and 0 <= value < math.inf
         if value is not None and (not valid or (name == "eps" and value == 0)):
             raise GraphError(f"check_grad: {name} must be a positive number, not {value!r:.60}.")
-    feed = _feed([*outputs, *variables], variables, inputs, named)
+    feed = _build_feed([*outputs, *variables], variables, inputs, named)
     signature = lower(list(feed), [*outputs, *variables], optimize=False).signature
     sizes = signature.sizes(list(feed.values()))
     rng, worst = np.random.default_rng(0), 0.0
     with quietly(), np.errstate(all="ignore"):
         for level in range(1, order + 1):
-            scalar = _projected(outputs, feed, sizes, rng)
+            scalar = _project(outputs, feed, sizes, rng)
             try:
                 outputs = grad(scalar, variables, allow_unused=level > 1)
             except NoReverseMode:
                 outputs = jacobian(scalar, variables)
             probe = _Probe(scalar, variables, outputs, feed, sizes, backend)
             for i in range(len(variables)):
-                worst = max([worst, *_errors(probe, i, tolerances, level, rng)])
+                worst = max([worst, *_check_variable(probe, i, tolerances, level, rng)])
     return worst
 
 
-def _feed(
+def _build_feed(
     nodes: Sequence[Node], variables: Sequence[Node], inputs: Any, named: Mapping[str, Any]
 ) -> dict[Input, Array]:
     """The value of each Input that the nodes use."""
     needed = [x for x in toposort(nodes) if isinstance(x, Input)]
     if inputs is not None and not isinstance(inputs, Mapping):  # values, in the order of params
-        listed = [x for x in variables if isinstance(x, Input)] or needed
-        paired = isinstance(inputs, list | tuple) and len(inputs) == len(listed)
-        if len(listed) == 1 and not (paired and np.ndim(inputs) > listed[0].ndim):
+        targets = [x for x in variables if isinstance(x, Input)] or needed
+        paired = isinstance(inputs, list | tuple) and len(inputs) == len(targets)
+        if len(targets) == 1 and not (paired and np.ndim(inputs) > targets[0].ndim):
             inputs = [inputs]
         elif not paired or not any(isinstance(x, Input) for x in variables):
             raise ArgumentError(
                 f"check_grad: give the inputs {[x.name for x in needed]} by name, or as a dict."
             )
-        inputs = dict(zip(listed, inputs, strict=True))
+        inputs = dict(zip(targets, inputs, strict=True))
     given = match_inputs("check_grad", nodes, inputs, named)
     return dict(zip(given, Signature(list(given), ()).arrays([*given.values()], {}), strict=True))
 
@@ -112,13 +112,13 @@ def _shape(node: Node, sizes: Mapping[str, int]) -> tuple[int, ...]:
     return tuple(int(substitute(size, sizes)) for size in node.shape)
 
 
-def _projected(
+def _project(
     outputs: Sequence[Node],
     feed: dict[Input, Array],
     sizes: Mapping[str, int],
     rng: np.random.Generator,
 ) -> Node:
-    """A real scalar that every element of the outputs counts in. Its weights join the feed."""
+    """Project the outputs to a real scalar with random weights, which are added to the feed."""
     if len(outputs) == 1 and outputs[0].shape == () and outputs[0].dtype.kind == "f":
         return outputs[0]
     terms = []
@@ -152,35 +152,35 @@ class _Probe:
         names = {x: f"#offset{i}" for i, x in enumerate(variables)}
         offsets: dict[Node, Input] = {}
 
-        def frozen(old: Node, new: Node) -> Node:  # so that random state does not advance
+        def freeze(old: Node, new: Node) -> Node:  # so that random state does not advance
             return Constant(old.value, new.dtype) if isinstance(old, Param) else new
 
-        def moved(old: Node, new: Node) -> Node:
+        def perturb(old: Node, new: Node) -> Node:
             if old not in names:
-                return frozen(old, new)
+                return freeze(old, new)
             offsets[old] = Input(names[old], new.shape, new.dtype)
-            return frozen(old, new) + offsets[old]
+            return freeze(old, new) + offsets[old]
 
         try:
-            known = in_double([*variables, *grads], frozen)
-            function = in_double([scalar, *variables], moved)[0]
+            known = in_double([*variables, *grads], freeze)
+            function = in_double([scalar, *variables], perturb)[0]
             self.precision = float(np.finfo("float64").eps)
         except TypeError:  # a user's op that is single precision only, or cannot be rebuilt
-            known = rebuilt([*variables, *grads], frozen)
-            function = rebuilt([scalar, *variables], moved)[0]
+            known = rebuilt([*variables, *grads], freeze)
+            function = rebuilt([scalar, *variables], perturb)[0]
             self.precision = float(np.finfo("float32").eps)
         results = compile(list(feed), known, backend=backend)(*feed.values())
         self.values, self.grads = results[: len(variables)], results[len(variables) :]
         ordered = [offsets[x] for x in variables]
         self._function = compile([*feed, *ordered], function, backend=backend)
-        self._feed = list(feed.values())
+        self._build_feed = list(feed.values())
         self._zeros = [np.zeros(_shape(x, sizes), x.dtype) for x in ordered]
 
-    def slope(self, i: int, direction: Array, step: float) -> tuple[float, float]:
+    def difference(self, i: int, direction: Array, step: float) -> tuple[float, float]:
         """The central difference along a direction of variable `i`, and its rounding error."""
         before, after = self._zeros[:i], self._zeros[i + 1 :]
         up, down = (
-            float(self._function(*self._feed, *before, direction * h, *after))
+            float(self._function(*self._build_feed, *before, direction * h, *after))
             for h in (step, -step)
         )
         return (up - down) / (2 * step), self.precision * max(abs(up), abs(down)) / step
@@ -195,10 +195,10 @@ def _power_of_two(step: float) -> float:
     return math.ldexp(1, math.frexp(step)[1])
 
 
-def _errors(
+def _check_variable(
     probe: _Probe, i: int, tolerances: Tolerances, order: int, rng: np.random.Generator
 ) -> Iterator[float]:
-    """The error in each checked element of variable `i`. One that is too large raises."""
+    """Yield the error in each checked element of variable `i`, and raise if one is too large."""
     x, value, gradient = probe.variables[i], np.asarray(probe.values[i]), np.asarray(probe.grads[i])
     eps, rtol, atol = tolerances
     # Single-precision constants make a derivative's formula inexact, however it is evaluated.
@@ -208,51 +208,57 @@ def _errors(
     parts = (
         {"": 1} if x.dtype.kind == "f" else {"the real part of ": 1, "the imaginary part of ": 1j}
     )
-    for element, (part, unit) in itertools.product(_elements(probe, i, rng), parts.items()):
+    for element, (part, unit) in itertools.product(_choose_elements(probe, i, rng), parts.items()):
         direction = np.zeros_like(value)
         direction.flat[element] = unit
-        claimed = float((gradient.real if unit == 1 else gradient.imag).flat[element])
+        analytic = float((gradient.real if unit == 1 else gradient.imag).flat[element])
         size = float(np.nan_to_num(abs(value.flat[element]), posinf=0))
-        found, doubt = probe.slope(i, direction, eps or probe.step(size))
-        if eps is None and not abs(claimed - found) <= atol + rtol * abs(found):
-            found, doubt = _best_slope(partial(probe.slope, i, direction), size, probe.precision)
-        error = abs(claimed - found)
-        if not error <= atol + rtol * abs(found) + 3 * doubt < math.inf:
+        numeric, uncertainty = probe.difference(i, direction, eps or probe.step(size))
+        if eps is None and not abs(analytic - numeric) <= atol + rtol * abs(numeric):
+            numeric, uncertainty = _best_difference(
+                partial(probe.difference, i, direction), size, probe.precision
+            )
+        error = abs(analytic - numeric)
+        if not error <= atol + rtol * abs(numeric) + 3 * uncertainty < math.inf:
             index = [int(k) for k in np.unravel_index(element, value.shape)]
             raise GradientError(
                 f"check_grad: the derivative of order {order} by {part}{x.name}{index or ''} "
-                f"(made at {x.origin}) is {claimed:.9g}, but central differences give "
-                f"{found:.9g}, where its value is {value.flat[element]!s}. Check the vjp of any "
+                f"(made at {x.origin}) is {analytic:.9g}, but central differences give "
+                f"{numeric:.9g}, where its value is {value.flat[element]!s}. Check the vjp of any "
                 "op of your own. They also differ at a kink, such as relu at 0, at the edge of an "
                 "op's domain, and across stop_gradient."
             )
-        yield error / max(1, abs(found))
+        yield error / max(1, abs(numeric))
 
 
-def _best_slope(
-    slope: Callable[[float], tuple[float, float]], size: float, precision: float
+def _best_difference(
+    difference: Callable[[float], tuple[float, float]], size: float, precision: float
 ) -> tuple[float, float]:
-    """The most certain of the differences over a range of steps, and how far it may be off.
+    """The most certain central difference over a range of steps, and its uncertainty.
 
     A longer step rounds less, but may stride over a narrow feature, so it is believed only where
     it agrees with the shorter ones.
     """
     shortest = _power_of_two(math.sqrt(precision) * max(size or 1, 1e-30))
     count = int(math.log(max(size, 1) / shortest, 4))
-    slopes = [slope(shortest * 4**k) for k in range(count)]
+    differences = [difference(shortest * 4**k) for k in range(count)]
     best, least = math.nan, math.inf
-    for k, (found, rounding) in enumerate(slopes[:-2]):
+    for k, (numeric, rounding) in enumerate(differences[:-2]):
         # Two neighbours, since noise often makes one of them agree by chance.
-        doubt = rounding + abs(slopes[k + 1][0] - found) + abs(slopes[k + 2][0] - found) / 4
-        if doubt < least and not abs(found - best) > 3 * (least + doubt):
-            best, least = found, doubt
+        uncertainty = (
+            rounding
+            + abs(differences[k + 1][0] - numeric)
+            + abs(differences[k + 2][0] - numeric) / 4
+        )
+        if uncertainty < least and not abs(numeric - best) > 3 * (least + uncertainty):
+            best, least = numeric, uncertainty
     return best, least
 
 
-def _elements(probe: _Probe, i: int, rng: np.random.Generator) -> Sequence[int]:
+def _choose_elements(probe: _Probe, i: int, rng: np.random.Generator) -> Sequence[int]:
     """All of a small variable's elements; of a large one's, a sample and the likeliest culprit.
 
-    That is found by halving: along a random direction, which half disagrees more?
+    That is found by bisection: along a random direction, which half disagrees more?
     """
     value, gradient = np.asarray(probe.values[i]), np.asarray(probe.grads[i])
     if value.size <= SAMPLES:
@@ -264,8 +270,8 @@ def _elements(probe: _Probe, i: int, rng: np.random.Generator) -> Sequence[int]:
         own = slice(span.start, span.stop)
         direction = np.zeros_like(weights)
         direction[own] = weights[own]
-        found, _ = probe.slope(i, direction.reshape(value.shape), probe.step(1))
-        gap = abs(found - np.vdot(gradient.ravel()[own], weights[own]).real)
+        numeric, _ = probe.difference(i, direction.reshape(value.shape), probe.step(1))
+        gap = abs(numeric - np.vdot(gradient.ravel()[own], weights[own]).real)
         return math.inf if math.isnan(gap) else gap
 
     span = range(value.size)

@@ -57,7 +57,7 @@ if TYPE_CHECKING:
 __all__ = ["Generator", "default_rng"]
 
 DOUBLE = as_dtype("float64")
-HALF = 2**32 - 1
+LOW_32_BITS = 2**32 - 1
 
 
 def _split_mix(seed: Node, index: Node | int) -> Node:
@@ -68,18 +68,18 @@ def _split_mix(seed: Node, index: Node | int) -> Node:
     return bits ^ (bits >> 31)
 
 
-def _fraction(bits: Node, dtype: DType) -> Node:
-    """A float in [0, 1) from as many of the top bits as it holds exactly."""
+def _to_unit_float(bits: Node, dtype: DType) -> Node:
+    """Convert random bits to a float in [0, 1), using as many top bits as it holds exactly."""
     digits = np.finfo(dtype).nmant + 1
     whole = (bits >> (64 - digits)).astype(f"i{dtype.itemsize}")  # signed converts faster
     return whole.astype(dtype) * 2.0**-digits
 
 
-def _upper_product(a: Node, b: Node) -> Node:
-    """The top 64 bits of a * b."""
-    (a1, a0), (b1, b0) = ((x >> 32, x & HALF) for x in (a, b))
+def _multiply_high(a: Node, b: Node) -> Node:
+    """The high 64 bits of the 128-bit product a * b."""
+    (a1, a0), (b1, b0) = ((x >> 32, x & LOW_32_BITS) for x in (a, b))
     first = a1 * b0 + ((a0 * b0) >> 32)
-    second = a0 * b1 + (first & HALF)
+    second = a0 * b1 + (first & LOW_32_BITS)
     return a1 * b1 + (first >> 32) + (second >> 32)
 
 
@@ -143,7 +143,9 @@ class Generator:
 
     def random(self, size: ShapeLike | None = None, dtype: DTypeLike = "float64") -> Node:
         """Uniform in [0, 1)."""
-        return _fraction(self._bits(_shape("random", size)), _real("random", dtype))
+        return _to_unit_float(
+            self._bits(_draw_shape("random", size)), _as_float_dtype("random", dtype)
+        )
 
     def uniform(
         self,
@@ -153,25 +155,28 @@ class Generator:
         dtype: DTypeLike | None = None,
     ) -> Node:
         """Uniform in [low, high). It has gradients in `low` and `high`."""
-        low, high = _parameters("uniform", dtype, low, high)
+        low, high = _as_parameters("uniform", dtype, low, high)
         if isinstance(low, Constant) and isinstance(high, Constant):
             common_shape("uniform", [low, high])
             with np.errstate(all="ignore"):
                 width = high.value - low.value
             if not np.all(np.isfinite(width) & (width >= 0)):
                 raise GraphError("uniform: high - low must be finite, and not negative.")
-        fraction = self.random(_shape("uniform", size, low, high), low.dtype)
+        fraction = self.random(_draw_shape("uniform", size, low, high), low.dtype)
         value = low + (high - low) * fraction
         return Where((value >= high) & (low < high), low, value)  # rounding can reach high
 
     def standard_normal(self, size: ShapeLike | None = None, dtype: DTypeLike = "float64") -> Node:
         """Normal with mean 0 and variance 1, by Box and Muller's transform. It is always finite."""
-        shape, dtype = _shape("standard_normal", size), _real("standard_normal", dtype)
+        shape, dtype = (
+            _draw_shape("standard_normal", size),
+            _as_float_dtype("standard_normal", dtype),
+        )
         bits = self._bits(shape)
         # In float32 one word is enough: 40 bits for the radius, and 24 for the angle.
         digits, others = (53, self._bits(shape)) if dtype == DOUBLE else (40, bits << 40)
         positive = ((bits >> (64 - digits)) + 1).astype("int64").astype(dtype) * 2.0**-digits
-        return Sqrt(-2 * Log(positive)) * Cos(math.pi * _fraction(others, dtype))
+        return Sqrt(-2 * Log(positive)) * Cos(math.pi * _to_unit_float(others, dtype))
 
     def normal(
         self,
@@ -181,18 +186,18 @@ class Generator:
         dtype: DTypeLike | None = None,
     ) -> Node:
         """Normal with mean `loc` and standard deviation `scale`. It has gradients in both."""
-        loc, scale = _parameters("normal", dtype, loc, scale)
-        shape = _shape("normal", size, loc, _spread("normal", scale))
+        loc, scale = _as_parameters("normal", dtype, loc, scale)
+        shape = _draw_shape("normal", size, loc, _check_scale("normal", scale))
         return loc + scale * self.standard_normal(shape, loc.dtype)
 
     def bernoulli(
         self, p: Operand = 0.5, size: ShapeLike | None = None, dtype: DTypeLike = "bool"
     ) -> Node:
         """True with probability `p`."""
-        (p,) = _parameters("bernoulli", DOUBLE, p)
+        (p,) = _as_parameters("bernoulli", DOUBLE, p)
         if isinstance(p, Constant) and not np.all((p.value >= 0) & (p.value <= 1)):
             raise GraphError("bernoulli: p must be from 0 to 1. For a shape, pass size=.")
-        return (self.random(_shape("bernoulli", size, p)) < p).astype(dtype)
+        return (self.random(_draw_shape("bernoulli", size, p)) < p).astype(dtype)
 
     def integers(
         self,
@@ -207,16 +212,16 @@ class Generator:
         Where bounds that are nodes leave no integer to draw, the result is `low`.
         """
         given = (0, low) if high is None else (low, high)
-        dtype, (low, high) = as_dtype(dtype), map(_bound, given)
-        shape = _shape("integers", size, *(x for x in (low, high) if isinstance(x, Node)))
+        dtype, (low, high) = as_dtype(dtype), map(_as_bound, given)
+        shape = _draw_shape("integers", size, *(x for x in (low, high) if isinstance(x, Node)))
         known = _known_span(low, high, dtype, endpoint)
-        first, last = _wrapped(low), _wrapped(high)
+        first, last = _to_uint64(low), _to_uint64(high)
         span = last - first + int(endpoint)  # 0 stands for 2**64
         bits = self._bits(shape)
-        offset = _upper_product(bits, span)
-        if known is None or known > HALF:  # 64 more bits keep the bias below 2**-32 here too
+        offset = _multiply_high(bits, span)
+        if known is None or known > LOW_32_BITS:  # 64 more bits keep the bias below 2**-32 here too
             lower = bits * span
-            offset += lower + _upper_product(self._bits(shape), span) < lower
+            offset += lower + _multiply_high(self._bits(shape), span) < lower
             offset = Where(span == 0, bits, offset)
         if known is None:
             offset = Where(high >= low if endpoint else high > low, offset, 0)
@@ -224,14 +229,14 @@ class Generator:
 
     def _exponential(self, shape: Shape) -> Node:
         """With mean 1, in float64. It is never 0 or infinite, so its logarithm is finite too."""
-        return -Log(_fraction(self._bits(shape) | 1 << 11, DOUBLE))
+        return -Log(_to_unit_float(self._bits(shape) | 1 << 11, DOUBLE))
 
     def exponential(
         self, scale: Operand = 1.0, size: ShapeLike | None = None, dtype: DTypeLike | None = None
     ) -> Node:
         """Exponential with mean `scale`, in which it has a gradient."""
-        (scale,) = _parameters("exponential", dtype, scale)
-        shape = _shape("exponential", size, _spread("exponential", scale))
+        (scale,) = _as_parameters("exponential", dtype, scale)
+        shape = _draw_shape("exponential", size, _check_scale("exponential", scale))
         return scale * self._exponential(shape).astype(scale.dtype)
 
     def gumbel(
@@ -242,8 +247,8 @@ class Generator:
         dtype: DTypeLike | None = None,
     ) -> Node:
         """Gumbel's distribution of maxima. It has gradients in `loc` and `scale`."""
-        loc, scale = _parameters("gumbel", dtype, loc, scale)
-        shape = _shape("gumbel", size, loc, _spread("gumbel", scale))
+        loc, scale = _as_parameters("gumbel", dtype, loc, scale)
+        shape = _draw_shape("gumbel", size, loc, _check_scale("gumbel", scale))
         return loc - scale * Log(self._exponential(shape)).astype(loc.dtype)
 
     def categorical(
@@ -256,15 +261,15 @@ class Generator:
         """
         logits = as_float("categorical", logits)
         logits = moveaxis(logits, one_axis("categorical", axis, logits.ndim), -1)
-        shape = _shape("categorical", size, zeros(logits.shape[:-1]))
+        shape = _draw_shape("categorical", size, zeros(logits.shape[:-1]))
         # Without the shift, the noise would be rounded away beside very large logits.
         shifted = LogSoftmax(logits.astype(DOUBLE))
         drawn = ArgMax(self.gumbel(shifted, size=(*shape, logits.shape[-1])), -1)
-        return _checked(drawn, (shifted == shifted).all(-1), logits.shape[-1])
+        return _check_valid(drawn, (shifted == shifted).all(-1), logits.shape[-1])
 
     def permutation(self, x: Operand | SizeLike, axis: int = 0) -> Node:
         """An array shuffled along an axis, or for a size, `arange(x)` shuffled."""
-        items, axis = _population("permutation", x, axis)
+        items, axis = _as_population("permutation", x, axis)
         return along(items, axis, argsort(self._bits((items.shape[axis],))))
 
     def choice(
@@ -280,36 +285,36 @@ class Generator:
         `p` gives each item's probability; a node is scaled to add up to 1. With `replace=False`,
         no item is drawn twice. A node `p` that allows no such draw makes the call raise IndexError.
         """
-        (items, axis), shape = _population("choice", a, axis), _shape("choice", size)
+        (items, axis), shape = _as_population("choice", a, axis), _draw_shape("choice", size)
         length, count = items.shape[axis], product(shape)
         if (length == 0 or not replace) and never_negative(count - length - 1):
             raise ShapeError(f"choice: cannot draw {count} of {length} items.")
-        weights = None if p is None else _probabilities(p, length, 1 if replace else count)
+        weights = None if p is None else _as_probabilities(p, length, 1 if replace else count)
         if weights is not None:
-            drawn = self._weighted(weights, shape, replace)
+            drawn = self._draw_weighted(weights, shape, replace)
         elif replace:
             drawn = self.integers(size_max(length, 1), size=shape)
         else:
             drawn = top_k(self._bits((length,)), count)[1]
         return along(items, axis, reshaped(drawn, shape))
 
-    def _weighted(self, weights: Node, shape: Shape, replace: bool) -> Node:
+    def _draw_weighted(self, weights: Node, shape: Shape, replace: bool) -> Node:
         totals = weights.cumsum()
         valid = (weights >= 0).all() & (totals[-1] > 0) & (totals[-1] < math.inf)
         if replace:
             drawn = searchsorted(totals / totals[-1], self.random(shape), "right")
-        else:  # the items that arrive first, each at a rate of its weight
+        else:  # an exponential race: the items that arrive first, each at a rate of its weight
             speeds, drawn = top_k(weights / self._exponential(weights.shape), product(shape))
             valid &= speeds > 0
-        return _checked(drawn, valid, weights.size)
+        return _check_valid(drawn, valid, weights.size)
 
 
-def _checked(indices: Node, valid: Node, length: Size) -> Node:
-    """Indices that make the call fail where their distribution is not valid."""
+def _check_valid(indices: Node, valid: Node, length: Size) -> Node:
+    """Wrap indices so that the call fails where their distribution is not valid."""
     return CheckIndex(Where(valid, indices, length), length)
 
 
-def _population(op: str, given: Any, axis: int) -> tuple[Node, int]:
+def _as_population(op: str, given: Any, axis: int) -> tuple[Node, int]:
     """What to draw from, and the axis of its items."""
     if isinstance(given, int | np.integer | str | Dim):
         given = Iota(as_shape(given)[0])
@@ -318,9 +323,9 @@ def _population(op: str, given: Any, axis: int) -> tuple[Node, int]:
     return items, one_axis(op, axis, items.ndim)
 
 
-def _probabilities(p: Operand, length: Size, fewest: Size) -> Node:
+def _as_probabilities(p: Operand, length: Size, fewest: Size) -> Node:
     """One probability for each item. Known ones are checked, and `fewest` must be above 0."""
-    (weights,) = _parameters("choice", DOUBLE, p)
+    (weights,) = _as_parameters("choice", DOUBLE, p)
     if not has_shape(weights, (length,)):
         raise ShapeError(
             f"choice: p must have shape ({length},), one for each item, not {weights.shape}. "
@@ -335,13 +340,13 @@ def _probabilities(p: Operand, length: Size, fewest: Size) -> Node:
     return weights
 
 
-def _spread(op: str, scale: Node) -> Node:
+def _check_scale(op: str, scale: Node) -> Node:
     if isinstance(scale, Constant) and np.any(scale.value < 0):
         raise GraphError(f"{op}: scale must not be negative.")
     return scale
 
 
-def _shape(op: str, size: ShapeLike | None, *parameters: Node) -> Shape:
+def _draw_shape(op: str, size: ShapeLike | None, *parameters: Node) -> Shape:
     """The shape of a draw, to which its parameters must broadcast."""
     if size is None:
         return common_shape(op, parameters) if parameters else ()
@@ -353,26 +358,26 @@ def _shape(op: str, size: ShapeLike | None, *parameters: Node) -> Shape:
     return as_shape(size)
 
 
-def _real(op: str, dtype: DTypeLike) -> DType:
+def _as_float_dtype(op: str, dtype: DTypeLike) -> DType:
     if (chosen := as_dtype(dtype)).kind != "f":
         raise DTypeError(f"{op}: the dtype must be float32 or float64, not {chosen}.")
     return chosen
 
 
-def _parameters(op: str, dtype: DTypeLike | None, *given: Operand) -> list[Node]:
+def _as_parameters(op: str, dtype: DTypeLike | None, *given: Operand) -> list[Node]:
     """A distribution's parameters in the draw's dtype, which by default is their own."""
     if any(isinstance(x, tuple) and any(isinstance(n, str | Dim) for n in x) for x in given):
         raise ArgumentError(f"{op}: a shape was given as a parameter. Pass it as size=.")
     values = [node_or_number(value) for value in given]
-    own = _real(op, promote([*map(promotable, values), float]))
-    chosen = own if dtype is None else _real(op, dtype)
+    own = _as_float_dtype(op, promote([*map(promotable, values), float]))
+    chosen = own if dtype is None else _as_float_dtype(op, dtype)
     return [
         Constant(value.value, chosen) if isinstance(value, Constant) else astype(value, chosen)
         for value in values
     ]
 
 
-def _bound(value: Operand) -> Any:
+def _as_bound(value: Operand) -> Any:
     """A Python integer as it is, since 2**64 fits no dtype; anything else as a node."""
     if type(value) is int:
         return value
@@ -381,7 +386,7 @@ def _bound(value: Operand) -> Any:
     return node
 
 
-def _wrapped(bound: Node | int) -> Node:
+def _to_uint64(bound: Node | int) -> Node:
     return astype(bound % 2**64 if isinstance(bound, int) else bound, WORD)
 
 

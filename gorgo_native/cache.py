@@ -58,14 +58,14 @@ class _Builder:
         wrong = _verdicts[place] if place in _verdicts else store.find_verdict(self.setting)
         if wrong is None:
             test = selftest.source(self._target)
-            _in_parallel(compile_one, [test, *jobs], cores + 1)  # no kernel waits for the test
+            _run_in_parallel(compile_one, [test, *jobs], cores + 1)  # no kernel waits for the test
             wrong = store.add(self.setting, built.pop(test), run_test, keep=False)
             store.add_verdict(self.setting, wrong)
         elif not wrong:
-            _in_parallel(compile_one, jobs, cores)
+            _run_in_parallel(compile_one, jobs, cores)
         _verdicts[place] = wrong
         if wrong:
-            raise selftest.rejection(self._compiler, self._target, wrong)
+            raise selftest.make_rejection(self._compiler, self._target, wrong)
         return built
 
 
@@ -91,7 +91,7 @@ def load(sources: Sequence[str]) -> list[Library]:
     return [libraries[source] for source in sources]
 
 
-def _in_parallel(work: Callable[[str], None], items: Iterable[str], threads: int) -> None:
+def _run_in_parallel(work: Callable[[str], None], items: Iterable[str], threads: int) -> None:
     """Work through the items on at most so many threads, and raise the first error.
 
     The threads end with the call, so there is no pool for a fork to break.

@@ -25,11 +25,11 @@ def runtime() -> ModuleType:
     """The module `gorgo_native._runtime`."""
     with _lock:
         if NAME not in sys.modules:
-            sys.modules[NAME] = _installed() or _cached()
+            sys.modules[NAME] = _import_installed() or _import_or_build()
         return sys.modules[NAME]
 
 
-def _installed() -> ModuleType | None:
+def _import_installed() -> ModuleType | None:
     """The runtime that setup.py built, unless it is absent, out of date or will not load."""
     spec = importlib.util.find_spec(NAME)
     if spec and spec.origin and not _is_stale(Path(spec.origin)):
@@ -45,7 +45,7 @@ def _is_stale(built: Path) -> bool:
     return any(path.stat().st_mtime > built.stat().st_mtime for path in _inputs())
 
 
-def _cached() -> ModuleType:
+def _import_or_build() -> ModuleType:
     compiler = toolchain.find_compiler()
     extra = ["-fvisibility=hidden", "-pthread"]
     if sys.platform == "darwin":  # Python's symbols come from the running interpreter

@@ -58,7 +58,7 @@ def preamble(
         templates = _templates(tag, lanes, gpu)
         if source is not None:
             names = [name for name, *variant in calls if variant == [tag, str(lanes)]]
-            templates = _needed(templates, names)
+            templates = _select_templates(templates, names)
         part_bits = int(tag[1:]) // (2 if tag[0] == "c" else 1)
         lines += [
             f"#define GG_TAG {tag}",
@@ -91,7 +91,7 @@ def functions(tag: str, lanes: int, gpu: bool = False) -> frozenset[str]:
     return frozenset(name for pairs in found for macro, name in pairs if macro == "FN")
 
 
-def _needed(templates: tuple[str, ...], names: Iterable[str]) -> tuple[str, ...]:
+def _select_templates(templates: tuple[str, ...], names: Iterable[str]) -> tuple[str, ...]:
     wanted = {("FN", name) for name in names}
     kept: tuple[str, ...] = ()
     for header in reversed(templates):

@@ -78,7 +78,7 @@ def run(address: Callable[[str], int]) -> str:
     return ", ".join(dict.fromkeys(wrong))
 
 
-def rejection(compiler: Compiler, target: Target, wrong: str) -> CompilerRejected:
+def make_rejection(compiler: Compiler, target: Target, wrong: str) -> CompilerRejected:
     """The error for a compiler that got these kernels wrong."""
     flags = f" with GORGO_CFLAGS={shlex.join(extra_flags())!r}" if extra_flags() else ""
     narrower = ", or try GORGO_ISA=baseline" if target.vector_bytes > 16 else ""

@@ -67,12 +67,12 @@ def add(key: str, library: bytes, load: Callable[[Path], T], keep: bool = True) 
     """Load a newly built library, and keep it if that is wanted and the cache can."""
     cache = folder()
     try:
-        with _draft(cache, key, library) as draft:
+        with _temporary_entry(cache, key, library) as temporary:
             # Loading comes first: once published, the file may be evicted by another process.
-            loaded = load(draft)
+            loaded = load(temporary)
             if keep:
                 with suppress(OSError):
-                    draft.replace(cache / f"{key}.so")
+                    temporary.replace(cache / f"{key}.so")
             return loaded
     except (OSError, ImportError) as error:
         loaded = _load_from_scratch(library, load)
@@ -88,8 +88,8 @@ def find_verdict(key: str) -> str | None:
 
 def add_verdict(key: str, verdict: str) -> None:
     """Keep the outcome of a compiler's test, if the cache can."""
-    with suppress(OSError), _draft(folder(), key, verdict.encode()) as draft:
-        draft.replace(draft.with_name(f"{key}.verdict"))
+    with suppress(OSError), _temporary_entry(folder(), key, verdict.encode()) as temporary:
+        temporary.replace(temporary.with_name(f"{key}.verdict"))
 
 
 def _read(path: Path) -> bytes | None:
@@ -107,22 +107,22 @@ def _read(path: Path) -> bytes | None:
 
 
 @contextmanager
-def _draft(cache: Path, key: str, contents: bytes) -> Iterator[Path]:
-    """An entry under a temporary name, which is removed unless it is renamed."""
-    draft = cache / f"{key}.{os.urandom(8).hex()}.tmp"
+def _temporary_entry(cache: Path, key: str, contents: bytes) -> Iterator[Path]:
+    """Write an entry under a temporary name, and remove it afterwards unless it was renamed."""
+    temporary = cache / f"{key}.{os.urandom(8).hex()}.tmp"
     try:
         cache.mkdir(mode=0o700, parents=True, exist_ok=True)
-        draft.write_bytes(contents + _digest(key, contents))
-        yield draft
+        temporary.write_bytes(contents + _digest(key, contents))
+        yield temporary
     finally:
         with suppress(OSError):
-            draft.unlink()
+            temporary.unlink()
 
 
 def trim() -> None:
     """Remove the least recently used entries until the cache is within its size limit."""
     room = size_limit()
-    for path, status in sorted(_our_files(), key=lambda file: -file[1].st_mtime_ns):
+    for path, status in sorted(_list_entries(), key=lambda file: -file[1].st_mtime_ns):
         if path.endswith(".tmp"):  # being written, or left by a process that was killed
             unwanted = time.time() - status.st_mtime > _ABANDONED_SECONDS
         else:
@@ -133,7 +133,7 @@ def trim() -> None:
                 os.unlink(path)
 
 
-def _our_files() -> list[tuple[str, os.stat_result]]:
+def _list_entries() -> list[tuple[str, os.stat_result]]:
     """The folder is the user's choice, so it may hold files that are not ours to remove."""
     files = []
     with suppress(OSError), os.scandir(folder()) as entries:

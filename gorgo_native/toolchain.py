@@ -84,25 +84,25 @@ class Compiler:
                     file.write_text(source, encoding="utf-8")
                 files.append(str(file))
             command = [*self.command, *flags, f"-I{INCLUDE}", *files]
-            return _built(command, folder / "library.so")
+            return _compile(command, folder / "library.so")
 
 
 def extra_flags() -> list[str]:
     """The user's options, from GORGO_CFLAGS."""
-    return _words("GORGO_CFLAGS")
+    return _split_variable("GORGO_CFLAGS")
 
 
-def built_wasm(source: Iterable[bytes]) -> bytes:
+def build_wasm(source: Iterable[bytes]) -> bytes:
     """Compile the pieces of one C file into a WebAssembly module, and return its contents."""
     if not (zig := _bundled_zig() or _which("zig")):
         raise CompilerNotFound("It needs the ziglang package: pip install 'gorgo[cc]'.")
     with scratch_folder() as folder:
         with (file := folder / "module.c").open("wb") as stream:
             stream.writelines(source)
-        return _built([zig, "cc", *WASM_FLAGS, str(file)], folder / "module.wasm")
+        return _compile([zig, "cc", *WASM_FLAGS, str(file)], folder / "module.wasm")
 
 
-def _built(command: Sequence[str], output: Path) -> bytes:
+def _compile(command: Sequence[str], output: Path) -> bytes:
     """Run a compiler that is to write into a temporary folder."""
     command, log = [*command, "-o", str(output), "-lm"], output.with_name("log")
     # Left alone, zig keeps every object file that it has ever made.
@@ -118,7 +118,7 @@ def find_compiler() -> Compiler:
     """The compiler that $CC names, or else `cc`, or else the one in the ziglang package."""
     if os.name != "posix":
         raise CompilerNotFound("Native kernels need Linux or macOS. On Windows, install WSL.")
-    if words := _words("CC"):
+    if words := _split_variable("CC"):
         if program := _which(words[0]):
             return Compiler((program, *words[1:]))
         raise CompilerNotFound(
@@ -197,7 +197,7 @@ def _which(name: str) -> str | None:
     return None
 
 
-def _words(variable: str) -> list[str]:
+def _split_variable(variable: str) -> list[str]:
     value = os.environ.get(variable, "")
     try:
         return shlex.split(value)

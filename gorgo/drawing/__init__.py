@@ -9,7 +9,7 @@ from typing import Any
 
 from gorgo.drawing.picture import Group
 from gorgo.drawing.sketch import Sketch, where_from
-from gorgo.drawing.svg import svg_of
+from gorgo.drawing.svg import render_svg
 from gorgo.errors import ArgumentError, GraphError
 from gorgo.graph.function import all_nodes
 from gorgo.graph.node import MultiOutputOp, Node
@@ -53,7 +53,7 @@ def draw(
         sketch = _of_tape(subject, subject if isinstance(subject, Tape) else None, None)
     else:
         sketch = _of_nodes(subject)
-    svg = svg_of(sketch.picture.within(max_nodes), profile.total if profile else None)
+    svg = render_svg(sketch.picture.within(max_nodes), profile.total if profile else None)
     if path is not None:
         Path(path).write_bytes(svg.encode())
     return svg

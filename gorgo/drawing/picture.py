@@ -1,4 +1,4 @@
-"""What a picture shows, apart from how it looks: boxes, arrows, and groups around boxes."""
+"""A drawing's content, apart from its style: boxes, arrows, and groups around boxes."""
 
 from __future__ import annotations
 
@@ -55,16 +55,16 @@ class Picture:
     notes: list[str] = field(default_factory=list)
 
     def within(self, limit: int) -> Picture:
-        """The picture folded, innermost groups first, towards half of `limit`, and cut to fit."""
+        """Collapse groups, innermost first, towards half of `limit` boxes, then truncate to fit."""
         deepest = max((len(box.path) for box in self.boxes), default=0)
-        depth = next((d for d in range(deepest, 0, -1) if self._count(d) <= limit / 2), 0)
-        picture = self._folded(depth)
-        return picture if len(picture.boxes) <= limit else picture._shortened(limit)
+        depth = next((d for d in range(deepest, 0, -1) if self._count_boxes(d) <= limit / 2), 0)
+        picture = self._fold(depth)
+        return picture if len(picture.boxes) <= limit else picture._truncate(limit)
 
-    def _count(self, depth: int) -> int:
+    def _count_boxes(self, depth: int) -> int:
         return len({box.path[depth] if len(box.path) > depth else box for box in self.boxes})
 
-    def _folded(self, depth: int) -> Picture:
+    def _fold(self, depth: int) -> Picture:
         members: dict[Path, list[Box]] = defaultdict(list)
         for box in self.boxes:
             if len(box.path) > depth:
@@ -72,28 +72,28 @@ class Picture:
         stand_ins: dict[Box, Box] = {}
         for (*path, group), boxes in members.items():
             summary = replace(
-                _summary(boxes, depth),
+                _summarize(boxes, depth),
                 title=group.title,
                 kind="gradient" if group.gradient else "forward",
                 path=tuple(path),
             )
             stand_ins |= dict.fromkeys(boxes, summary)
         note = "Boxes with a double border are folded groups; a larger max_nodes opens them."
-        return self._merged(stand_ins, note) if members else self
+        return self._merge(stand_ins, note) if members else self
 
-    def _shortened(self, limit: int) -> Picture:
-        """Only the two ends. They are short, as layout is slowest for such graphs."""
+    def _truncate(self, limit: int) -> Picture:
+        """Keep only the two ends. They are short, as layout is slowest for such graphs."""
         rank = {"input": 0, "output": 2}
         order = sorted(self.boxes, key=lambda box: rank.get(box.kind, 1))
         middle = order[limit // 8 : len(order) - limit // 8]
-        summary = replace(_summary(middle, 0), title=f"{len(middle):,} boxes left out")
+        summary = replace(_summarize(middle, 0), title=f"{len(middle):,} boxes left out")
         note = (
             f"{len(middle):,} of {len(order):,} boxes are left out. Group ops with gorgo.scope, "
             "or pass a larger max_nodes."
         )
-        return self._merged(dict.fromkeys(middle, summary), note)
+        return self._merge(dict.fromkeys(middle, summary), note)
 
-    def _merged(self, stand_ins: Mapping[Box, Box], note: str) -> Picture:
+    def _merge(self, stand_ins: Mapping[Box, Box], note: str) -> Picture:
         arrows = []
         for arrow in self.arrows:
             tail, head = (stand_ins.get(end, end) for end in (arrow.tail, arrow.head))
@@ -105,20 +105,24 @@ class Picture:
         return Picture(list(boxes), list(dict.fromkeys(arrows)), [*self.notes, note])
 
 
-def _summary(boxes: Sequence[Box], depth: int) -> Box:
+def _summarize(boxes: Sequence[Box], depth: int) -> Box:
     """One box for many, which says what they are and how long they take."""
     ops = Counter(box.title for box in boxes if box.kind in ("forward", "gradient"))
     params = [box.title for box in boxes if box.kind == "param"]
     counts = [f"{n:,} {name}" if n > 1 else name for name, n in ops.most_common()]
-    details = [f"{ops.total():,} op{'s' * (ops.total() != 1)}: {_some(counts, 3)}"] if ops else []
-    details += [f"params: {_some(params, 4)}"] if params else []
+    details = (
+        [f"{ops.total():,} {'op' if ops.total() == 1 else 'ops'}: {_abbreviate(counts, 3)}"]
+        if ops
+        else []
+    )
+    details += [f"params: {_abbreviate(params, 4)}"] if params else []
     groups = {group for box in boxes for group in box.path[depth:]}
     times = [*(box.seconds for box in boxes), *(group.seconds for group in groups)]
     known = [seconds for seconds in times if seconds is not None]
     tips = list(dict.fromkeys(box.tooltip.partition("\n")[0] for box in boxes if box.tooltip))
-    tooltip, seconds = _some(tips, 8, "\n"), sum(known) if known else None
+    tooltip, seconds = _abbreviate(tips, 8, "\n"), sum(known) if known else None
     return Box("", "omitted", details, tooltip=tooltip, seconds=seconds, folded=True)
 
 
-def _some(items: Sequence[str], count: int, separator: str = ", ") -> str:
-    return separator.join([*items[:count], *["…"] * (len(items) > count)])
+def _abbreviate(items: Sequence[str], count: int, separator: str = ", ") -> str:
+    return separator.join([*items[:count], "…"] if len(items) > count else items)

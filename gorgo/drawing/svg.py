@@ -1,4 +1,4 @@
-"""From a picture to SVG, through Graphviz."""
+"""Renders a picture as SVG, through Graphviz."""
 
 from __future__ import annotations
 
@@ -28,13 +28,13 @@ HOT = (240, 84, 70)
 MANY_ARROWS = 200  # beyond this, layout trades beauty for speed
 
 # Graphviz gives these characters meanings that differ by context and by version. So it never sees
-# them: they travel as private-use characters, which `_text` never lets through otherwise.
+# them: they travel as private-use characters, which `_escape` never lets through otherwise.
 _SPECIAL = "\\&<>\"'\n"
 _HIDDEN = {ord(c): 0xE000 + i for i, c in enumerate(_SPECIAL)}
 _RESTORED = {0xE000 + i: html.escape(c).replace("\n", "&#10;") for i, c in enumerate(_SPECIAL)}
 
 
-def _text(text: str, longest: int = 64) -> str:
+def _escape(text: str, longest: int = 64) -> str:
     """Any string as one line that Graphviz takes literally. What cannot be printed is escaped."""
     if len(text) > longest:
         text = f"{text[: longest // 2]}…{text[-(longest // 2) :]}"
@@ -43,14 +43,14 @@ def _text(text: str, longest: int = 64) -> str:
 
 
 def _tooltip(text: str) -> str:
-    return chr(_HIDDEN[ord("\n")]).join(_text(line, 300) for line in text.split("\n")[:10])
+    return chr(_HIDDEN[ord("\n")]).join(_escape(line, 300) for line in text.split("\n")[:10])
 
 
 def _small(text: str, colour: str = GREY) -> str:
     return f'<FONT POINT-SIZE="9" COLOR="{colour}">{text}</FONT>'
 
 
-class _Writer:
+class _DotWriter:
     """Writes a picture as a DOT graph."""
 
     def __init__(self, picture: Picture, total: float | None) -> None:
@@ -77,7 +77,7 @@ class _Writer:
             graph.attr(nslimit="2", mclimit="0.3")
         graph.attr("node", fontname=FONT, fontsize="11", shape="plain")
         graph.attr("edge", fontname=FONT, fontsize="9", arrowsize="0.6", fontcolor=GREY)
-        self._fill(graph, ())
+        self._add_contents(graph, ())
         for tail, head, operand, label, back in self._picture.arrows:
             ends = [
                 self._ids[tail],
@@ -95,14 +95,14 @@ class _Writer:
         graph.attr(label=self._legend(), labelloc="b")  # last, or the clusters would inherit it
         return graph
 
-    def _fill(self, graph: Any, path: Path) -> None:
+    def _add_contents(self, graph: Any, path: Path) -> None:
         for box in self._boxes[path]:
             tooltip = _tooltip(box.tooltip or box.title)
             graph.node(self._ids[box], self._table(box), tooltip=tooltip, **{"class": box.kind})
         for group in self._groups[path]:
             self._clusters += 1
             with graph.subgraph(name=f"cluster{self._clusters}") as cluster:
-                title = f"<B>{_text(group.title)}</B>"
+                title = f"<B>{_escape(group.title)}</B>"
                 if group.seconds is not None:
                     title += f'<BR ALIGN="LEFT"/>{self._time(group.seconds)}<BR ALIGN="LEFT"/>'
                 border = STYLES["port" if group.kind == "control" else "constant"][2]
@@ -110,7 +110,7 @@ class _Writer:
                 cluster.attr(label=f"<{title}>", labeljust="l", style="rounded,filled")
                 cluster.attr(color=border, fillcolor=self._shade(group.seconds) or fill)
                 cluster.attr(tooltip=_tooltip(group.tooltip or group.title))
-                self._fill(cluster, (*path, group))
+                self._add_contents(cluster, (*path, group))
 
     def _time(self, seconds: float) -> str:
         return f"{duration(seconds)}, {seconds / (self._total or 1):.0%}"
@@ -129,16 +129,16 @@ class _Writer:
     def _table(self, box: Box) -> str:
         fill, border = self._colours(box.kind)
         ink = GREY if box.seconds is None else "#000000"
-        lines = [f"<B>{_text(box.title)}</B>", *(_small(_text(x), ink) for x in box.details)]
+        lines = [f"<B>{_escape(box.title)}</B>", *(_small(_escape(x), ink) for x in box.details)]
         lines += [] if box.seconds is None else [_small(self._time(box.seconds), ink)]
         cells = "".join(
             f'<TD PORT="p{i}" BORDER="1" SIDES="{"BL" if i else "B"}" CELLPADDING="1">'
-            f"{_small(f'&#160;{_text(text)}&#160;', '#000000')}</TD>"
+            f"{_small(f'&#160;{_escape(text)}&#160;', '#000000')}</TD>"
             for i, text in enumerate(box.operands)
         )
-        rows = f"<TR>{cells}</TR>" * bool(cells)
+        rows = f"<TR>{cells}</TR>" if cells else ""
         rows += f'<TR><TD COLSPAN="{len(box.operands) or 1}">{"<BR/>".join(lines)}</TD></TR>'
-        rounded = ' STYLE="ROUNDED"' * (box.kind in ("input", "param", "output", "port"))
+        rounded = ' STYLE="ROUNDED"' if box.kind in ("input", "param", "output", "port") else ""
         table = (
             f'<TABLE BORDER="{1 + (box.kind == "output")}" CELLBORDER="0" CELLSPACING="0" '
             f'CELLPADDING="4" COLOR="{border}" BGCOLOR="{self._shade(box.seconds) or fill}"'
@@ -167,15 +167,15 @@ class _Writer:
         return f'<<TABLE BORDER="0" CELLSPACING="0">{rows}</TABLE>>'
 
 
-def svg_of(picture: Picture, total: float | None) -> str:
+def render_svg(picture: Picture, total: float | None) -> str:
     """The picture as SVG text. `total` is the time of a whole call, if boxes are timed."""
-    svg = _laid_out(_Writer(picture, total).graph()).decode()
+    svg = _run_dot(_DotWriter(picture, total).graph()).decode()
     svg = re.sub(r"<!--.*?-->\s*|<!DOCTYPE.*?>\s*", "", svg, flags=re.DOTALL)
     svg = re.sub(r"&#x(e00[0-9]);", lambda match: chr(int(match[1], 16)), svg, flags=re.IGNORECASE)
     return svg.replace("&#45;", "-").translate(_RESTORED)
 
 
-def _laid_out(graph: Any) -> bytes:
+def _run_dot(graph: Any) -> bytes:
     import graphviz
 
     if shutil.which("dot"):

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from gorgo.atomic_write import replace_files
 from gorgo.errors import ArgumentError, GraphError
-from gorgo.exporters.c import c_files
-from gorgo.exporters.wasm import wasm_files
+from gorgo.exporters.c import build_c_files
+from gorgo.exporters.wasm import build_wasm_files
 from gorgo.graph.origins import warn_user
 from gorgo.vm import VM
 
 __all__ = ["export"]
 
-TARGETS = {"c": c_files, "wasm": wasm_files}
+TARGETS = {"c": build_c_files, "wasm": build_wasm_files}
 
 
 def export(

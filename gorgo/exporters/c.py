@@ -7,7 +7,7 @@ from string import Template
 
 from gorgo import __version__
 from gorgo.errors import GraphError
-from gorgo.exporters.identifiers import check_function_name, in_comment, parameter_names
+from gorgo.exporters.identifiers import check_function_name, parameter_names, quote_for_comment
 from gorgo.exporters.literals import template
 from gorgo.exporters.source import c_source
 from gorgo.exporters.standalone import Port, Standalone
@@ -29,7 +29,7 @@ typedef double _Complex {0}_complex128;
 """
 
 
-def c_files(tape: Tape, name: str, isa: str | None) -> dict[str, Iterable[bytes]]:
+def build_c_files(tape: Tape, name: str, isa: str | None) -> dict[str, Iterable[bytes]]:
     """The contents of `name.c` and `name.h`."""
     check_function_name(name)
     if isa not in tuple(ISAS):
@@ -96,15 +96,17 @@ class _Interface:
         ]
         width = max(map(len, names), default=0)
         rows = [
-            f"     {own:{width}}  {kind}" + f"  {in_comment(original)}" * (own != original)
+            f"     {own:{width}}  {kind}"
+            + (f"  {quote_for_comment(original)}" if own != original else "")
             for own, kind, original in zip(names, kinds, given, strict=True)
         ]
         measure, run = self._prototypes(names)
+        has_complex = any(port.dtype.kind == "c" for port in model.ports)
         return Template(template("header.h")).substitute(
             name=name,
             version=__version__,
             flags="".join(f" {flag}" for flag in model.target.flags[:1]),
-            complex=_COMPLEX.format(name) * any(port.dtype.kind == "c" for port in model.ports),
+            complex=_COMPLEX.format(name) if has_complex else "",
             parameters="\n".join(rows),
             measure=measure,
             run=run,

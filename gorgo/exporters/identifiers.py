@@ -68,6 +68,6 @@ def parameter_names(names: Iterable[str], taken: Iterable[str]) -> list[str]:
     return chosen
 
 
-def in_comment(name: str) -> str:
+def quote_for_comment(name: str) -> str:
     """A name in quotes, with %XX for each byte that could end a comment or hide in one."""
     return '"' + quote(name, safe=" /:,()[]", errors="backslashreplace") + '"'

@@ -19,22 +19,22 @@ _VARIANT = re.compile(r"(?=^#define GG_TAG )", re.MULTILINE)
 _SCALAR_TYPE = re.compile(r"^(typedef [\w ]+ [fiuc]\d+);", re.MULTILINE)
 
 
-def maths_for(variants: Iterable[tuple[str, int]], code: str) -> str:
+def extract_maths(variants: Iterable[tuple[str, int]], code: str) -> str:
     """The types and functions that `code` needs. Scalar types are marked with GG_ANY_TYPE."""
     text = library.with_headers(f'#include "kernel.h"\n{library.preamble(variants, code)}')
     base, *sections = _VARIANT.split(text)
     calls = set(re.findall(r"\bgg_(\w+)_([fiuc]\d+x\d+)\b", code))
-    text = "".join(_pruned(section, calls) for section in sections)
-    text = _TABLE.sub(lambda table: table[0] * (f"POLYNOMIAL({table[1]}," in text), text)
+    text = "".join(_drop_dead_functions(section, calls) for section in sections)
+    text = _TABLE.sub(lambda table: table[0] if f"POLYNOMIAL({table[1]}," in text else "", text)
     return _SCALAR_TYPE.sub(r"\1 GG_ANY_TYPE;", base) + text
 
 
-def _pruned(section: str, calls: set[tuple[str, str]]) -> str:
-    """One variant's text, without the functions that neither a call nor a macro leads to."""
+def _drop_dead_functions(section: str, calls: set[tuple[str, str]]) -> str:
+    """Remove from one variant's text the functions that no call and no macro reaches."""
     own = "x".join(re.findall(r"^#define GG_(?:TAG|LANES) (\w+)", section, re.MULTILINE))
     needed = {f"FN({name})" for name, variant in calls if variant == own}
     needed.update(_MENTION.findall(_FUNCTION.sub("", section)))
     for function in reversed(list(_FUNCTION.finditer(section))):  # each uses only earlier ones
         if function[1] in needed:
             needed.update(_MENTION.findall(function[0]))
-    return _FUNCTION.sub(lambda function: function[0] * (function[1] in needed), section)
+    return _FUNCTION.sub(lambda function: function[0] if function[1] in needed else "", section)

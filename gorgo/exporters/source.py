@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gorgo.codegen.writer import NAME
-from gorgo.exporters.literals import definition, template
-from gorgo.exporters.maths import maths_for
+from gorgo.exporters.literals import define_array, template
+from gorgo.exporters.maths import extract_maths
 from gorgo.exporters.standalone import Standalone
 from gorgo.exporters.statements import Driver
 
@@ -21,13 +21,13 @@ def c_source(model: Standalone, head: str, entries: str) -> Iterator[bytes]:
     helpers = dict.fromkeys(helper for source in sources.values() for helper in source.helpers)
     functions = [f"static GG_OUTLINED {text.replace(NAME, name)}" for text, name in kernels.items()]
     code = "\n\n".join([*helpers, *functions])
-    maths = maths_for([variant for s in sources.values() for variant in s.variants], code)
+    maths = extract_maths([variant for s in sources.values() for variant in s.variants], code)
     yield "\n\n".join([head, template("guards.c"), maths, _NO_INTERRUPTS, code, ""]).encode()
 
     names: dict[int, str] = {}  # by identity: a constant has a buffer in each body that uses it
     for array in program.arrays.values():
         if id(array) not in names:
             names[id(array)] = f"gg_data{len(names)}"
-            yield from definition(names[id(array)], array)
+            yield from define_array(names[id(array)], array)
     arrays = {register: names[id(array)] for register, array in program.arrays.items()}
     yield f"\n{Driver(model, kernels, arrays).text()}\n{entries}".encode()

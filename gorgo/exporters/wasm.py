@@ -22,7 +22,7 @@ from gorgo_native.target import GENERIC
 _FOLDERS = re.compile(r"(^.*? at )?.*?([^/\\]+:\d+)")
 
 
-def wasm_files(tape: Tape, name: str, isa: str | None) -> dict[str, Iterable[bytes]]:
+def build_wasm_files(tape: Tape, name: str, isa: str | None) -> dict[str, Iterable[bytes]]:
     """The contents of `name.wasm` and `name.mjs`."""
     if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
         raise GraphError(
@@ -32,11 +32,11 @@ def wasm_files(tape: Tape, name: str, isa: str | None) -> dict[str, Iterable[byt
     if isa is not None:
         raise GraphError("export: isa is for the target 'c'. WebAssembly has one width of vector.")
     model = Standalone(tape, GENERIC)
-    facts = _description(model)
+    facts = _describe(model)
     stamp = zlib.crc32(json.dumps(facts).encode()) >> 1
     source = c_source(model, f"#define GG_STAMP {stamp}", template("entries.c"))
     try:
-        module = toolchain.built_wasm(source)
+        module = toolchain.build_wasm(source)
     except toolchain.ToolchainError as error:
         raise BackendError(f"export: cannot build WebAssembly. {error}") from None
     # Names are only ever values in this JSON, so none can become code or a special property.
@@ -46,7 +46,7 @@ def wasm_files(tape: Tape, name: str, isa: str | None) -> dict[str, Iterable[byt
     return {f"{name}.wasm": [module], f"{name}.mjs": [(head + template("loader.mjs")).encode()]}
 
 
-def _description(model: Standalone) -> dict[str, Any]:
+def _describe(model: Standalone) -> dict[str, Any]:
     """What the loader must know to check a call as `Signature` does."""
     signature, names = model.signature, model.names
     axes = [(position, axis) for position, axis, _ in signature.named_axes]
@@ -54,7 +54,7 @@ def _description(model: Standalone) -> dict[str, Any]:
 
     def size(value: Size) -> dict[str, Any]:
         uses = [names.index(name) for name in names_in(value)]
-        return {"text": str(value), "value": _formula(value, names), "uses": uses}
+        return {"text": str(value), "value": _encode_size(value, names), "uses": uses}
 
     def port(array: Port) -> dict[str, Any]:
         return {"name": array.name, "dtype": array.dtype.name, "shape": [*map(size, array.shape)]}
@@ -67,30 +67,30 @@ def _description(model: Standalone) -> dict[str, Any]:
             {
                 "name": name,
                 "source": next(x.name for x in model.inputs if name in names_in(x.shape)),
-                "value": _formula(signature.bindings[name], axis_names),
+                "value": _encode_size(signature.bindings[name], axis_names),
             }
             for name in names
         ],
         "requirements": [
-            {"margin": size(margin), "message": _without_folders(message)}
+            {"margin": size(margin), "message": _strip_folders(message)}
             for margin, _, message in signature.requirements
         ],
         "sites": [re.split(r"[/\\]", site)[-1] for site in model.sites],
     }
 
 
-def _without_folders(message: str) -> str:
+def _strip_folders(message: str) -> str:
     """A published module should not tell where its author keeps files."""
     return _FOLDERS.sub(r"\1\2", message, count=1)
 
 
-def _formula(size: Size, variables: Sequence[str]) -> Any:
+def _encode_size(size: Size, variables: Sequence[str]) -> Any:
     """A size as a number, or as a list of an operation and its operands."""
 
     def factor(part: Factor) -> list[Any]:
         if isinstance(part, str):
             return ["at", variables.index(part)]
-        operands = (_formula(operand, variables) for operand in part)
+        operands = (_encode_size(operand, variables) for operand in part)
         return ["positive" if isinstance(part, Positive) else "quotient", *operands]
 
     if isinstance(size, int):

@@ -133,11 +133,11 @@ class Snapshot(np.ndarray[Any, Any]):
 
 
 def _wrap_write(method: Callable[..., Any]) -> Callable[..., Any]:
-    def checked(self: Snapshot, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(self: Snapshot, *args: Any, **kwargs: Any) -> Any:
         _check_write(self)
         return method(_unwrap(self), *args, **kwargs)
 
-    return checked
+    return wrapper
 
 
 def _wrap_copy(method: Callable[..., Any]) -> Callable[..., Any]:

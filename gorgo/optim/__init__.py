@@ -3,7 +3,7 @@
 A rule returns the `updates` for `compile`, with PyTorch's formulas and defaults. A schedule is a
 function from the number of steps made so far to a rate.
 
-`params` is a Param or any nest of them; by default, all that the loss uses. `lr` is a number, a
+`params` is a Param or any tree of them; by default, all that the loss uses. `lr` is a number, a
 scalar node or a schedule. `grads`, arranged as `params` is, replaces the loss's gradients; a list,
 tuple or dict of them may also stand in the place of the loss.
 """

@@ -92,7 +92,7 @@ def guard_the_scratch():
 
 
 os.environ.pop("LD_PRELOAD", None)  # the compiler needs no sanitizer
-extension._installed = lambda: None  # so that the runtime is built with the same flags
+extension._import_installed = lambda: None  # so that the runtime is built with the same flags
 if "address" in os.environ["GORGO_CFLAGS"]:
     guard_the_arena()
     guard_the_scratch()

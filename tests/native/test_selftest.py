@@ -213,7 +213,7 @@ def test_auto_warns_once_and_uses_numpy(plant, check_finite):
 def test_a_rejected_compiler_does_not_build_the_runtime(plant):
     runs = plant(SWAPPED_SELECT)
     with pytest.raises(CompilerRejected):
-        extension._cached()
+        extension._import_or_build()
     assert runs() == 1
 
 

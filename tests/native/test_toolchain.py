@@ -274,4 +274,4 @@ def test_missing_python_headers_say_what_to_install(monkeypatch, tmp_path):
     monkeypatch.setenv("GORGO_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(sysconfig, "get_path", lambda _: str(tmp_path))
     with pytest.raises(ToolchainError, match=r"no Python\.h.*-dev"):
-        extension._cached()
+        extension._import_or_build()

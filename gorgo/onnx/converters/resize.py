@@ -190,30 +190,30 @@ def resize(
     if len(given) != 1 or given[0].size != len(chosen):
         raise FormatError(f"it takes either scales or sizes, for each of {len(chosen)} axes")
     if given[0] is scales:
-        stretches = list(map(_resize_by_scale, lengths, static_value(given[0]).ravel().tolist()))
+        specs = list(map(_resize_by_scale, lengths, static_value(given[0]).ravel().tolist()))
     else:
-        stretches = _resize_to_sizes(lengths, sizes(given[0]), keep_aspect_ratio_policy)
+        specs = _resize_to_sizes(lengths, sizes(given[0]), keep_aspect_ratio_policy)
     cropping = coordinate_transformation_mode == "tf_crop_and_resize"
     if cropping and roi is not None and roi.size != 0:
         starts, ends = static_value(roi.reshape((2, len(chosen)))).tolist()
-        regions = zip(stretches, starts, ends, strict=True)
-        stretches = [resizing._replace(start=a, end=b) for resizing, a, b in regions]
+        regions = zip(specs, starts, ends, strict=True)
+        specs = [spec._replace(start=a, end=b) for spec, a, b in regions]
     kernel, radius = (_triangle, 1) if mode == "linear" else (partial(_cubic, a=cubic_coeff_a), 2)
     outside = []
-    for axis, resizing in zip(chosen, stretches, strict=True):
-        if resizing.new == resizing.old and resizing[2:] in ((None, 0, 1), (1, 0, 1)):
+    for axis, spec in zip(chosen, specs, strict=True):
+        if spec.new == spec.old and spec[2:] in ((None, 0, 1), (1, 0, 1)):
             continue
-        coordinates = resizing.coordinates(coordinate_transformation_mode)
+        coordinates = spec.coordinates(coordinate_transformation_mode)
         if mode == "nearest":
             x = _nearest(x, axis, coordinates, nearest_mode)
         else:
-            antialias_scale = resizing.antialias_scale() if antialias else 1
+            antialias_scale = spec.antialias_scale() if antialias else 1
             x = _interpolate(x, axis, coordinates, kernel, radius, antialias_scale, exclude_outside)
         if cropping:
             coordinates = coordinates.astype("float32").reshape(
-                (resizing.new, *[1] * (x.ndim - 1 - axis))
+                (spec.new, *[1] * (x.ndim - 1 - axis))
             )
-            outside.append(_constant_fold((coordinates < 0) | (coordinates > resizing.old - 1)))
+            outside.append(_constant_fold((coordinates < 0) | (coordinates > spec.old - 1)))
     for mask in outside:
         x = gg.where(mask, with_dtype(extrapolation_value, x.dtype), x)
     return x

@@ -189,8 +189,8 @@ def pad(
 
     def crop(x: Node) -> Node:
         for axis, *pair in sides:
-            if (cut := [size_max(-side, 0) for side in pair]) != [0, 0]:
-                x = narrow_axis(x, axis, cut[0], x.shape[axis] - sum(cut))
+            if (crops := [size_max(-side, 0) for side in pair]) != [0, 0]:
+                x = narrow_axis(x, axis, crops[0], x.shape[axis] - sum(crops))
         return x
 
     # A negative width crops. It may reach into constant padding; other padding copies what is left.

@@ -50,7 +50,7 @@ def _is_same(auto_pad: str) -> bool:
     return auto_pad.startswith("SAME")
 
 
-def _padding(
+def _resolve_padding(
     x: Node, window: Sequence[Size], auto_pad: str, pads: Ints, strides: Ints, dilations: Ints
 ) -> Pairs:
     axes = spatial_axes("the op", x)
@@ -97,7 +97,7 @@ def conv(
     pads: Ints,
     strides: Ints,
 ) -> Node:
-    padding = _padding(x, window_of(w, kernel_shape), auto_pad, pads, strides, dilations)
+    padding = _resolve_padding(x, window_of(w, kernel_shape), auto_pad, pads, strides, dilations)
     y = nn.conv(
         with_channels(x, w.shape[1] * group), w, strides or 1, padding, dilations or 1, group
     )
@@ -121,7 +121,9 @@ def conv_transpose(
 ) -> Node:
     window, lengths = window_of(w, kernel_shape), x.shape[2:]
     extras = list(output_padding or [0] * len(lengths))
-    padding = _padding(x, window, "VALID" if _is_same(auto_pad) else auto_pad, pads, None, None)
+    padding = _resolve_padding(
+        x, window, "VALID" if _is_same(auto_pad) else auto_pad, pads, None, None
+    )
     if output_shape or _is_same(auto_pad):
         sweeps = make_window_axes("ConvTranspose", lengths, window, strides or 1, 0, dilations or 1)
         if len(extras) != len(lengths) or len(output_shape or lengths) < len(lengths):
@@ -148,7 +150,7 @@ def pool_sweeps(
     ceil_mode: int = 0,
 ) -> list[WindowAxis]:
     """How a window moves along each spatial axis of `x`."""
-    padding = _padding(x, window, auto_pad, pads, strides, dilations)
+    padding = _resolve_padding(x, window, auto_pad, pads, strides, dilations)
     sweeps = make_window_axes("the op", x.shape[2:], window, strides or 1, padding, dilations or 1)
     if ceil_mode and not _is_same(auto_pad):
         return list(map(pad_for_ceil_mode, sweeps, x.shape[2:]))
@@ -223,7 +225,7 @@ def average_pool(
         x,
         kernel_shape,
         strides or 1,
-        _padding(x, kernel_shape, auto_pad, pads, strides, dilations),
+        _resolve_padding(x, kernel_shape, auto_pad, pads, strides, dilations),
         dilations or 1,
         ceil_mode=ceil,
         count_include_pad=bool(count_include_pad),

@@ -90,11 +90,11 @@ def hypot(a: Value, b: Value) -> Value:
 
 def _sinusoid(op: str, x: Value, phase: float) -> Value:
     """sin(x + phase * pi). Near their zeros, onnxruntime's Sin and Cos lose all their digits."""
-    turns = (x / math.pi + phase).apply("Round")
+    k = (x / math.pi + phase).apply("Round")
     rest = x
     for part in PI_PARTS:
-        rest = rest - (turns - phase) * part
-    sign = 1 - 2 * abs(turns.apply("Mod", 2, fmod=1))
+        rest = rest - (k - phase) * part
+    sign = 1 - 2 * abs(k.apply("Mod", 2, fmod=1))
     near = (abs(rest) < 0.5) & (abs(x) > 1) & (abs(x) < REDUCED_BELOW)
     return where(near, sign * rest.apply("Sin"), x.apply(op))
 

@@ -58,7 +58,7 @@ def _slice(graph: Exporter, node: Slice, x: Value) -> Value:
     Backward steps use Gather too, as the end of a Slice that reaches index 0 cannot be computed.
     """
     region, shape = node.region, node.shape
-    cuts, lengths, order = [], [], []
+    slices, lengths, order = [], [], []
     for axis, (start, length) in enumerate(zip(region.starts, node.inputs[0].shape, strict=True)):
         movers = _moving_axes(region, shape, axis)
         count, step = product(shape[i] for i, _ in movers), movers[0][1] if movers else 1
@@ -66,11 +66,11 @@ def _slice(graph: Exporter, node: Slice, x: Value) -> Value:
             index = _grid(graph, graph.size(start), [(shape[i], own) for i, own in movers])
             x = x.apply("Gather", index, axis=axis)
         elif (start, count, step) != (0, length, 1):
-            cuts.append((start, start + count * step, axis, step))
+            slices.append((start, start + count * step, axis, step))
         lengths.append(count)
         order += [i for i, _ in movers]
-    if cuts:
-        x = x.apply("Slice", *map(graph.sizes, zip(*cuts, strict=True)))
+    if slices:
+        x = x.apply("Slice", *map(graph.sizes, zip(*slices, strict=True)))
     if order != sorted(order):
         x = reshape_to(x, lengths, [shape[i] for i in order])
         x = x.transpose(map(order.index, sorted(order)))
@@ -170,8 +170,8 @@ def _scatter(graph: Exporter, node: Scatter, base: Value, values: Value, *indice
         index = rows.reshape([count, 1]).expand([count, width])
         return _scatter_add(base, index, values).reshape(node.shape)
     # ONNX does not say which of two writes wins, so find the last writer of each row.
-    turns = graph.range(count, start=height)
+    write_order = graph.range(count, start=height)
     last = graph.range(height).apply(
-        "ScatterElements", rows.reshape([count]), turns, reduction="max"
+        "ScatterElements", rows.reshape([count]), write_order, reduction="max"
     )
     return base.apply("Concat", values, axis=0).apply("Gather", last).reshape(node.shape)
