@@ -7,7 +7,7 @@
    addresses and sizes. `scratch` is this thread's own, aligned to 64 bytes, and at least that long. */
 typedef int (*GgKernel)(const i64 *r, const i32 *o, i64 begin, i64 end, char *scratch);
 
-enum { GG_DONE, GG_BAD_INDEX, GG_RAISED, GG_BAD_SIZES };
+enum { GG_DONE, GG_BAD_INDEX, GG_RAISED, GG_BAD_SIZES, GG_NO_MEMORY, GG_FORKED };
 
 /* The first registers hold a function that says whether to stop, and its argument. */
 enum { GG_POLL, GG_POLL_ARGUMENT, GG_RESERVED_REGISTERS };
@@ -34,6 +34,8 @@ GG_INLINE int gg_bad_index(char *scratch, i64 site, i64 index, i64 length) {
     return GG_BAD_INDEX;
 }
 
+/* Whether a signal handler has raised or another task has failed. If so, the kernel should return
+   GG_RAISED at once. Any thread that runs a task may ask. */
 GG_INLINE int gg_interrupted(const i64 *r) {
     return ((int (*)(void *))(intptr_t)r[GG_POLL])(GG_POINTER(r[GG_POLL_ARGUMENT]));
 }

@@ -1,137 +1,22 @@
 /* A tape as a Python callable. One call checks the arguments, binds the sizes, allocates the
    results and runs the tape. Whatever is unusual goes to the host, a Python object described in
    gorgo_native/machine.py. */
-#define PY_SSIZE_T_CLEAN
-#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
-#include <Python.h>
-#include <numpy/arrayobject.h>
-#include <pthread.h>
-#include <stdatomic.h>
-#include <stdlib.h>
-#include <time.h>
+#include "function.h"
 
-#include "pool.h"
-#include "tape.h"
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#include <numpy/arrayobject.h>
+#include <stdlib.h>
 
 #define CYCLES_WITH_GIL 30000 /* a shorter call would lose more to the GIL than others could gain */
-#define POLL_NS 20000000
 #define MAX_IDLE_FRAMES 4
-#define LARGE_BYTES (1 << 20)
-
-/* The fields of machine.Layout, in order. */
-typedef struct {
-    i32 sizing, placing, running; /* where each part of the code starts */
-    i32 arena, arena_bytes, scratch_bytes, cycles; /* registers */
-    i32 threads, calls_host, commit_at, warm_after;
-} Layout;
-
-/* An argument or a result is a run of words: these, and then a register for each size. An
-   argument's size is bound to its register if the word is negative (~register), else compared. */
-enum { PORT_TYPE, PORT_ADDRESS, PORT_NDIM, PORT_SIZES };
-
-typedef union {
-    _Alignas(16) char bytes[16];
-    f32 single;
-    f64 real;
-    i64 whole;
-} Scalar;
-
-/* What one call needs for itself. Frames are kept, so a steady call allocates only its results. */
-typedef struct Frame {
-    Machine machine;
-    struct Frame *next;
-    struct Function *function;
-    PyThreadState *thread; /* set while the GIL is released */
-    i64 polled_at, capacity;
-    int sized;
-    PyObject **held; /* the arguments, and then the results */
-    Scalar *scalars; /* likewise */
-} Frame;
-
-typedef struct Function {
-    PyObject_HEAD
-    vectorcallfunc call;
-    PyObject *host, *names, *claims, *claim, *container;
-    Py_buffer layout, code, operands, registers, ports;
-    Py_ssize_t inputs, outputs;
-    Frame *idle;
-    int idle_count, updates;
-    int until_warm; /* successful calls left before the host is told, or 0 */
-} Function;
 
 static PyArray_Descr *descriptors[NPY_NTYPES_LEGACY];
 static PyObject *thread_attribute;
 
-static const Layout *layout_of(const Function *self) { return self->layout.buf; }
-
-/* A fork must not copy Params that are half updated, so it waits for the calls that update some and
-   run without the GIL. They count as stopped while they poll or call the host, which they never do
-   after their first write; and none can go on, since the thread that forks has the GIL. */
-
-static atomic_int updating;
-
-static void await_updates(void) {
-    while (atomic_load(&updating))
-        nanosleep(&(struct timespec){.tv_nsec = 50000}, NULL);
-}
-
-static void release_gil(Frame *frame) {
-    if (frame->function->updates)
-        atomic_fetch_add(&updating, 1);
-    frame->thread = PyEval_SaveThread();
-}
-
-static void regain_gil(Frame *frame) {
-    if (frame->function->updates)
-        atomic_fetch_sub(&updating, 1);
-    PyEval_RestoreThread(frame->thread);
-    frame->thread = NULL;
-}
-
-/* Calls of the host, from a thread that may have released the GIL. */
-
-static int with_gil(Frame *frame, int (*action)(Frame *, int), int number) {
-    if (!frame->thread)
-        return action(frame, number);
-    regain_gil(frame);
-    int status = action(frame, number);
-    release_gil(frame);
-    return status;
-}
-
-static int check_signals(Frame *frame, int number) {
-    return (void)frame, (void)number, PyErr_CheckSignals() ? GG_RAISED : GG_DONE;
-}
-
-static int poll_signals(void *argument) {
-    Frame *frame = argument;
-    if (!frame->thread) /* a short call has no claim, so it must let no Python run */
-        return GG_DONE;
-    if (frame->machine.committed)
-        return GG_DONE;
-    i64 now = now_ns();
-    if (now - frame->polled_at < POLL_NS)
-        return GG_DONE;
-    frame->polled_at = now;
-    return with_gil(frame, check_signals, 0);
-}
-
-static int run_in_python(Frame *frame, int number) {
-    PyObject *done = PyObject_CallMethod(frame->function->host, "run", "iy#", number,
-                                         frame->machine.registers, frame->function->registers.len);
-    Py_XDECREF(done);
-    return done ? GG_DONE : GG_RAISED;
-}
-
-static int call_host(Machine *machine, int number) {
-    return with_gil((Frame *)machine, run_in_python, number);
-}
-
 /* Frames. They are taken and given back under the GIL. */
 
 static void free_frame(Frame *frame) {
-    free(frame->machine.scratch);
-    free(frame->machine.registers);
+    machine_close(&frame->machine);
     free(frame->held);
     free(frame->scalars);
     free(frame);
@@ -146,17 +31,12 @@ static Frame *take_frame(Function *self) {
     size_t ports = (size_t)(self->inputs + self->outputs + 1);
     if (!(frame = calloc(1, sizeof *frame)))
         return (Frame *)PyErr_NoMemory();
-    i64 *registers = malloc((size_t)self->registers.len);
-    frame->machine = (Machine){.code = self->code.buf, .operands = self->operands.buf,
-                               .registers = registers, .threads = layout_of(self)->threads,
-                               .host = call_host, .commit_at = layout_of(self)->commit_at};
     frame->function = self;
     frame->held = calloc(ports, sizeof *frame->held);
     frame->scalars = calloc(ports, sizeof *frame->scalars);
-    if (!registers || !frame->held || !frame->scalars)
+    if (machine_open(&frame->machine, &self->tape) || !frame->held || !frame->scalars)
         return free_frame(frame), (Frame *)PyErr_NoMemory();
-    memcpy(registers, self->registers.buf, (size_t)self->registers.len);
-    registers[GG_POLL] = (intptr_t)poll_signals, registers[GG_POLL_ARGUMENT] = (intptr_t)frame;
+    frame->machine.host = call_host, frame->machine.poll = poll_signals;
     return frame;
 }
 
@@ -269,27 +149,16 @@ static int bind_arguments(Function *self, Frame *frame, const i32 **ports) {
     return 0;
 }
 
-/* Works out every size and address that depends on the named sizes. Scratch precedes the arena. */
+int raise_no_memory(const Machine *machine) {
+    PyErr_Format(PyExc_MemoryError, "this call needs %lld bytes of working memory",
+                 (long long)machine->needed);
+    return -1;
+}
+
 static int resize(Function *self, Frame *frame) {
-    const Layout *layout = layout_of(self);
-    Machine *machine = &frame->machine;
-    i64 *r = machine->registers, scratch, needed;
-    if (tape_run(machine, layout->sizing) != GG_DONE ||
-        __builtin_mul_overflow(r[layout->scratch_bytes], layout->threads, &scratch) ||
-        __builtin_add_overflow(scratch, r[layout->arena_bytes], &needed))
-        return reject_shapes(self, frame);
-    if (needed > frame->capacity || (frame->capacity > 16 * LARGE_BYTES && needed < frame->capacity / 4)) {
-        void *memory;
-        free(machine->scratch);
-        machine->scratch = NULL, frame->capacity = 0;
-        if (posix_memalign(&memory, 64, (size_t)needed))
-            return PyErr_Format(PyExc_MemoryError, "this call needs %lld bytes of working memory",
-                                (long long)needed), -1;
-        machine->scratch = memory, frame->capacity = needed;
-    }
-    machine->scratch_bytes = r[layout->scratch_bytes];
-    r[layout->arena] = (intptr_t)(machine->scratch + scratch);
-    tape_run(machine, layout->placing);
+    const int status = machine_resize(&frame->machine);
+    if (status != GG_DONE)
+        return status == GG_BAD_SIZES ? reject_shapes(self, frame) : raise_no_memory(&frame->machine);
     frame->sized = 1;
     return 0;
 }
@@ -345,14 +214,20 @@ static void release_params(Function *self, PyObject *ticket) {
     Py_DECREF(ticket);
 }
 
+int raise_bad_index(Function *self, int instruction, GgFault fault) {
+    return raise_from(PyObject_CallMethod(self->host, "reject_index", "iLLL", instruction,
+                                          (long long)fault.site, (long long)fault.index,
+                                          (long long)fault.length));
+}
+
 static int run(Function *self, Frame *frame, i64 *nanoseconds) {
-    const Layout *layout = layout_of(self);
+    const Layout *layout = self->tape.layout;
     Machine *machine = &frame->machine;
     const int is_long = machine->registers[layout->cycles] > CYCLES_WITH_GIL;
     PyObject *ticket = NULL;
     if (!nanoseconds && claim_params(self, !is_long && !layout->calls_host, &ticket))
         return -1;
-    machine->nanoseconds = nanoseconds;
+    machine->nanoseconds = nanoseconds, frame->poll_at = 0;
     if (is_long)
         release_gil(frame);
     int status = tape_run(machine, layout->running);
@@ -361,12 +236,13 @@ static int run(Function *self, Frame *frame, i64 *nanoseconds) {
     machine->nanoseconds = NULL;
     if (ticket)
         release_params(self, ticket);
-    if (status == GG_BAD_INDEX) {
-        const GgFault *fault = (const GgFault *)machine->scratch;
-        return raise_from(PyObject_CallMethod(self->host, "reject_index", "iLLL", machine->failed_at,
-                                              (long long)fault->site, (long long)fault->index,
-                                              (long long)fault->length));
-    }
+    if (status == GG_BAD_INDEX)
+        return raise_bad_index(self, machine->failed_at, *(const GgFault *)machine->scratch);
+    if (status == GG_BAD_SIZES)
+        return reject_shapes(self, frame);
+    if (status == GG_FORKED)
+        PyErr_SetString(PyExc_RuntimeError, "a signal handler forked during this call, and the "
+                                            "child has none of the threads that were running it");
     return status == GG_DONE ? 0 : -1;
 }
 
@@ -439,7 +315,9 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) 
                           &names, &PyList_Type, &claims, &claim, &container))
         return Py_DECREF(self), NULL;
     self->call = call, self->inputs = PyDict_GET_SIZE(names);
-    self->until_warm = layout_of(self)->warm_after > 0 ? layout_of(self)->warm_after : 0;
+    self->tape = (Tape){self->layout.buf, self->code.buf, self->operands.buf, self->registers.buf,
+                        (size_t)self->registers.len};
+    self->until_warm = self->tape.layout->warm_after > 0 ? self->tape.layout->warm_after : 0;
     self->host = Py_NewRef(host), self->names = Py_NewRef(names), self->claims = Py_NewRef(claims);
     self->claim = Py_NewRef(claim), self->container = Py_NewRef(container);
     if (claim != Py_None) {
@@ -502,7 +380,6 @@ PyMODINIT_FUNC PyInit__runtime(void) {
         descriptors[type] = PyArray_DescrFromType(type);
     if (!(thread_attribute = PyUnicode_InternFromString("thread")))
         return NULL;
-    pthread_atfork(await_updates, NULL, NULL);
     PyObject *module = PyModule_Create(&definition);
     if (module && PyModule_AddType(module, &FunctionType))
         Py_CLEAR(module);

@@ -7,7 +7,6 @@
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
-#include <stdatomic.h>
 #include <string.h>
 #include <time.h>
 
@@ -31,8 +30,7 @@ static struct {
     Job job;
     int threads;
     i64 take;
-    _Alignas(128) atomic_int status;
-    GgFault fault;
+    _Alignas(128) GgFault fault;
     _Alignas(128) atomic_flag taken;
     atomic_int sleepers;
     int workers;
@@ -61,8 +59,22 @@ static int relax(unsigned *spins) {
     return 1;
 }
 
-static void work(int thread) {
-    const Job *job = &pool.job;
+static _Thread_local int is_worker;
+
+int pool_is_worker(void) { return is_worker; }
+
+static int work_alone(const Job *job) {
+    for (i64 begin = 0;; begin += job->most) {
+        const i64 end = begin + gg_least(job->most, job->tasks - begin);
+        const int status = job->kernel(job->registers, job->operands, begin, end, job->scratch);
+        if (status != GG_DONE || end == job->tasks)
+            return status;
+        if (gg_interrupted(job->registers))
+            return GG_RAISED;
+    }
+}
+
+static void work(const Job *job, int thread) {
     char *scratch = job->scratch + thread * job->scratch_bytes;
     for (int turn = 0; turn < pool.threads; turn++) {
         Share *share = &pool.shares[(thread + turn) % pool.threads];
@@ -74,10 +86,12 @@ static void work(int thread) {
             int status = job->kernel(job->registers, job->operands, begin, end, scratch);
             int fine = GG_DONE;
             if (status != GG_DONE) {
-                if (atomic_compare_exchange_strong(&pool.status, &fine, status))
+                if (atomic_compare_exchange_strong(job->stop, &fine, status))
                     memcpy(&pool.fault, scratch, sizeof pool.fault);
                 return;
             }
+            if (job->most < job->tasks && gg_interrupted(job->registers))
+                return;
         }
     }
 }
@@ -105,6 +119,7 @@ static u64 await_job_after(u64 seen) {
 
 static void *worker(void *argument) {
     int thread = (int)(intptr_t)argument;
+    is_worker = 1;
     for (u64 seen = 0;;) {
         u64 gate = await_job_after(seen);
         while ((gate & OPEN) && !atomic_compare_exchange_weak(&pool.gate, &gate, gate + 1)) {}
@@ -112,14 +127,17 @@ static void *worker(void *argument) {
         if (!(gate & OPEN))
             continue;
         if (thread < pool.threads)
-            work(thread);
+            work(&pool.job, thread);
         atomic_fetch_sub(&pool.gate, 1);
     }
     return NULL;
 }
 
-/* A child of fork has none of the workers, and none of the callers that held the pool. */
+/* A child of fork has none of the workers, and none of the callers that held the pool, unless a
+   caller's own signal handler has forked. That caller's job has lost what the workers had taken. */
 static void forget_workers(void) {
+    if (atomic_load(&pool.gate) & (OPEN | INSIDE))
+        atomic_store(pool.job.stop, GG_FORKED);
     pool.workers = 0;
     atomic_store(&pool.gate, 0);
     atomic_store(&pool.sleepers, 0);
@@ -150,12 +168,12 @@ static void start_workers(int count) {
 int pool_run(const Job *job, int threads) {
     threads = (int)gg_least(gg_least(threads, POOL_MAX_THREADS), job->tasks);
     if (threads < 2 || atomic_flag_test_and_set(&pool.taken))
-        return job->kernel(job->registers, job->operands, 0, job->tasks, job->scratch);
+        return work_alone(job);
     if (pool.workers < threads - 1)
         start_workers(threads - 1);
     pool.job = *job;
     pool.threads = threads;
-    pool.take = 1 + job->tasks / threads / (TAKES_PER_SHARE + 1);
+    pool.take = gg_least(1 + job->tasks / threads / (TAKES_PER_SHARE + 1), job->most);
     for (int thread = 0; thread < threads; thread++) {
         i64 each = job->tasks / threads, spare = job->tasks % threads;
         i64 begin = thread * each + gg_least(thread, spare);
@@ -168,15 +186,15 @@ int pool_run(const Job *job, int threads) {
         pthread_cond_broadcast(&pool.wake);
         pthread_mutex_unlock(&pool.mutex);
     }
-    work(0);
+    work(job, 0);
     unsigned spins = 0;
-    for (u64 gate = atomic_fetch_and(&pool.gate, ~OPEN); gate & INSIDE; relax(&spins))
-        gate = atomic_load(&pool.gate);
-    int status = atomic_load(&pool.status);
-    if (status != GG_DONE) {
+    atomic_fetch_and(&pool.gate, ~OPEN);
+    while (atomic_load(&pool.gate) & INSIDE)
+        if (relax(&spins))
+            gg_interrupted(job->registers); /* only this thread can hear of a signal */
+    const int status = atomic_load(job->stop);
+    if (status == GG_BAD_INDEX)
         memcpy(job->scratch, &pool.fault, sizeof pool.fault);
-        atomic_store(&pool.status, GG_DONE);
-    }
     atomic_flag_clear(&pool.taken);
     return status;
 }

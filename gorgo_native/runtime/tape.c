@@ -1,11 +1,15 @@
 #include "tape.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "pool.h"
 
 #define CYCLES_PER_THREAD 6000 /* less work than this does not pay for handing it over */
 #define CYCLES_PER_POLL 1000000
+#define COPIED_BYTES_PER_CYCLE 8
+#define CYCLES_PER_TAKE (1 << 26) /* about 20 ms, so an estimate may be far too low and do no harm */
+#define MOST_IDLE_BYTES (16 << 20) /* memory beyond this is given up when a call needs far less */
 
 static i64 floor_quotient(i64 top, i64 bottom) {
     if (bottom == 0 || bottom == -1)
@@ -20,26 +24,76 @@ static i64 floor_root(i64 square) {
     return root;
 }
 
-static int run_kernel(const Machine *machine, const Instruction *step) {
+/* What `gg_interrupted` calls. An exception overrides a task's failure, as Python already has it. */
+static int is_stopped(void *argument) {
+    Machine *machine = argument;
+    if (machine->poll && !machine->committed && !atomic_load(&machine->stop) && !pool_is_worker() &&
+        machine->poll(machine) != GG_DONE)
+        atomic_store(&machine->stop, GG_RAISED);
+    return atomic_load(&machine->stop) != GG_DONE;
+}
+
+int machine_open(Machine *machine, const Tape *tape) {
+    i64 *r = machine->registers = malloc(tape->register_bytes);
+    if (!r)
+        return GG_NO_MEMORY;
+    machine->tape = *tape;
+    memcpy(r, tape->registers, tape->register_bytes);
+    r[GG_POLL] = (intptr_t)is_stopped, r[GG_POLL_ARGUMENT] = (intptr_t)machine;
+    return GG_DONE;
+}
+
+void machine_close(Machine *machine) {
+    free(machine->scratch);
+    free(machine->registers);
+}
+
+int machine_resize(Machine *machine) {
+    const Layout *layout = machine->tape.layout;
+    i64 *r = machine->registers, scratch;
+    if (tape_run(machine, layout->sizing) != GG_DONE ||
+        __builtin_mul_overflow(r[layout->scratch_bytes], layout->threads, &scratch) ||
+        __builtin_add_overflow(scratch, r[layout->arena_bytes], &machine->needed))
+        return GG_BAD_SIZES;
+    const i64 needed = machine->needed, capacity = machine->capacity;
+    if (needed > capacity || (capacity > MOST_IDLE_BYTES && needed < capacity / 4)) {
+        void *memory;
+        free(machine->scratch);
+        machine->scratch = NULL, machine->capacity = 0;
+        if (posix_memalign(&memory, 64, (size_t)needed))
+            return GG_NO_MEMORY;
+        machine->scratch = memory, machine->capacity = needed;
+    }
+    machine->scratch_bytes = r[layout->scratch_bytes];
+    r[layout->arena] = (intptr_t)(machine->scratch + scratch);
+    return tape_run(machine, layout->placing);
+}
+
+static int run_kernel(Machine *machine, const Instruction *step) {
     const i64 *r = machine->registers, tasks = r[step->b], cycles = r[step->c];
     GgKernel kernel = (GgKernel)(intptr_t)r[step->a];
-    const i32 *operands = machine->operands + step->target;
+    const i32 *operands = machine->tape.operands + step->target;
     if (tasks < 2 || cycles < 2 * CYCLES_PER_THREAD)
         return kernel(r, operands, 0, tasks, machine->scratch);
-    Job job = {kernel, r, operands, machine->scratch, machine->scratch_bytes, tasks};
-    return pool_run(&job, (int)gg_least(machine->threads, cycles / CYCLES_PER_THREAD));
+    const i64 most = cycles > CYCLES_PER_TAKE ? 1 + tasks / (1 + cycles / CYCLES_PER_TAKE) : tasks;
+    Job job = {kernel, r, operands, machine->scratch, machine->scratch_bytes, tasks, most,
+               &machine->stop};
+    return pool_run(&job, (int)gg_least(machine->tape.layout->threads, cycles / CYCLES_PER_THREAD));
 }
 
 int tape_run(Machine *machine, int start) {
+    const Instruction *const code = machine->tape.code;
+    const int commit_at = machine->tape.layout->commit_at;
     i64 *r = machine->registers, until_poll = CYCLES_PER_POLL;
     i64 clock = machine->nanoseconds ? now_ns() : 0;
     machine->committed = 0;
+    atomic_store_explicit(&machine->stop, GG_DONE, memory_order_relaxed);
     for (int next = start, depth = 0;;) {
         const int at = next++;
         /* A subroutine's place says nothing of when it runs. */
-        if (at >= machine->commit_at && (!depth || at == machine->commit_at))
+        if (at >= commit_at && (!depth || at == commit_at))
             machine->committed = 1;
-        const Instruction *step = &machine->code[at];
+        const Instruction *step = &code[at];
         int status = GG_DONE;
         i64 held;
         switch (step->op) {
@@ -67,6 +121,7 @@ int tape_run(Machine *machine, int start) {
             break;
         case OP_COPY:
             memcpy(GG_POINTER(r[step->a]), GG_POINTER(r[step->b]), (size_t)r[step->c]);
+            until_poll -= r[step->c] / COPIED_BYTES_PER_CYCLE;
             break;
         case OP_LOAD:
             r[step->a] = *(const u8 *)GG_POINTER(r[step->b]);
@@ -76,13 +131,11 @@ int tape_run(Machine *machine, int start) {
             break;
         case OP_REPEAT:
             next = step->target;
-            if ((until_poll -= r[step->a]) < 0) {
-                until_poll = CYCLES_PER_POLL;
-                status = gg_interrupted(r) ? GG_RAISED : GG_DONE;
-            }
+            until_poll -= r[step->a];
             break;
         case OP_KERNEL:
             status = run_kernel(machine, step);
+            until_poll -= r[step->c];
             break;
         case OP_HOST:
             status = machine->host(machine, step->target);
@@ -96,6 +149,10 @@ int tape_run(Machine *machine, int start) {
         case OP_ROOT:
             r[step->a] = floor_root(r[step->b]);
             break;
+        }
+        if (GG_UNLIKELY(until_poll < 0) && status == GG_DONE) {
+            until_poll = CYCLES_PER_POLL;
+            status = is_stopped(machine) ? GG_RAISED : GG_DONE;
         }
         if (GG_UNLIKELY(status != GG_DONE)) {
             machine->failed_at = at;

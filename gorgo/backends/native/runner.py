@@ -64,6 +64,9 @@ class NativeRunner:
             for y, buffer in zip(tape.outputs, plan.results, strict=False)
         ]
         program.add(plan)
+        params = set(plan.arguments[len(tape.inputs) :])
+        writers = [at for at, step in program.steps.items() if params.intersection(step.writes)]
+        committed = min(writers, default=len(program.code.running))
         for old, new in copies:
             program.copy(old, new)
         host, arena_bytes = _linked_host(program, tape.signature), program.place()
@@ -87,6 +90,7 @@ class NativeRunner:
             claims=param_lock.ACTIVE,
             claim=self._claim if tape.params else None,
             container=_container(tape.structure),
+            committed=committed,
         )
 
     def timings(self, /, *args: Any, **kwargs: Any) -> list[Timing]:

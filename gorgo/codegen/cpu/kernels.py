@@ -168,6 +168,10 @@ def _write_launch(w: Writer, launch: Launch, begin: str, end: str) -> None:
             loop.enter_context(
                 w.block(f"for (i64 block = task * {chunk}; block < {stop}; block++)")
             )
+            if not isinstance(launch.cycles, int) or launch.cycles > POLL_CYCLES:
+                # The runtime polls only between tasks, so a block of a million cycles does too.
+                slow = f"({w.size(launch.cycles)} >> 20) > {w.size(launch.blocks)}"
+                w.line(f"if (GG_UNLIKELY({slow}) && gg_interrupted(r)) return GG_RAISED;")
         write_block_indices(w, launch, block)
         _write_nests(w, launch.nests, {str(COUNT): launch.block})
         loop.close()
