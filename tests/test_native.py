@@ -79,7 +79,7 @@ def test_a_long_transposed_left_operand_is_turned(m, k, dtype, isa, rng, monkeyp
         return [a.T @ b, a[::-1, 1:].T @ b, a.T @ c.T]
 
     f = native([a, b, c], products(a, b, c))
-    assert "turn_" in native([a, b], a.T @ b).tape.c
+    assert "transpose_" in native([a, b], a.T @ b).tape.c
     for rows in [m] if m != "m" else [1, 17, 301]:
         for depth in [k] if k != "k" else [0, 5, 512, 1030]:
             shapes = (depth, rows), (depth, 333), (192, depth)

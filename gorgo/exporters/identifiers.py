@@ -26,7 +26,8 @@ _WORDS = """
 _RESERVED = frozenset(_WORDS.split())  # keywords of C and C++, and common macros
 # The file's own names, macros of C's library, and headers that ours would hide.
 _TAKEN = re.compile(
-    r"(gg|GG)_.*|Gg[A-Z].*|[fiuc](8|16|32|64|128)(x\d+)?|turn_[fiuc]\d+x\d+|[a-z]+_[0-9a-f]{16}"
+    r"(gg|GG)_.*|Gg[A-Z].*|[fiuc](8|16|32|64|128)(x\d+)?|transpose_[fiuc]\d+x\d+"
+    r"|[a-z]+_[0-9a-f]{16}"
     r"|.*_t|(U?INT\w*|SIZE|PTRDIFF)_M(IN|AX)|main|NULL|NAN|INFINITY|EOF|I|assert|offsetof|signbit"
     r"|fpclassify|is(finite|inf|nan|normal)|ctype|features|limits|math|string"
     r"|std(arg|bool|def|int|io|lib)"

@@ -43,7 +43,7 @@ def _define_transpose(w: Writer, dtype: DType, lanes: int) -> str:
     if side < lanes:
         rounds += "\n" + _interleave(vector, lanes, lanes // side, side)
     w.helper(f"""\
-static GG_OUTLINED void turn_{vector}(
+static GG_OUTLINED void transpose_{vector}(
     const {type_} *from, i64 from_pitch, {type_} *to, i64 to_pitch, i64 rows, i64 columns) {{
     for (i64 i = 0; i < rows; i += {lanes})
         for (i64 j = 0; j < columns; j += {lanes}) {{
@@ -67,7 +67,7 @@ static GG_OUTLINED void turn_{vector}(
                 gg_store_n_{vector}(q + k * to_pitch, edge[k], height);
         }}
 }}""")
-    return f"turn_{vector}"
+    return f"transpose_{vector}"
 
 
 def _interleave(vector: str, lanes: int, count: int, step: int) -> str:
