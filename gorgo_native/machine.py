@@ -44,9 +44,6 @@ class Host(Protocol):
     def reject_index(self, instruction: int, site: int, index: int, length: int) -> NoReturn:
         """A kernel has met an index that is out of range."""
 
-    def warm(self) -> None:
-        """Called once, at the end of the call that `warm_after` names."""
-
 
 class Port(NamedTuple):
     """An argument or a result: NumPy's type number, and the registers of its address and sizes.
@@ -133,8 +130,8 @@ class Assembler:
         """The callable. It returns `container(results)`, or the one result if that is None.
 
         `committed` is the place in `running` of the first instruction that writes a Param. A call
-        that has got that far cannot be interrupted. If `warm_after` is above 0, `host.warm()` is
-        called once, after that many successful calls.
+        that has got that far cannot be interrupted. If `warm_after` is above 0, the host must have
+        a method `warm()`, which is called once, at the end of that many successful calls.
         """
         end = [[Op.END, 0, 0, 0, 0]]
         parts = [*self.running, *end, *self.sizing, *end, *self.placing, *end]

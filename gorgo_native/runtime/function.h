@@ -41,9 +41,11 @@ typedef struct Function {
     int until_warm; /* successful calls left before the host is told, or 0 */
 } Function;
 
+extern PyTypeObject FunctionType, EntryType;
+
 /* module.c. These raise an exception and return -1. */
 int raise_bad_index(Function *self, int instruction, GgFault fault);
-int raise_no_memory(const Machine *machine);
+int raise_no_memory(i64 bytes);
 
 /* gil.c */
 void release_gil(Frame *frame);

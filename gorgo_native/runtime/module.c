@@ -149,16 +149,16 @@ static int bind_arguments(Function *self, Frame *frame, const i32 **ports) {
     return 0;
 }
 
-int raise_no_memory(const Machine *machine) {
-    PyErr_Format(PyExc_MemoryError, "this call needs %lld bytes of working memory",
-                 (long long)machine->needed);
+int raise_no_memory(i64 bytes) {
+    PyErr_Format(PyExc_MemoryError, "this call needs %lld bytes of working memory", (long long)bytes);
     return -1;
 }
 
 static int resize(Function *self, Frame *frame) {
     const int status = machine_resize(&frame->machine);
     if (status != GG_DONE)
-        return status == GG_BAD_SIZES ? reject_shapes(self, frame) : raise_no_memory(&frame->machine);
+        return status == GG_BAD_SIZES ? reject_shapes(self, frame)
+                                      : raise_no_memory(frame->machine.needed);
     frame->sized = 1;
     return 0;
 }
@@ -264,7 +264,7 @@ static PyObject *pack(Function *self, Frame *frame, const i32 *port) {
     return list;
 }
 
-static int warm(Function *self) {
+static int warm_host(Function *self) {
     self->until_warm = 0;
     PyObject *done = PyObject_CallMethod(self->host, "warm", NULL);
     Py_XDECREF(done);
@@ -282,7 +282,7 @@ static PyObject *call_timed(Function *self, PyObject *const *args, Py_ssize_t co
                  run(self, frame, nanoseconds);
     PyObject *result = failed ? NULL : pack(self, frame, ports);
     give_back(self, frame);
-    if (GG_UNLIKELY(self->until_warm) && result && !--self->until_warm && warm(self))
+    if (GG_UNLIKELY(self->until_warm) && result && !--self->until_warm && warm_host(self))
         Py_CLEAR(result);
     return result;
 }
@@ -302,6 +302,15 @@ static PyObject *timed(PyObject *self, PyObject *const *args, Py_ssize_t count) 
         Py_SETREF(result, PyBytes_FromStringAndSize((char *)nanoseconds, instructions * 8));
     free(nanoseconds);
     return result;
+}
+
+static PyObject *warm(PyObject *self, PyObject *unused) {
+    (void)unused;
+    return ((Function *)self)->until_warm && warm_host((Function *)self) ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *calls_host(PyObject *self, void *unused) {
+    return (void)unused, PyBool_FromLong(((Function *)self)->tape.layout->calls_host);
 }
 
 static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) {
@@ -356,10 +365,16 @@ static void destroy(PyObject *object) {
 static PyMethodDef methods[] = {
     {"timed", (PyCFunction)(void (*)(void))timed, METH_FASTCALL,
      "Call with no claim on the Params, and give each instruction's nanoseconds, as int64 bytes."},
+    {"warm", warm, METH_NOARGS, "Call the host's `warm` now, if that is still to come."},
     {0},
 };
 
-static PyTypeObject FunctionType = {
+static PyGetSetDef attributes[] = {
+    {"calls_host", calls_host, NULL, "Whether the code has a HOST instruction.", NULL},
+    {0},
+};
+
+PyTypeObject FunctionType = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "gorgo_native._runtime.Function",
     .tp_doc = "A tape that can be called. gorgo_native.machine builds it.",
     .tp_basicsize = sizeof(Function),
@@ -370,6 +385,7 @@ static PyTypeObject FunctionType = {
     .tp_traverse = traverse,
     .tp_dealloc = destroy,
     .tp_methods = methods,
+    .tp_getset = attributes,
 };
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "gorgo_native._runtime", .m_size = -1};
@@ -381,7 +397,7 @@ PyMODINIT_FUNC PyInit__runtime(void) {
     if (!(thread_attribute = PyUnicode_InternFromString("thread")))
         return NULL;
     PyObject *module = PyModule_Create(&definition);
-    if (module && PyModule_AddType(module, &FunctionType))
+    if (module && (PyModule_AddType(module, &FunctionType) || PyModule_AddType(module, &EntryType)))
         Py_CLEAR(module);
     return module;
 }

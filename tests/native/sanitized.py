@@ -9,10 +9,10 @@ import os
 
 import numpy as np
 
-from gorgo.backends.native import assembling
+from gorgo.backends.native import assembler
 from gorgo.codegen import writer
 from gorgo.graph import leaves
-from gorgo.loopir import packing
+from gorgo.schedule import pack
 from gorgo_native import cache, extension
 from gorgo_native.machine import Op
 
@@ -57,13 +57,13 @@ def guard_the_arena():
         code.operands.extend([code.arena, program.guarded_bytes, *operands])
         code.emit(Op.KERNEL, code.register(guards.address(name)), *[code.constant(1)] * 2, first)
 
-    @wrap(assembling.Program, "__init__")
+    @wrap(assembler.Assembly, "__init__")
     def _(original, program, *args):
         original(program, *args)
         program.guarded_bytes = program.code.register()
         guard(program, "open_arena")  # the last call may have failed within a kernel
 
-    @wrap(assembling.Program, "_kernel")
+    @wrap(assembler.Assembly, "_kernel")
     def _(original, program, step):
         local = getattr(step, "local", ())
         own = [buffer for buffer in (*step.reads, *step.writes) if buffer not in local]
@@ -72,13 +72,13 @@ def guard_the_arena():
         original(program, step)
         guard(program, "open_arena")
 
-    @wrap(assembling.Program, "place")
+    @wrap(assembler.Assembly, "place")
     def _(original, program):
         total = original(program)
         program.code.placing.append([Op.ADD, program.guarded_bytes, total, program.size(0), 0])
         return total
 
-    assembling.padded = lambda nbytes: writer.padded(nbytes) + GAP
+    assembler.padded = lambda nbytes: writer.padded(nbytes) + GAP
 
 
 def guard_the_scratch():
@@ -97,4 +97,4 @@ if "address" in os.environ["GORGO_CFLAGS"]:
     guard_the_arena()
     guard_the_scratch()
     # With no slack after them, Params and constants end where their allocations do.
-    leaves.aligned_copy = packing.aligned_copy = lambda array: np.array(array, order="C")
+    leaves.aligned_copy = pack.aligned_copy = lambda array: np.array(array, order="C")

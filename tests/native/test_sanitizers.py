@@ -95,3 +95,9 @@ def test_the_pool_and_its_kernels_have_no_race():
     assert_clean(
         THREADS, "tests/test_native.py", "tests/test_trust.py", "-k", "thread and not numpy"
     )
+
+
+@pytest.mark.parametrize("sanitizers", SANITIZERS)
+def test_c_callers_and_interrupts(sanitizers):
+    files = ["tests/native/test_c_entry.py", "tests/native/test_interrupts.py"]
+    assert_clean(sanitizers, *files, "-k", "not (forks or long_kernel or working_memory)")
