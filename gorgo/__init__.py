@@ -75,6 +75,7 @@ from gorgo.vm import VM as VM, compile as compile
 if _typing.TYPE_CHECKING:
     from gorgo import (
         distributed as distributed,
+        extend as extend,
         linalg as linalg,
         nn as nn,
         optim as optim,
@@ -88,7 +89,7 @@ if _typing.TYPE_CHECKING:
 __version__ = "0.1.0"
 
 # Loaded on first use, to keep `import gorgo` quick.
-_MODULES = ("distributed", "linalg", "nn", "onnx", "optim", "random")
+_MODULES = ("distributed", "extend", "linalg", "nn", "onnx", "optim", "random")
 _FUNCTIONS = {
     "check_grad": "gradcheck",
     "draw": "drawing",

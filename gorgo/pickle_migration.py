@@ -8,7 +8,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-# Each old module that a pickle can name, and the module that now has its classes and functions.
+# Each old module that a pickle can name, and the modules that now have its classes and functions.
 MOVED = {
     "autodiff.batching": "autodiff.vmap",
     "checking": "gradcheck",
@@ -28,6 +28,7 @@ MOVED = {
     "nn.dropping": "nn.dropout_mask",
     "onnx.loading": "onnx.model",
     "ops.gathering": "ops.gather_scatter",
+    "ops.linear": "linalg.determinant linalg",
     "ops.normalising": "ops.softmax_family",
     "ops.placing": "ops.assembly",
     "ops.searching": "search",
@@ -53,10 +54,12 @@ class _Finder:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        home = f"gorgo.{MOVED[module.__name__.removeprefix('gorgo.')]}"
+        homes = MOVED[module.__name__.removeprefix("gorgo.")].split()
 
         def forward(name: str) -> Any:
-            return getattr(importlib.import_module(home), RENAMED.get(name, name))
+            name = RENAMED.get(name, name)
+            found = [importlib.import_module(f"gorgo.{home}") for home in homes]
+            return getattr(next((home for home in found if hasattr(home, name)), found[0]), name)
 
         vars(module)["__getattr__"] = forward
 

@@ -62,6 +62,7 @@ def attributes():
         (gg.Node, x, f"shape dtype ndim size inputs {NODE_METHODS}"),
         (gg.Constant, gg.Constant(0), "value"),
         (gg.Elementwise, -x, "numpy c vjp holomorphic"),
+        (gg.extend.Op, gg.extend.Op, "core_ndim pure"),
         (gg.VM, vm, "backend threads check_finite portable_tape"),
         (Profile, Profile(vm, [], 0), "vm instructions lines total runs"),
         (gg.random.Generator, gg.random.Generator(0), "state"),
@@ -77,6 +78,7 @@ def attributes():
 
 # Most members of these classes serve gorgo's passes. Other classes show all of their own.
 MEMBERS = {gg.Node: "name source at eval", gg.Param: "value", gg.Dim: "name", gg.Tape: ""}
+MEMBERS[gg.extend.Op] = "apply result_types require numpy kernel vjp jvp batch"
 RETURNED = {"Node.at[key]": At, "VM.profile(...)": Profile}  # classes that users do not construct
 
 

@@ -23,6 +23,7 @@ from gorgo.graph.dims import substitute
 from gorgo.graph.function import arguments_like
 from gorgo.graph.node import Composite, MultiOutputOp, Result
 from gorgo.graph.traversal import toposort
+from gorgo.linalg.per_matrix import PerMatrix
 from gorgo.nn.activations import Relu
 from gorgo.nn.pooling import MaxPool
 from gorgo.ops.assembly import Overwrite, Place
@@ -32,7 +33,6 @@ from gorgo.ops.debug_print import Watch, quietly
 from gorgo.ops.elementwise import ZeroGradient
 from gorgo.ops.fourier import Fourier
 from gorgo.ops.gather_scatter import Gather, ScatterAdd, ScatterSet
-from gorgo.ops.linear import PerMatrix
 from gorgo.ops.reductions import Extreme
 from gorgo.ops.views import View
 

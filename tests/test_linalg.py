@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import gorgo as gg
 from gorgo import linalg as la
 from gorgo.graph.function import all_nodes
-from gorgo.ops.linear import LU, Solve
+from gorgo.linalg.elimination import LU, Solve
 
 SIZES = [1, 2, 3, 4, 7, 16, 17, 40]  # unrolled, plain C, and LAPACK
 

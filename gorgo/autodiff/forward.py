@@ -72,6 +72,13 @@ def _transposed(
 ) -> list[Masked | None]:
     """The tangents of an op's results: the gradient of its gradient, by the latter's seed."""
     if isinstance(node, MultiOutputOp):
+        stand_ins: list[Node | None] = [
+            None if x is None else Argument(x.value.type) for x in tangents
+        ]
+        if (direct := node.pushforward(stand_ins)) is not None:
+            values = {x: t for x, t in zip(stand_ins, tangents, strict=True) if x is not None and t}
+            ahead = max(activity.slope_after(node), node.regularity)
+            return LinearMap(activity, activity.slope_before(node), ahead)(direct, values)
         seeds = [Argument(type_) for type_ in node.types]
         given = [seed if seed.dtype.kind in "fc" else None for seed in seeds]
         grads = node.pullback(given, [tangent is not None for tangent in tangents])

@@ -18,7 +18,8 @@ import numpy as np
 
 from gorgo.graph.dims import Dim
 
-Signed = Annotated[int, 1 - 2**63]
+LEAST_INTEGER = 1 - 2**63
+Signed = Annotated[int, LEAST_INTEGER]
 Stride = Annotated[int, 1]
 # These aliases are strings, which neither `|` nor `isinstance` takes.
 _ALIASES = {"Dim": Dim, "Size": Signed | Dim, "Shape": tuple[Signed | Dim, ...], "DType": np.dtype}
@@ -44,24 +45,27 @@ def attr_annotation(op: type, name: str) -> Any:
     return None
 
 
-def conforms(value: Any, hint: Any) -> bool:
-    """Whether a value is what an annotation declares. Every sequence must be a plain tuple."""
+def conforms(value: Any, hint: Any, least: int = 0) -> bool:
+    """Whether a value is what an annotation declares, where a plain `int` starts at `least`.
+
+    Every sequence must be a plain tuple.
+    """
     origin, parts = typing.get_origin(hint), typing.get_args(hint)
     if hint == "int | Dim":  # a Size within another alias
         return conforms(value, _ALIASES["Size"])
     if hint is int or origin is Annotated:
-        return type(value) is int and (parts[1] if parts else 0) <= value < 2**63
+        return type(value) is int and (parts[1] if parts else least) <= value < 2**63
     if hint in (float, complex):
         return isinstance(value, int | float | complex | np.generic)
     if origin in (typing.Union, types.UnionType):
-        return any(conforms(value, part) for part in parts)
+        return any(conforms(value, part, least) for part in parts)
     if origin is Literal:
         return any(type(value) is type(part) and value == part for part in parts)
-    if origin in (Iterable, Sequence) or (origin is tuple and parts[-1:] == (...,)):
-        return type(value) is tuple and all(conforms(item, parts[0]) for item in value)
+    if origin in (Iterable, Sequence, list) or (origin is tuple and parts[-1:] == (...,)):
+        return type(value) is tuple and all(conforms(item, parts[0], least) for item in value)
     if hasattr(hint, "_fields"):
         origin, parts = tuple, tuple(attr_annotation(hint, name) for name in hint._fields)
     if origin is tuple:
         fits = type(value) is tuple and len(value) == len(parts)
-        return fits and all(map(conforms, value, parts))
+        return fits and all(map(conforms, value, parts, [least] * len(parts)))
     return isinstance(hint, type) and hint is not Any and isinstance(value, hint)

@@ -269,6 +269,10 @@ class MultiOutputOp(Node):
         """The `vjp` of an op with several results. Only the `wanted` inputs' shares are read."""
         raise UnsupportedError(f"{self.name} (at {self.origin}) has no gradient.")
 
+    def pushforward(self, tangents: Sequence[Node | None]) -> Sequence[Node | None] | None:
+        """The results' tangents, or None if they are to come from transposing `pullback`."""
+        return None
+
     def __repr__(self) -> str:
         return f"<{self.name} ({', '.join(map(str, self.types))})>"
 

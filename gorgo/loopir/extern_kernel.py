@@ -22,7 +22,7 @@ class Symbol(NamedTuple):
 
 @dataclass(frozen=True)
 class ExternKernel:
-    """What a function registered with `@kernel(Op, "native")` returns.
+    """An op's hand-written C, as its `kernel` method returns it.
 
     `code` is the body of a C function that returns nothing. It runs once for each item of the
     first `batch` axes, which all inputs and results share, perhaps on several threads. It sees:

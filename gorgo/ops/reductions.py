@@ -142,6 +142,14 @@ class Prod(Reduce):
         return (self.spread(grad) * others.conj(),)
 
 
+class LongProduct(Composite):
+    """A product of many factors, such as a determinant, which may leave the range of floats."""
+
+    def sign_and_log(self) -> tuple[Node, Node]:
+        """Its sign and the logarithm of its size, which stay in range, for the stable forms."""
+        raise NotImplementedError
+
+
 class Extreme(Reduce):
     """The largest or smallest element, or NaN if there is one. Ties share the gradient equally."""
 

@@ -11,7 +11,7 @@ from gorgo.graph.leaves import Iota
 from gorgo.graph.node import Node
 from gorgo.ops.arithmetic import Maximum, Sqrt, Sub, clip
 from gorgo.ops.elementwise import StopGradient, Where, astype
-from gorgo.ops.linear import Norm
+from gorgo.ops.norm import Norm
 from gorgo.ops.operands import as_inexact, as_node, has_shape, many_axes, promote_all
 from gorgo.ops.reductions import All, Extreme, Max, Min, Prod, Reduce, Sum
 from gorgo.ops.shapes import concatenate, moveaxis, squeeze, with_rank

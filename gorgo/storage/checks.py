@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 from gorgo.errors import FormatError, ShapeError
+from gorgo.extend.op import Op
 from gorgo.graph.attrs import attr_annotation, conforms
 from gorgo.graph.dims import Dim, Size, never_negative
 from gorgo.graph.dtypes import INDEX
@@ -33,6 +34,8 @@ def _parameters(constructor: Callable[..., None]) -> frozenset[str]:
 
 def check_attrs(op: type[Node], attrs: Mapping[str, Any]) -> None:
     """Refuse an attr of the wrong kind, or one that would hide a member, such as an op's C."""
+    if issubclass(op, Op):  # its constructor does the same
+        return
     for name, value in attrs.items():
         if name not in _parameters(op.__init__) and (is_own(op) or hasattr(op, name)):
             raise FormatError(f"{op.__name__} has no attr {name!r:.60}.")

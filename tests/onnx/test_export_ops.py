@@ -26,7 +26,7 @@ def test_every_op_is_written_or_known_to_be_refused():
         name
         for name, op in gg.Node.ops.items()
         if op.__module__.startswith(("gorgo.ops", "gorgo.nn", "gorgo.control"))
-        and op.__module__ not in ("gorgo.ops.linear", "gorgo.ops.complexes")
+        and op.__module__ != "gorgo.ops.complexes"
         and not (op.__subclasses__() or issubclass(op, Composite | gg.Param) or op in CONVERTERS)
     }
     assert primitives == REFUSED

@@ -14,8 +14,7 @@ from gorgo.ops.contraction import Contract, MatMul
 from gorgo.ops.cumulative import Cumprod, Cumsum
 from gorgo.ops.elementwise import Cast, Where
 from gorgo.ops.exponential import Exp, Exp2, Expm1, Log1p, Sigmoid, Softplus, log_sigmoid
-from gorgo.ops.linear import Det, LogAbsDet
-from gorgo.ops.reductions import Max, Min, Prod, Sum
+from gorgo.ops.reductions import LongProduct, Max, Min, Prod, Sum
 from gorgo.ops.softmax_family import LogSoftmax, Softmax
 from gorgo.ops.special import Erf, Erfc, LogNdtr, Ndtr
 from gorgo.ops.trigonometric import Cosh, SechSquared, Sinh, Tanh
@@ -62,7 +61,7 @@ _LEAVES: dict[type[Node], Callable[[Any, Node], Scaled]] = {
     Sinh: lambda _, x: Scaled(x.type, Tanh(x), _log_cosh(x), large=True),
     SechSquared: lambda _, x: Scaled(x.type, None, -2 * _log_cosh(x)),
 }
-_SOURCES = frozenset({*_LEAVES, Expm1, Erf, Tanh, Pow, Prod, Cumprod, Det})
+_SOURCES = frozenset({*_LEAVES, Expm1, Erf, Tanh, Pow, Prod, Cumprod})
 _REDUCTIONS = frozenset({Sum, Prod, Cumprod, Max, Min, Contract, MatMul})
 _SUMS = frozenset({Add, Sub, Sum, Max, Min, Contract, MatMul})
 _ARITHMETIC = frozenset({Add, Sub, Mul, Div, Neg, Abs, Sqrt, Cast, *_REDUCTIONS})
@@ -72,7 +71,7 @@ def may_factor(node: Node) -> bool:
     """Whether anything like an exponential is near. It builds nothing, so it is quick."""
     nodes = [node]
     for x in nodes:  # grows as it goes
-        if type(x) in _SOURCES:
+        if type(x) in _SOURCES or isinstance(x, LongProduct):
             return True
         if type(x) in _ARITHMETIC or selected(x):
             fresh = (y for y in x.inputs if y.inputs and y.dtype.kind == "f")
@@ -85,7 +84,8 @@ def is_bounded(node: Node, matcher: Matcher) -> bool:
     paths, seen, exponentials = [(node, 0, False)], set[tuple[Node, int, bool]](), 0
     for x, sums, adding in paths:  # grows as it goes
         op = type(x)
-        if op in _SOURCES and not (op is Pow and _is_small(matcher.number(x.inputs[1]))):
+        is_source = op in _SOURCES or isinstance(x, LongProduct)
+        if is_source and not (op is Pow and _is_small(matcher.number(x.inputs[1]))):
             exponentials += 1
             if exponentials > MAX_EXPONENTIALS or sums > MAX_SUMS:
                 return False
@@ -154,8 +154,8 @@ class Factoring:
             return self._unary(node, operands[0], summed)
         if op in _REDUCTIONS:
             return self._reduction(node, summed)
-        if isinstance(node, Det) and not summed:
-            return Scaled(node.type, node.sign, LogAbsDet(*node.inputs))
+        if isinstance(node, LongProduct) and not summed:
+            return Scaled(node.type, *node.sign_and_log())
         return self._selection(node, summed) if selected(node) else None
 
     def terms(self, node: Node) -> tuple[Scaled, Scaled] | None:

@@ -10,7 +10,7 @@ from gorgo.ops.arithmetic import Abs, Div, Hypot, Minimum, Mul, Neg, Pow
 from gorgo.ops.elementwise import Where
 from gorgo.ops.exponential import Expm1, Log1p
 from gorgo.ops.gather_scatter import Gather
-from gorgo.ops.linear import Norm
+from gorgo.ops.norm import Norm
 from gorgo.ops.reductions import Sum
 from gorgo.ops.trigonometric import Arctan, Cos, Cosh, Sin, Sinh, Tanh
 from gorgo.ops.views import filled

@@ -19,22 +19,17 @@ import numpy as np
 from gorgo.errors import ArgumentError, AxisError, DTypeError, GraphError, ShapeError
 from gorgo.graph.dims import guess, size_max
 from gorgo.graph.node import Node
+from gorgo.linalg.determinant import Det, LogAbsDet
+from gorgo.linalg.eigen import Eigh
+from gorgo.linalg.elimination import LU, Solve
+from gorgo.linalg.per_matrix import identity_like
+from gorgo.linalg.positive_definite import Cholesky
+from gorgo.linalg.triangular import SolveTriangular, by_columns
 from gorgo.ops.arithmetic import Sqrt
 from gorgo.ops.assembly import Place
 from gorgo.ops.contraction import common_batch
 from gorgo.ops.elementwise import StopGradient, Where
-from gorgo.ops.linear import (
-    LU,
-    Cholesky,
-    Det,
-    Eigh,
-    LogAbsDet,
-    Norm,
-    Solve,
-    SolveTriangular,
-    by_columns,
-    identity_like,
-)
+from gorgo.ops.norm import Norm
 from gorgo.ops.operands import as_inexact, as_integer, as_node, common_size, many_axes, promote_all
 from gorgo.ops.reductions import Min, Sum
 from gorgo.ops.shapes import expand_dims, moveaxis, squeeze
