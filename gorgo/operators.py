@@ -209,7 +209,7 @@ def _condition_operator(name: str, reflected: bool = False) -> Callable[..., Any
     operation = getattr(operator, f"__{name}__")
 
     def method(self: SizeCondition, other: Any) -> Any:
-        if name in _LOGIC and (both := self.combined(operation, other)) is not None:
+        if name in _LOGIC and (both := self.combine(operation, other)) is not None:
             return both
         if other is None or isinstance(other, str):
             return NotImplemented

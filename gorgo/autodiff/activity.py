@@ -18,10 +18,11 @@ import numpy as np
 
 from gorgo.autodiff.masks import Masked, both, compact, invert, uniform, union
 from gorgo.autodiff.skipped_nodes import mark_stable_form
-from gorgo.autodiff.sparsity import MOVING, data_operands, moved_mask, product_mask
+from gorgo.autodiff.sparsity import DATA_MOVEMENT, data_operands, product_mask, propagate_mask
 from gorgo.graph.function import HigherOrderOp
 from gorgo.graph.leaves import Argument, Constant, Input, Iota, Param
 from gorgo.graph.node import MultiOutputOp, Node
+from gorgo.graph.origins import OriginScope, gradient_origin
 from gorgo.graph.regularity import Regularity
 from gorgo.graph.traversal import dependents, toposort
 from gorgo.ops.arithmetic import Neg, Sub
@@ -36,7 +37,7 @@ LINEAR, POLYNOMIAL, SMOOTH, SINGULAR = Regularity
 
 
 class Context(NamedTuple):
-    """The wildest slopes around the graph in hand: before its variables, and after its outputs.
+    """The least regular slopes around a graph: before its variables, and after its outputs.
 
     With `masks` false, the graph is a linear map that is only being transposed. `outer` has, for
     an argument of a body, the node that its values come from. No stable form looks into a
@@ -87,8 +88,8 @@ class Activity:
     """The active nodes between some variables and outputs, and the slopes on either side of each.
 
     `order` has them in topological order. `stable[node]` is the equal that derivatives pass to
-    in place of a formula that is not stable. `before[node]` is the wildest slope on the way from a
-    variable to the node, and `after[node]` that from the node to an output.
+    in place of a formula that is not stable. `before[node]` is the least regular slope on the way
+    from a variable to the node, and `after[node]` that from the node to an output.
     """
 
     def __init__(self, outputs: Iterable[Node], variables: Iterable[Node], context: Context):
@@ -104,6 +105,7 @@ class Activity:
         self._unvisited = iter(self.order)
         self._moving: dict[Node, Node | None] = {x: context.moving.get(x) for x in self.variables}
         self._infinite = set(context.moving)  # some elements may stand still at an infinity
+        self._masks: dict[tuple[Node, bool], Node | None] = {}  # what `_unabsorbed` has found
         self._plain: set[Node] = set()  # elementwise nodes in which nothing can stand still
 
     def __contains__(self, node: Node) -> bool:
@@ -130,15 +132,19 @@ class Activity:
 
     def _find_slopes(self, order: Iterable[Node]) -> None:
         before, after, last, edges = self.before, self.after, self.context.after, []
-        for node in order:
-            stable = self.stable.get(node)
+        for node in order:  # comparisons, since `max` is slow
+            stable, worst = self.stable.get(node), before.get(node)
             for i, x in enumerate(node.inputs if stable is None else [stable]):
-                if x in before:
+                if (earlier := before.get(x)) is not None:
                     slope = self._slope(node, i) if stable is None else LINEAR
                     edges.append((node, x, slope))
-                    before[node] = max(before[x], slope, before.get(node, LINEAR))
+                    along = slope if slope > earlier else earlier
+                    if worst is None or along > worst:
+                        worst = before[node] = along
         for node, x, slope in reversed(edges):
-            after[x] = max(after.get(x, last), after.get(node, last), slope)
+            later = after.get(node, last)
+            if (along := slope if slope > later else later) > after.get(x, last):
+                after[x] = along
 
     def _slope(self, node: Node, position: int) -> Regularity:
         if not isinstance(node, HigherOrderOp):
@@ -156,11 +162,11 @@ class Activity:
         return self._of_bodies[node]
 
     def slope_before(self, node: Node) -> Regularity:
-        """The wildest slope between the variables and a node, its own included."""
+        """The least regular slope between the variables and a node, its own included."""
         return self.before.get(node, LINEAR)
 
     def slope_after(self, node: Node) -> Regularity:
-        """The wildest slope between a node and the outputs."""
+        """The least regular slope between a node and the outputs."""
         return self.after.get(node, self.context.after)
 
     def around(self, node: Node) -> Context:
@@ -190,14 +196,29 @@ class Activity:
         """Where no constant operand fixes a node's value, if that could keep a NaN out."""
         if not self.context.masks or node in self._plain:
             return None
-        singular = SINGULAR in (self.slope_before(node), self.slope_after(node))
-        return self._unabsorbed(node, zeros=singular)
+        singular = self.slope_before(node) == SINGULAR or self.slope_after(node) == SINGULAR
+        return self._unabsorbed(node, singular) if singular or self._has_infinite_data else None
+
+    @functools.cached_property
+    def _has_infinite_data(self) -> bool:
+        """Whether an operand that is not active may bring in an infinity, as `x / 0` does."""
+        return bool(self.context.moving) or any(
+            self._brings_infinity(node, i)
+            for node in self.order
+            for i, x in enumerate(node.inputs)
+            if x not in self.before
+        )
 
     def _unabsorbed(self, node: Node, zeros: bool) -> Node | None:
+        if (node, zeros) not in self._masks:
+            self._masks[node, zeros] = self._find_unabsorbed(node, zeros)
+        return self._masks[node, zeros]
+
+    def _find_unabsorbed(self, node: Node, zeros: bool) -> Node | None:
         op = node.combine if isinstance(node, Reduce) else node
         if isinstance(node, Contract):
             return self._clear_of_infinities(node)
-        table = op.absorbing_values if isinstance(node, Elementwise | Reduce) else ()  # type: ignore[union-attr]
+        table = op.absorbing_values if isinstance(node, (Elementwise, Reduce)) else ()  # type: ignore[union-attr]
         infinities = self.slope_after(node) >= SMOOTH
         if not table or not (zeros or infinities):
             return None
@@ -217,7 +238,7 @@ class Activity:
         if not absorbed:
             return None
         anywhere: Node | None = functools.reduce(operator.or_, absorbed)
-        anywhere = moved_mask(node, [anywhere]) if isinstance(node, Reduce) else anywhere
+        anywhere = propagate_mask(node, [anywhere]) if isinstance(node, Reduce) else anywhere
         return None if anywhere is None else invert(anywhere)
 
     def _clear_of_infinities(self, node: Contract) -> Node | None:
@@ -246,8 +267,10 @@ class Activity:
                 self._plain.add(x)
                 self._moving[x], infinite = None, False
             else:
-                self._moving[x] = both(self._passed_on(x), self._unabsorbed(x, zeros=True))
-                infinite = self._moving[x] is not None and self._makes_infinities(x)
+                with OriginScope(gradient_origin(x.origin)):
+                    mask = both(self._propagate_motion(x), self._unabsorbed(x, zeros=True))
+                self._moving[x], positions = mask, range(len(x.inputs))
+                infinite = mask is not None and any(self._brings_infinity(x, i) for i in positions)
             if infinite:
                 self._infinite.add(x)
         return self._moving[node]
@@ -279,15 +302,13 @@ class Activity:
             return may_hold(source_of(x, self.context.outer), size)
         return x in self._infinite if size else self._moving[x] is not None
 
-    def _makes_infinities(self, node: Node) -> bool:
-        """Whether an op may be infinite where it stands still: from its operands, or at a pole."""
-        return any(
-            self._may_rest_at(x, math.inf)
-            or (self._slope(node, i) == SINGULAR and self._may_rest_at(x, 0))
-            for i, x in enumerate(node.inputs)
-        )
+    def _brings_infinity(self, node: Node, position: int) -> bool:
+        """Whether an operand may stand still at an infinity, or at a pole of the op."""
+        if self._may_rest_at(x := node.inputs[position], math.inf):
+            return True
+        return self._slope(node, position) == SINGULAR and self._may_rest_at(x, 0)
 
-    def _passed_on(self, node: Node) -> Node | None:
+    def _propagate_motion(self, node: Node) -> Node | None:
         """Where a node reads an element that moves."""
         inputs = node.inputs
         if isinstance(node, Elementwise):
@@ -300,12 +321,12 @@ class Activity:
                 for x, mask in pairs
                 if x in self
             )
-        if isinstance(node, (*MOVING, Reduce)):
+        if isinstance(node, (*DATA_MOVEMENT, Reduce)):
             masks = [
                 self._moving[x] if x in self else uniform(x.ndim, False)
                 for x in inputs[: data_operands(node)]
             ]
-            return moved_mask(node, masks)
+            return propagate_mask(node, masks)
         if isinstance(node, Contract) and not all(x in self for x in inputs):
             # Reading an Input once more for its zeros could cost as much as the product does.
             if any(

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from gorgo.autodiff.activity import SINGULAR, Activity, source_of
 from gorgo.autodiff.masks import Masked, both, combine, compact, total, uniform
-from gorgo.autodiff.sparsity import MOVING, data_operands, moved_mask, product_mask
+from gorgo.autodiff.sparsity import DATA_MOVEMENT, data_operands, product_mask, propagate_mask
 from gorgo.errors import GraphError
 from gorgo.graph.leaves import Constant
 from gorgo.graph.node import Node
@@ -40,24 +40,29 @@ def input_gradients(node: Node, grads: object) -> list[Node | None]:
 
 def times_slope(derivative: Masked, product: Node) -> Masked:
     """A derivative after an elementwise op has made `product` of its value."""
-    if derivative.live is None:
+    if product is derivative.value:
+        return derivative
+    if derivative.mask is None and derivative.support is None:
         return Masked(product)
     factor = product
     while factor is not derivative.value:
-        match factor:
-            case Neg() | Cast() | Conj():
-                factor = factor.inputs[0]
-            case Mul(_, Constant(float(c))) | Div(_, Constant(float(c))) if 0 < abs(c) < math.inf:
-                factor = factor.inputs[0]
-            case _:
-                return derivative.scaled(product)
-    return derivative._replace(value=product)
+        if not (isinstance(factor, (Neg, Cast, Conj)) or _scales_by_number(factor)):
+            return derivative.with_product(product)
+        factor = factor.inputs[0]
+    return Masked(product, *derivative[1:])
+
+
+def _scales_by_number(node: Node) -> bool:
+    """Whether a node multiplies or divides its first operand by a finite real other than 0."""
+    if not isinstance(node, (Mul, Div)) or not isinstance(factor := node.second, Constant):
+        return False
+    return isinstance(number := factor.scalar, float) and 0 < abs(number) < math.inf
 
 
 class LinearMap(NamedTuple):
     """Runs the linear graphs of one op.
 
-    `behind` is the wildest slope that the derivative has passed, and `ahead` that still to come.
+    `behind` is the least regular slope that the derivative has passed; `ahead`, of those to come.
     """
 
     activity: Activity
@@ -85,7 +90,7 @@ class LinearMap(NamedTuple):
             return None
         if isinstance(node, Where):
             return _apply_where(node, operands)
-        if isinstance(node, MOVING):
+        if isinstance(node, DATA_MOVEMENT):
             return _apply_rearrangement(node, operands)
         if isinstance(node, Add | Sub | Neg | Cast | Part | Conj | Complex):
             return _apply_sum(node, operands)
@@ -172,8 +177,8 @@ def _apply_rearrangement(node: Node, operands: Sequence[Masked | None]) -> Maske
     narrower = any(part.support is not None for part in parts)
     return Masked(
         _apply_unmasked(node, operands),
-        moved_mask(node, [part.mask for part in parts]),
-        support=moved_mask(node, [part.live for part in parts]) if narrower else None,
+        propagate_mask(node, [part.mask for part in parts]),
+        support=propagate_mask(node, [part.live for part in parts]) if narrower else None,
     )
 
 

@@ -85,7 +85,7 @@ class Masked(NamedTuple):
         support = both(self.live, compact(support, self.value.ndim))
         return Masked(self.value, self.mask, self.pending, support, spoiled=True)
 
-    def scaled(self, product: Node) -> Masked:
+    def with_product(self, product: Node) -> Masked:
         """The derivative times a factor that may be anything, given that product's value."""
         return Masked(product, self.mask, self.mask, self.support, spoiled=True)
 

@@ -80,16 +80,14 @@ def elementwise_vjp(node: Elementwise, grad: Node) -> list[Node | None]:
 
 
 def _pull_through(node: Node, cotangent: Masked, activity: Activity) -> Sequence[Masked | None]:
-    """The inputs' shares of a node's cotangent."""
+    """The inputs' cotangents, given the node's."""
     if isinstance(node, Elementwise):
         grads = elementwise_vjp(node, cotangent.value)
-        if cotangent.live is None and not node.has_operand_masks():
-            return _without_masks(grads)
-        pairs = zip(grads, node.operand_masks(), strict=True)
-        return [
-            None if share is None else times_slope(cotangent, share).where(mask)
-            for share, mask in pairs
-        ]
+        shares = [None if grad is None else times_slope(cotangent, grad) for grad in grads]
+        if not node.has_operand_masks():
+            return shares
+        pairs = zip(shares, node.operand_masks(), strict=True)
+        return [share and share.where(mask) for share, mask in pairs]
     if _needs_no_masks(node, activity):
         return _without_masks(input_gradients(node, node.vjp(cotangent.clean)))
     argument = Argument(node.type)

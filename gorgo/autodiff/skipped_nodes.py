@@ -11,6 +11,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Collection, Container, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from gorgo.errors import GraphError
 from gorgo.graph.function import all_nodes
@@ -37,12 +38,15 @@ class _ReadLog:
     """Some protected nodes, and the others that a rule has asked about before reading them."""
 
     def __init__(self, protected: Container[Node]) -> None:
-        self._protected, self.read = protected, set[Node]()
+        self._protected = protected
+        self.read: set[Node] = set()
 
-    def __contains__(self, node: object) -> bool:
-        if isinstance(node, Node) and node.inputs and node not in self._protected:
+    def __contains__(self, node: Any) -> bool:
+        if node in self._protected:
+            return True
+        if node.inputs:
             self.read.add(node)
-        return node in self._protected
+        return False
 
 
 def mark_stable_form(node: Node, protected: Container[Node]) -> list[Node]:

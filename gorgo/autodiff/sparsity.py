@@ -24,16 +24,16 @@ from gorgo.ops.views import (
 from gorgo.rewrite.views import view_of_broadcast
 
 # The ops that only move their operands' elements about, or add them up.
-MOVING = (Rearrangement, Scatter, Overwrite)
+DATA_MOVEMENT = (Rearrangement, Scatter, Overwrite)
 
 
 def data_operands(node: Node) -> int:
-    """How many of the inputs of an op in `MOVING` hold values. The others are indices."""
+    """How many of the inputs of an op in `DATA_MOVEMENT` hold values. The others are indices."""
     return 1 if isinstance(node, Gather) else 2 if isinstance(node, Scatter) else len(node.inputs)
 
 
-def moved_mask(node: Node, masks: Sequence[Node | None]) -> Node | None:
-    """The mask of an op in `MOVING`, or of a reduction, from those of its data operands."""
+def propagate_mask(node: Node, masks: Sequence[Node | None]) -> Node | None:
+    """The mask of an op in `DATA_MOVEMENT`, or of a reduction, from those of its data operands."""
     first = masks[0]
     if isinstance(node, ScatterAdd):
         return None if first is None else _scatter_mask(node, first, masks[1])

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 def pause_gc() -> Iterator[None]:
     """Graphs have no cycles, yet the collector would scan them again and again as they grow.
 
-    Only a block that found it running starts it again, so blocks may nest and overlap in threads.
+    Only a block that found it running starts it again, so blocks may overlap, in threads too.
     """
     running = gc.isenabled()
     try:

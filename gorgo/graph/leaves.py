@@ -23,6 +23,8 @@ from gorgo.graph.dtypes import (
 )
 from gorgo.graph.node import Node, Type
 from gorgo.graph.param_lock import ParamLock, ReadLock, overwrite, read
+from gorgo.graph.pickling import Journal, Journaled
+from gorgo.graph.snapshot import take_snapshot
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike
@@ -116,8 +118,6 @@ class Param(Node):
 
         `w.value[0] = 1` raises, since it would change only the snapshot. `w.value += 1` works.
         """
-        from gorgo.graph.snapshot import take_snapshot
-
         with ReadLock([self]).held():
             return take_snapshot(self.storage, self.name, sys._getframe(1))
 
@@ -140,8 +140,6 @@ class Param(Node):
         self.__dict__.pop("watchers", None)
 
     def __getstate__(self) -> dict[str, Any]:
-        from gorgo.graph.pickling import Journal, Journaled
-
         def value(journal: Journal) -> Array:
             return journal.values.pop(self) if self in journal.values else read([self])[0]
 

@@ -164,7 +164,7 @@ class Node(NodeOperators):
             raise GraphError(f"{self.name} is not valid: {what}.")
 
     def vjp(self, grad: Node) -> Sequence[Node | None]:
-        """Each input's share of the gradient `grad` of this node; None stands for zero."""
+        """Each input's cotangent, given this node's in `grad`; None stands for zero."""
         raise UnsupportedError(f"{self.name} (at {self.origin}) has no gradient: define its vjp.")
 
     def regularity_in(self, position: int) -> Regularity:
@@ -266,7 +266,7 @@ class MultiOutputOp(Node):
     def pullback(
         self, grads: Sequence[Node | None], wanted: Sequence[bool]
     ) -> Sequence[Node | None]:
-        """The `vjp` of an op with several results. Only the `wanted` inputs' shares are read."""
+        """The `vjp` of an op with several results. Only the `wanted` inputs' entries are read."""
         raise UnsupportedError(f"{self.name} (at {self.origin}) has no gradient.")
 
     def pushforward(self, tangents: Sequence[Node | None]) -> Sequence[Node | None] | None:

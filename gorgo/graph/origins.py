@@ -51,9 +51,9 @@ def is_internal(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(_PACKAGE)
 
 
-def user_frame() -> FrameType:
-    """The nearest caller outside gorgo, for gorgo's own functions."""
-    frame: FrameType = sys._getframe(2)
+def user_frame(depth: int = 1) -> FrameType:
+    """The nearest caller outside gorgo. The first `depth` callers are known to be inside."""
+    frame: FrameType = sys._getframe(depth + 1)
     while frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_back:
         frame = frame.f_back
     return frame
@@ -63,7 +63,7 @@ def current_origin() -> Origin:
     """The origin of a node made now: an inherited one, or the nearest line outside gorgo."""
     if inherited := _INHERITED.get():
         return inherited
-    frame = user_frame()
+    frame = user_frame(2)
     return _shared_origin(frame.f_code.co_filename, frame.f_lineno, _SCOPE.get())
 
 

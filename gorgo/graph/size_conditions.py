@@ -51,7 +51,7 @@ class SizeCondition:
     def __invert__(self) -> SizeCondition:
         return SizeCondition(not self._truth, operator.sub, 1, self.indicator)
 
-    def combined(self, logic: Callable[[bool, bool], bool], other: object) -> SizeCondition | None:
+    def combine(self, logic: Callable[[bool, bool], bool], other: object) -> SizeCondition | None:
         """`logic` of this and another condition or truth value; None if `other` is neither."""
         if not isinstance(other, SizeCondition | bool | np.bool_):
             return None

@@ -11,6 +11,7 @@ import numpy as np
 from gorgo.errors import ArgumentError, DTypeError, ShapeError
 from gorgo.graph.dtypes import BOOL, Array, DType, as_dtype, inexact, supported_dtype
 from gorgo.graph.node import MultiOutputOp, Node, Requirement, Type
+from gorgo.graph.origins import OriginScope, current_origin
 from gorgo.graph.regularity import Regularity
 from gorgo.graph.size_conditions import check_not_decided
 from gorgo.graph.tree import flatten, map_tree
@@ -67,22 +68,26 @@ class Elementwise(Node):
         if not attrs and (type_ := _type_without_promotion(type(self), operands)):
             Node.__init__(self, operands, type_)  # type: ignore[arg-type]
             return
-        op = type(self).__name__
-        arity = self.arity()
-        if arity and (code := getattr(self.numpy, "__code__", None)):
-            arity -= sum(name in attrs for name in code.co_varnames[:arity])
-        if len(operands) != arity and not (arity is None and operands):
-            raise ArgumentError(f"{op} takes {arity} operand(s), but was given {len(operands)}.")
-        if attrs and type(self).__init__ is Elementwise.__init__:
-            raise ArgumentError(f"{op} has no argument named {', '.join(attrs)}.")
-        values = list(map(node_or_number, operands))
-        *dtypes, result = _resolve_dtypes(type(self), *map(promotable, values))
-        nodes = list(map(with_dtype, values, dtypes))
-        if shape := common_shape(op, nodes):
-            nodes = [stretched(x, shape) for x in nodes]
-        super().__init__(nodes, Type(shape, result), **attrs)
+        if attrs or len(operands) != self.arity():
+            self._check_arguments(len(operands), attrs)
+        with OriginScope(current_origin()):  # one search of the stack serves the operands too
+            values = [node_or_number(x) for x in operands]
+            dtypes = _resolve_dtypes(type(self), *[promotable(x) for x in values])
+            nodes = [with_dtype(x, dtypes[i]) for i, x in enumerate(values)]
+            if shape := common_shape(type(self).__name__, nodes):
+                nodes = [stretched(x, shape) for x in nodes]
+            Node.__init__(self, nodes, Type(shape, dtypes[-1]), **attrs)
         if not shape and stays_weak(values[1:] if isinstance(self, Where) else values):
             self.__dict__["weak"] = True
+
+    def _check_arguments(self, count: int, attrs: Mapping[str, Any]) -> None:
+        op, arity = type(self).__name__, self.arity()
+        if arity and (code := getattr(self.numpy, "__code__", None)):
+            arity -= sum(name in attrs for name in code.co_varnames[:arity])
+        if count != arity and not (arity is None and count):
+            raise ArgumentError(f"{op} takes {arity} operand(s), but was given {count}.")
+        if attrs and type(self).__init__ is Elementwise.__init__:
+            raise ArgumentError(f"{op} has no argument named {', '.join(attrs)}.")
 
     def verify(self) -> Iterable[Requirement]:
         self.insist(all(x.shape == self.shape for x in self.inputs), "its operands' shapes differ")
@@ -94,6 +99,7 @@ class Elementwise(Node):
             cls.numpy = function if isinstance(function, staticmethod) else staticmethod(function)
 
     @classmethod
+    @functools.cache
     def arity(cls) -> int | None:
         """The number of operands, if it is known."""
         code = getattr(cls.numpy, "__code__", None)

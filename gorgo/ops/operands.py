@@ -32,6 +32,7 @@ Axes: TypeAlias = "int | Sequence[int] | None"
 Promotable: TypeAlias = "DType | type"  # int, float and complex stand for weak numbers
 
 _WEAK: dict[str, type] = {"i": int, "f": float, "c": complex}
+_NUMBERS, _STRONG_NUMBERS = (float, int, complex), (bool, np.generic)
 _SYMBOLIC = (Node, Dim, SizeCondition)
 
 
@@ -54,7 +55,7 @@ def as_node(value: Operand) -> Node:
 
 def is_number(value: object) -> bool:
     """Whether `value` is a Python int, float or complex, which promotion treats as weak."""
-    return isinstance(value, (int, float, complex)) and not isinstance(value, (bool, np.generic))
+    return isinstance(value, _NUMBERS) and not isinstance(value, _STRONG_NUMBERS)
 
 
 def node_or_number(value: Operand) -> Any:
@@ -85,11 +86,11 @@ def promote(kinds: Iterable[Promotable]) -> DType:
 
 def with_dtype(value: Operand, dtype: DType) -> Node:
     """`value` as a node of `dtype`. A Python number is converted directly, with one rounding."""
-    if fits_float(value, dtype):
-        return Constant(value, dtype)  # type: ignore[arg-type]
-    if not is_number(value):
+    if isinstance(value, Node) or not is_number(value):
         node = as_node(value)
         return node if node.dtype == dtype else node.astype(dtype)
+    if fits_float(value, dtype):
+        return Constant(value, dtype)  # type: ignore[arg-type]
     try:
         with np.errstate(over="ignore"):
             return Constant(np.array(value, dtype))

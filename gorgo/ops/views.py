@@ -198,7 +198,7 @@ class Broadcast(Strided):
 
     def _pattern_subject(self) -> Node:
         (x,) = self.inputs
-        return x._pattern_subject() if x.size == 1 else self
+        return x._pattern_subject() if not x.shape or x.size == 1 else self
 
     @staticmethod
     def numpy(x: Array, shape: tuple[int, ...]) -> Array:

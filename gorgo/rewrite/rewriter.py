@@ -76,12 +76,12 @@ class _SameBits:
 
 def identity(node: Node) -> Hashable:
     """What, besides equal inputs, makes two nodes equal."""
+    if node.inputs and not node.attrs:
+        return type(node)
     if isinstance(node, Constant):
         return _SameBits(node) if node.shape else (node.dtype.num, node.value.tobytes())
     if isinstance(node, (Input, Param, Argument)):
         return id(node)
-    if not node.attrs:
-        return type(node)
     settings: list[Any] = [repr(v) if isinstance(v, _INEXACT) else v for v in node.attrs.values()]
     return type(node), *settings
 

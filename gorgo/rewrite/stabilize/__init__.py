@@ -19,9 +19,11 @@ PATTERNS = [*idioms.PATTERNS, *logarithms.PATTERNS, *kinks.PATTERNS]
 
 
 def _rule(pattern: Pattern) -> Rule:
+    matcher = Matcher()
+
     @functools.wraps(pattern.function)
     def apply(node: Node) -> Node | None:
-        return pattern.apply(node, Matcher())
+        return pattern.apply(node, matcher)
 
     return Rule(pattern.ops, apply, pattern.guard)
 
@@ -30,13 +32,13 @@ RULES = [_rule(pattern) for pattern in PATTERNS]
 
 
 @functools.lru_cache(maxsize=4096)
-def _has_rule(*ops: type[Node]) -> bool:
-    return any(rule.accepts(*ops) for rule in RULES)
+def _patterns_for(*ops: type[Node]) -> list[Pattern]:
+    return [pattern for pattern, rule in zip(PATTERNS, RULES, strict=True) if rule.accepts(*ops)]
 
 
 def may_be_unstable(node: Node) -> bool:
     """A quick test that most nodes with no `stable_form` fail."""
-    return _has_rule(type(node), *map(type, node.inputs))
+    return bool(_patterns_for(type(node), *map(type, node.inputs)))
 
 
 def stable_form(node: Node, protected: Container[Node]) -> list[Node]:
@@ -45,7 +47,7 @@ def stable_form(node: Node, protected: Container[Node]) -> list[Node]:
     There are none if no rule applies. No rule looks into a protected node or a `stop_gradient`.
     """
     start, matcher = next_serial(), Matcher(protected)
-    for pattern in PATTERNS:
+    for pattern in _patterns_for(type(node), *map(type, node.inputs)):
         if (new := pattern.apply(node, matcher)) is not None:
             new = opaque(new) if new.serial < start else new
             return [x for x in toposort([new], lambda x: x.serial < start) if x.serial > start]

@@ -20,14 +20,15 @@ from gorgo.ops.special import Erf, Erfc, LogNdtr, Ndtr
 from gorgo.ops.trigonometric import Cosh, SechSquared, Sinh, Tanh
 from gorgo.ops.views import Broadcast
 from gorgo.rewrite.stabilize import scaled
-from gorgo.rewrite.stabilize.idioms import affine, recognised, subtracted_from
-from gorgo.rewrite.stabilize.patterns import Matcher, opaque, reselected, selected, times
-from gorgo.rewrite.stabilize.scaled import Scaled, from_operands
+from gorgo.rewrite.stabilize.idioms import affine, recognize, subtract_from
+from gorgo.rewrite.stabilize.patterns import Matcher, opaque, source_positions, times, with_sources
+from gorgo.rewrite.stabilize.scaled import ScaledValue, from_operands
 
 # Limits on the search. What lies beyond them is computed as it was written.
 MAX_SCOUTED = 32  # nodes among which the first exponential must be
 MAX_VISITED = 256  # nodes in all
 MAX_DEPTH = 32
+MAX_REACH = MAX_DEPTH + 16  # with the factors and views that are stripped before the search
 # An unrolled recurrence passes one of these. With a logarithm at each step, it would be copied anew
 # for each.
 MAX_EXPONENTIALS = 16
@@ -43,23 +44,23 @@ def _log_cosh(x: Node) -> Node:
     return Where(size < 1, Log1p(opaque(2 * half * half)), size + Softplus(-2 * size) - LOG_2)
 
 
-def _softplus(node: Node, x: Node) -> Scaled:
+def _softplus(node: Node, x: Node) -> ScaledValue:
     tail = x < SOFTPLUS_TAIL
-    return Scaled(x.type, Where(tail, 1, node), Where(tail, x, 0))
+    return ScaledValue(x.type, Where(tail, 1, node), Where(tail, x, 0))
 
 
 # Functions that are exponentials, given the node and its operand.
-_LEAVES: dict[type[Node], Callable[[Any, Node], Scaled]] = {
-    Exp: lambda _, x: Scaled(x.type, None, x, large=True),
-    Exp2: lambda _, x: Scaled(x.type, None, x * LOG_2, large=True),
-    Sigmoid: lambda _, x: Scaled(x.type, None, log_sigmoid(x)),
-    Ndtr: lambda _, x: Scaled(x.type, None, LogNdtr(x)),
-    Erfc: lambda _, x: Scaled(x.type, None, LogNdtr(x * -math.sqrt(2)), offset=LOG_2),
-    Softmax: lambda node, x: Scaled(x.type, None, LogSoftmax(x, node.axis)),
+_LEAVES: dict[type[Node], Callable[[Any, Node], ScaledValue]] = {
+    Exp: lambda _, x: ScaledValue(x.type, None, x, large=True),
+    Exp2: lambda _, x: ScaledValue(x.type, None, x * LOG_2, large=True),
+    Sigmoid: lambda _, x: ScaledValue(x.type, None, log_sigmoid(x)),
+    Ndtr: lambda _, x: ScaledValue(x.type, None, LogNdtr(x)),
+    Erfc: lambda _, x: ScaledValue(x.type, None, LogNdtr(x * -math.sqrt(2)), offset=LOG_2),
+    Softmax: lambda node, x: ScaledValue(x.type, None, LogSoftmax(x, node.axis)),
     Softplus: _softplus,
-    Cosh: lambda _, x: Scaled(x.type, None, _log_cosh(x), large=True),
-    Sinh: lambda _, x: Scaled(x.type, Tanh(x), _log_cosh(x), large=True),
-    SechSquared: lambda _, x: Scaled(x.type, None, -2 * _log_cosh(x)),
+    Cosh: lambda _, x: ScaledValue(x.type, None, _log_cosh(x), large=True),
+    Sinh: lambda _, x: ScaledValue(x.type, Tanh(x), _log_cosh(x), large=True),
+    SechSquared: lambda _, x: ScaledValue(x.type, None, -2 * _log_cosh(x)),
 }
 _SOURCES = frozenset({*_LEAVES, Expm1, Erf, Tanh, Pow, Prod, Cumprod})
 _REDUCTIONS = frozenset({Sum, Prod, Cumprod, Max, Min, Contract, MatMul})
@@ -67,16 +68,37 @@ _SUMS = frozenset({Add, Sub, Sum, Max, Min, Contract, MatMul})
 _ARITHMETIC = frozenset({Add, Sub, Mul, Div, Neg, Abs, Sqrt, Cast, *_REDUCTIONS})
 
 
-def may_factor(node: Node) -> bool:
+def _is_source(node: Node) -> bool:
+    return type(node) in _SOURCES or isinstance(node, LongProduct)
+
+
+def may_factor(node: Node, matcher: Matcher) -> bool:
     """Whether anything like an exponential is near. It builds nothing, so it is quick."""
     nodes = [node]
     for x in nodes:  # grows as it goes
-        if type(x) in _SOURCES or isinstance(x, LongProduct):
-            return True
-        if type(x) in _ARITHMETIC or selected(x):
+        if _is_source(x):
+            return not _has_only_small_powers(node, matcher)
+        if type(x) in _ARITHMETIC or source_positions(x):
             fresh = (y for y in x.inputs if y.inputs and y.dtype.kind == "f")
             nodes += [y for y, _ in zip(fresh, range(MAX_SCOUTED - len(nodes)), strict=False)]
     return False
+
+
+def _has_only_small_powers(node: Node, matcher: Matcher) -> bool:
+    """Whether the search would meet nothing but the likes of x ** 2, which it leaves alone."""
+    depths = {node: 0}
+    for x in (nodes := [node]):  # grows as it goes
+        op = type(x)
+        if _is_source(x) or len(nodes) > MAX_VISITED:
+            constant = op is Pow and matcher.number(x.inputs[0]) is not None
+            if op is not Pow or constant or not _is_small(matcher.number(x.inputs[1])):
+                return False
+        if (op in _ARITHMETIC or op is Pow or source_positions(x)) and depths[x] < MAX_REACH:
+            for y in x.inputs:
+                if y.inputs and y not in depths:
+                    depths[y] = depths[x] + 1
+                    nodes.append(y)
+    return True
 
 
 def is_bounded(node: Node, matcher: Matcher) -> bool:
@@ -84,8 +106,7 @@ def is_bounded(node: Node, matcher: Matcher) -> bool:
     paths, seen, exponentials = [(node, 0, False)], set[tuple[Node, int, bool]](), 0
     for x, sums, adding in paths:  # grows as it goes
         op = type(x)
-        is_source = op in _SOURCES or isinstance(x, LongProduct)
-        if is_source and not (op is Pow and _is_small(matcher.number(x.inputs[1]))):
+        if _is_source(x) and not (op is Pow and _is_small(matcher.number(x.inputs[1]))):
             exponentials += 1
             if exponentials > MAX_EXPONENTIALS or sums > MAX_SUMS:
                 return False
@@ -93,7 +114,7 @@ def is_bounded(node: Node, matcher: Matcher) -> bool:
             sums, adding = sums + (not adding), True
         elif op in (Mul, Div, Pow):
             adding = False
-        if (op in _ARITHMETIC or op is Pow or selected(x)) and len(seen) < MAX_VISITED:
+        if (op in _ARITHMETIC or op is Pow or source_positions(x)) and len(seen) < MAX_VISITED:
             further = [(y, sums, adding) for y in x.inputs if y.inputs and y.dtype.kind == "f"]
             paths += [path for path in further if type(path[0]) in _LEAVES or path not in seen]
             seen.update(further)
@@ -104,7 +125,7 @@ def _is_small(power: float | None) -> bool:
     return power is not None and abs(power) <= SMALL_POWER
 
 
-class Factoring:
+class ExpFactorizer:
     """The search under one logarithm.
 
     Its methods pass on `summed`, which says whether the value goes into a sum. If it does not, the
@@ -113,20 +134,20 @@ class Factoring:
 
     def __init__(self, matcher: Matcher) -> None:
         self.matcher = matcher
-        self._known: dict[tuple[Node, bool], Scaled] = {}
+        self._known: dict[tuple[Node, bool], ScaledValue] = {}
         self._depth = 0
 
-    def factor(self, node: Node, summed: bool) -> Scaled:
-        """`node` as a `Scaled`, which is plain if no exponential is worth taking out."""
+    def factor(self, node: Node, summed: bool) -> ScaledValue:
+        """`node` as a `ScaledValue`, which is plain if no exponential is worth taking out."""
         if (number := self.matcher.number(node)) is not None:
-            return Scaled.of_number(node.type, number)
+            return ScaledValue.of_number(node.type, number)
         if (node, summed) not in self._known:
             self._depth, found = self._depth + 1, None
             if self._is_within_reach(node):
-                found = self._factor(recognised(node, self.matcher), summed)
+                found = self._factor(recognize(node, self.matcher), summed)
             self._depth -= 1
             if found is None or found.plain:
-                found = Scaled(node.type, node)
+                found = ScaledValue(node.type, node)
             self._known[node, summed] = found
         return self._known[node, summed]
 
@@ -136,7 +157,7 @@ class Factoring:
             return self._depth <= MAX_DEPTH and len(self._known) < MAX_VISITED
         return is_bounded(node, self.matcher)
 
-    def _factor(self, node: Node, summed: bool) -> Scaled | None:
+    def _factor(self, node: Node, summed: bool) -> ScaledValue | None:
         op, operands = type(node), self.matcher.operands(node)
         if op in _LEAVES:
             return _LEAVES[op](node, operands[0])
@@ -155,18 +176,18 @@ class Factoring:
         if op in _REDUCTIONS:
             return self._reduction(node, summed)
         if isinstance(node, LongProduct) and not summed:
-            return Scaled(node.type, *node.sign_and_log())
-        return self._selection(node, summed) if selected(node) else None
+            return ScaledValue(node.type, *node.sign_and_log())
+        return self._selection(node, summed) if source_positions(node) else None
 
-    def terms(self, node: Node) -> tuple[Scaled, Scaled] | None:
+    def terms(self, node: Node) -> tuple[ScaledValue, ScaledValue] | None:
         """The two terms of a sum or a difference, if scaling them can help."""
         operands = self.matcher.operands(node)
         if isinstance(node, Expm1):
-            return _LEAVES[Exp](node, operands[0]), Scaled(node.type, sign=-1)
+            return _LEAVES[Exp](node, operands[0]), ScaledValue(node.type, sign=-1)
         if isinstance(node, Sub) and (interval := self._interval(*operands)):
             return interval
         a, b = (self.factor(x, True) for x in operands)
-        b = b.negated() if isinstance(node, Sub) else b
+        b = b.negate() if isinstance(node, Sub) else b
         if a.plain and b.plain:
             return None
         other, term = (a, b) if a.plain else (b, a)
@@ -178,19 +199,19 @@ class Factoring:
                 return None
         return a, b
 
-    def _interval(self, upper: Node, lower: Node) -> tuple[Scaled, Scaled] | None:
+    def _interval(self, upper: Node, lower: Node) -> tuple[ScaledValue, ScaledValue] | None:
         """The terms of cdf(b) - cdf(a), taken from whichever tail the interval is in."""
         matcher = self.matcher
         if type(upper) is type(lower) and type(upper) in (Sigmoid, Ndtr):
             b, a, leaf = matcher.operand(upper), matcher.operand(lower), _LEAVES[type(upper)]
             right = a > -b
             high, low = leaf(upper, Where(right, -a, b)), leaf(lower, Where(right, -b, a))
-            return high, low.negated()
+            return high, low.negate()
         ends = [self.factor(x, True) for x in (upper, lower)]
         if not all(_is_probability(x) for x in ends):
             return None
         for x in (lower, upper):
-            if not (rest := subtracted_from(1, x, matcher)):
+            if not (rest := subtract_from(1, x, matcher)):
                 return None
             ends.append(self.factor(times(*rest), True))
         if not all(_is_probability(x) for x in ends):
@@ -198,9 +219,9 @@ class Factoring:
         p, q, not_q, not_p = (x.power() for x in ends)
         right = q > not_p
         p, q = Where(right, not_q, p), Where(right, not_p, q)
-        return Scaled(p.type, None, p), Scaled(p.type, None, q, -1)
+        return ScaledValue(p.type, None, p), ScaledValue(p.type, None, q, -1)
 
-    def _unary(self, node: Node, operand: Node, summed: bool) -> Scaled | None:
+    def _unary(self, node: Node, operand: Node, summed: bool) -> ScaledValue | None:
         if isinstance(node, Cast | Abs) and operand.dtype.kind != "f":
             return None
         if isinstance(node, Cast) and operand.dtype == node.dtype:  # it is opaque
@@ -208,13 +229,13 @@ class Factoring:
         if (x := self.factor(operand, summed)).plain:
             return None
         if isinstance(node, Neg):
-            return x.negated()
+            return x.negate()
         if isinstance(node, Abs):
             return replace(x, sign=1, mantissa=None if x.mantissa is None else abs(x.mantissa))
-        x = x.normalised() if node.dtype.itemsize < operand.dtype.itemsize else x
+        x = x.normalize() if node.dtype.itemsize < operand.dtype.itemsize else x
         return scaled.select([x], lambda nodes: nodes[0].astype(node.dtype))
 
-    def _power(self, node: Node, summed: bool) -> Scaled | None:
+    def _power(self, node: Node, summed: bool) -> ScaledValue | None:
         operands = self.matcher.operands(node)
         number = 0.5 if isinstance(node, Sqrt) else self.matcher.number(operands[1])
         base = self.factor(operands[0], summed)
@@ -227,7 +248,7 @@ class Factoring:
             return None
         return scaled.raise_to(base, number)
 
-    def _reduction(self, node: Any, summed: bool) -> Scaled | None:
+    def _reduction(self, node: Any, summed: bool) -> ScaledValue | None:
         adds = not isinstance(node, Prod | Cumprod)
         parts = [self.factor(x, summed or adds) for x in self.matcher.operands(node)]
         if isinstance(node, Prod):
@@ -244,20 +265,20 @@ class Factoring:
         positive = x.mantissa is None and x.sign > 0
         return from_operands(parts, None, node.with_inputs([x.power()])) if positive else None
 
-    def _selection(self, node: Node, summed: bool) -> Scaled | None:
+    def _selection(self, node: Node, summed: bool) -> ScaledValue | None:
         parts = [self.factor(x, summed) for x in self.matcher.sources(node)]
         if all(x.plain for x in parts):
             return None
         if isinstance(node, Concatenate) and any(x.plain and not x.constant for x in parts):
             return None
-        found = scaled.select(parts, lambda nodes: reselected(node, nodes))
+        found = scaled.select(parts, lambda nodes: with_sources(node, nodes))
         return replace(found, dense=False) if isinstance(node, Broadcast) else found
 
 
-def _is_probability(x: Scaled) -> bool:
+def _is_probability(x: ScaledValue) -> bool:
     return x.mantissa is None and x.sign > 0 and not (x.plain or x.large)
 
 
-def _cancel(a: Scaled, b: Scaled) -> bool:
+def _cancel(a: ScaledValue, b: ScaledValue) -> bool:
     """Whether two terms are c and -c times numbers that may both be close to 1."""
     return a.sign != b.sign and a.offset == b.offset

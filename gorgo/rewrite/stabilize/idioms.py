@@ -15,7 +15,14 @@ from gorgo.ops.special import Erf, Erfc, Ndtr
 from gorgo.ops.trigonometric import Cos, Cosh, SechSquared, Sin, Sinh, Tanh
 from gorgo.ops.views import Reshape, filled
 from gorgo.rewrite.rewriter import any_input
-from gorgo.rewrite.stabilize.patterns import NUMBERS, Matcher, pattern, reselected, selected, times
+from gorgo.rewrite.stabilize.patterns import (
+    NUMBERS,
+    Matcher,
+    pattern,
+    source_positions,
+    times,
+    with_sources,
+)
 
 MAX_NESTED = 4  # views and spelled-out functions within one complement
 
@@ -75,7 +82,7 @@ def _fraction(top: Node | None, bottom: Node, power: float, matcher: Matcher) ->
         return None
     factor, exponent = (None if top is None else _exponential(top, matcher)) or (1, None)
 
-    def raised(x: Node, power: float) -> Node:
+    def raise_to(x: Node, power: float) -> Node:
         return x if power == 1 else x**power
 
     def with_odds(x: Node, own: float, other: float) -> Node:
@@ -90,10 +97,10 @@ def _fraction(top: Node | None, bottom: Node, power: float, matcher: Matcher) ->
         if power == 1:
             return share
         if y is None and power > 1:
-            return share * raised(times(1 / other, Sigmoid(-odds)), power - 1)
+            return share * raise_to(times(1 / other, Sigmoid(-odds)), power - 1)
     for (own, x), (other, y) in orders:
         if x is None and y is not None:
-            share = raised(times(1 / own, Sigmoid(with_odds(-y, own, other))), power)
+            share = raise_to(times(1 / own, Sigmoid(with_odds(-y, own, other))), power)
             return share if top is None or matcher.number(top) == 1 else top * share
     return None
 
@@ -133,7 +140,7 @@ def _softmax_complement(p: Softmax) -> Node:
     return Where(dominant, others, -Expm1(LogSoftmax(p.inputs[0], p.axis)))
 
 
-def subtracted_from(
+def subtract_from(
     limit: float, node: Node, matcher: Matcher, depth: int = MAX_NESTED
 ) -> tuple[float, Node] | None:
     """limit - node without the subtraction, as a factor and a node, if `node` tends to `limit`."""
@@ -149,17 +156,17 @@ def subtracted_from(
     elif type(node) in (Mul, Pow) and isinstance(matcher.operand(node), Tanh):
         base, power = matcher.power(node)
         found = (1, SechSquared(matcher.operand(base))) if (limit, power) == (1, 2) else None
-    elif selected(node):
-        found = _selection_subtracted_from(limit, node, matcher, depth)
-    elif (plain := recognised(node, matcher, depth - 1)) is not node:
-        found = subtracted_from(limit, plain, matcher, depth - 1)
+    elif source_positions(node):
+        found = _subtract_selection_from(limit, node, matcher, depth)
+    elif (plain := recognize(node, matcher, depth - 1)) is not node:
+        found = subtract_from(limit, plain, matcher, depth - 1)
     return found and (factor * found[0], found[1])
 
 
-def _selection_subtracted_from(
+def _subtract_selection_from(
     limit: float, node: Node, matcher: Matcher, depth: int
 ) -> tuple[float, Node] | None:
-    """`subtracted_from`, for an op that picks elements of its sources."""
+    """`subtract_from`, for an op that picks elements of its sources."""
     sources = matcher.sources(node)
     numbers = [matcher.number(x) for x in sources]
     if None not in numbers:
@@ -168,11 +175,11 @@ def _selection_subtracted_from(
     for x, number in zip(sources, numbers, strict=True):
         if number is not None:
             parts.append(filled(x.type, limit - number))
-        elif found := subtracted_from(limit, x, matcher, depth - 1):
+        elif found := subtract_from(limit, x, matcher, depth - 1):
             parts.append(times(*found))
         else:
             return None
-    return 1, reselected(node, parts)
+    return 1, with_sources(node, parts)
 
 
 def affine(node: Node, matcher: Matcher) -> tuple[float, float, Node] | None:
@@ -192,7 +199,7 @@ def _complement(node: Node, matcher: Matcher, depth: int, scale: float = 1) -> N
     if not (parts := affine(node, matcher)) or not 0 < abs(parts[0]) < math.inf:
         return None
     number, sign, x = parts
-    if not (found := subtracted_from(-sign * number, x, matcher, depth)):
+    if not (found := subtract_from(-sign * number, x, matcher, depth)):
         return None
     new = times(-sign * scale * found[0], found[1])
     # Where equal numbers cancel the result is +0, which an odd function could make -0.
@@ -213,7 +220,7 @@ def complement(node: Node, matcher: Matcher) -> Node | None:
     return None if _is_one_plus_erf(node, matcher) else _complement(node, matcher, MAX_NESTED)
 
 
-@pattern(Mul, Div, guard=any_input(Add))
+@pattern(Mul, Div, guard=lambda inputs: Add in inputs and any_input(*NUMBERS)(inputs))
 def normal_cdf(node: Node, matcher: Matcher) -> Node | None:
     """(1 + erf(x)) / 2 -> erfc(-x) / 2, because the sum cancels in the left tail."""
     if not any(Erf in map(type, x.inputs) for x in node.inputs):
@@ -227,7 +234,7 @@ def normal_cdf(node: Node, matcher: Matcher) -> Node | None:
 PATTERNS = [softmax, sigmoid, complement, normal_cdf]
 
 
-def recognised(node: Node, matcher: Matcher, depth: int = MAX_NESTED) -> Node:
+def recognize(node: Node, matcher: Matcher, depth: int = MAX_NESTED) -> Node:
     """The function that `node` writes out, or else `node`."""
     if type(node) in (Add, Sub):
         new = _complement(node, matcher, depth)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from gorgo.graph.node import Node
@@ -14,7 +14,7 @@ from gorgo.ops.norm import Norm
 from gorgo.ops.reductions import Sum
 from gorgo.ops.trigonometric import Arctan, Cos, Cosh, Sin, Sinh, Tanh
 from gorgo.ops.views import filled
-from gorgo.rewrite.stabilize.patterns import VIEWS, Matcher, opaque, pattern
+from gorgo.rewrite.stabilize.patterns import NUMBERS, VIEWS, Matcher, opaque, pattern
 
 MAX_DEPTH = 5  # factors and views between an even function and a magnitude
 _MAGNITUDES = frozenset({Abs, Hypot, Norm})
@@ -48,7 +48,7 @@ class Factor(NamedTuple):
         """Whether the product is proportional to the magnitude, and not only near 0."""
         return all(type(node) in _LINEAR for node, _ in self.path)
 
-    def replaced(self, new: Node) -> Node:
+    def substitute(self, new: Node) -> Node:
         """The product, with `new` in place of the magnitude."""
         for node, position in self.path:
             new = node.with_inputs(new if i == position else x for i, x in enumerate(node.inputs))
@@ -65,7 +65,7 @@ def _factors(node: Node, matcher: Matcher, depth: int = MAX_DEPTH) -> Iterator[F
                 yield Factor(magnitude, (*path, (node, position)))
 
 
-def _signed(magnitude: Node) -> Node | None:
+def _abs_operand(magnitude: Node) -> Node | None:
     """x, if the magnitude is abs(x) for a real x."""
     real = isinstance(magnitude, Abs) and magnitude.inputs[0].dtype.kind == "f"
     return magnitude.inputs[0] if real else None
@@ -80,7 +80,7 @@ def _square(x: Node) -> Node:
     """abs(x) ** 2, with no abs in it."""
     if x.dtype.kind == "c":
         return x.real * x.real + x.imag * x.imag
-    return x * x if (y := _signed(x)) is None else y * y
+    return x * x if (y := _abs_operand(x)) is None else y * y
 
 
 def _smooth_square(magnitude: Node, matcher: Matcher) -> Node:
@@ -93,26 +93,31 @@ def _smooth_square(magnitude: Node, matcher: Matcher) -> Node:
 def _product(a: Node, b: Node, matcher: Matcher) -> Node | None:
     """a * b without the kink, if the same elements of one magnitude are a factor of both."""
     for right in _factors(b, matcher):
-        size = right.moves.replaced(right.magnitude)
+        size = right.moves.substitute(right.magnitude)
         for left in _factors(a, matcher):
-            if not matcher.equivalent(left.moves.replaced(left.magnitude), size):
+            if not matcher.equivalent(left.moves.substitute(left.magnitude), size):
                 continue
             linear = left.linear and right.linear
-            if (x := _signed(left.magnitude)) is not None:
+            if (x := _abs_operand(left.magnitude)) is not None:
                 x = x if linear else _one_sided_abs(x)
-                return left.replaced(x) * right.replaced(x)
+                return left.substitute(x) * right.substitute(x)
             if not linear:
                 continue
-            square = left.replaced(_smooth_square(left.magnitude, matcher))
+            square = left.substitute(_smooth_square(left.magnitude, matcher))
             if all(len(side.moves.path) == len(side.path) for side in (left, right)):
                 return square
             # Away from the kink the product stays, since its factors may keep the square in range.
-            smooth = square * right.replaced(filled(right.magnitude.type, 1))
+            smooth = square * right.substitute(filled(right.magnitude.type, 1))
             return Where(size == 0, smooth, opaque(a) * opaque(b))
     return None
 
 
-@pattern(Mul, Pow, guard=lambda inputs: inputs[0] in _MAGNITUDES or inputs[0] in _LINEAR_AT_ZERO)
+def _may_be_square(inputs: Sequence[type[Node]]) -> bool:
+    leading = {*_MAGNITUDES, *_LINEAR_AT_ZERO}  # the ops that may lead to a magnitude
+    return inputs[0] in leading and (inputs[1] in leading or inputs[1] in NUMBERS)
+
+
+@pattern(Mul, Pow, guard=_may_be_square)
 def square_of_magnitude(node: Node, matcher: Matcher) -> Node | None:
     """abs(x) ** 2 -> x * x, and so for norms, for other even powers, and through factors."""
     a, b = matcher.operands(node)
@@ -129,9 +134,9 @@ def even_function_of_magnitude(node: Node, matcher: Matcher) -> Node | None:
     """cos(abs(x)) -> cos(x), and so for cosh. Of a norm, they become their series at 0."""
     x = matcher.operand(node)
     for factor in _factors(x, matcher):
-        if (signed := _signed(factor.magnitude)) is not None:
+        if (signed := _abs_operand(factor.magnitude)) is not None:
             signed = signed if factor.linear else _one_sided_abs(signed)
-            return node.with_inputs([factor.replaced(signed)])
+            return node.with_inputs([factor.substitute(signed)])
     if (square := _product(x, x, matcher)) is None:
         return None
     square = -square if isinstance(node, Cos) else square

@@ -13,22 +13,22 @@ from gorgo.ops.exponential import Expm1, Log, Log1mexp, Log1p, Log2, Log10, Sigm
 from gorgo.ops.logic import IsFinite
 from gorgo.ops.special import Erf, Erfc, Xlogy
 from gorgo.ops.trigonometric import Tanh
-from gorgo.rewrite.stabilize.exp_factors import Factoring, is_bounded, may_factor
-from gorgo.rewrite.stabilize.idioms import affine, recognised, subtracted_from
-from gorgo.rewrite.stabilize.patterns import Matcher, opaque, pattern, selected, times
-from gorgo.rewrite.stabilize.scaled import Scaled, add
+from gorgo.rewrite.stabilize.exp_factors import ExpFactorizer, is_bounded, may_factor
+from gorgo.rewrite.stabilize.idioms import affine, recognize, subtract_from
+from gorgo.rewrite.stabilize.patterns import Matcher, opaque, pattern, source_positions, times
+from gorgo.rewrite.stabilize.scaled import ScaledValue, add
 
 LOG_OF_BASE: dict[type[Node], float] = {Log2: math.log(2), Log10: math.log(10)}
 NEAR_ONE = 0.25  # within this of 1, a logarithm comes from log1p; no whole power of 2 is as near
 
 
-def _log(x: Scaled) -> Node:
+def _log(x: ScaledValue) -> Node:
     if x.mantissa is None and x.sign > 0:
         return x.power()
     return Log(opaque(x.weight())) + x.power()
 
 
-def _log_of_sum(a: Scaled, b: Scaled) -> Node:
+def _log_of_sum(a: ScaledValue, b: ScaledValue) -> Node:
     if a.mantissa is not None or b.mantissa is not None or a.sign == b.sign or a.zero or b.zero:
         return _log(add(a, b, summed=False))
     # The logarithm exists only if the positive term is the larger.
@@ -53,17 +53,17 @@ def _or_log1p(logarithm: Node, excess: Node) -> Node:
 
 def _log_of(x: Node, matcher: Matcher) -> Node | None:
     """log(x), if there are exponentials to take out of x."""
-    if not may_factor(x):
+    if not may_factor(x, matcher):
         return None
-    factoring, x = Factoring(matcher), recognised(x, matcher)
+    factorizer, x = ExpFactorizer(matcher), recognize(x, matcher)
     if (parts := affine(x, matcher)) and not parts[0]:
         x = times(*parts[1:])
     factor, inner = matcher.multiple(x)
-    is_sum = type(inner) in (Add, Sub, Expm1) and recognised(inner, matcher) is inner
+    is_sum = type(inner) in (Add, Sub, Expm1) and recognize(inner, matcher) is inner
     if is_sum and abs(factor) == 1:
-        terms = factoring.terms(inner) if is_bounded(inner, matcher) else None
-        return terms and _log_of_sum(*(term if factor > 0 else term.negated() for term in terms))
-    if (found := factoring.factor(x, summed=False)).plain:
+        terms = factorizer.terms(inner) if is_bounded(inner, matcher) else None
+        return terms and _log_of_sum(*(term if factor > 0 else term.negate() for term in terms))
+    if (found := factorizer.factor(x, summed=False)).plain:
         return None
     excess = _excess(factor, inner, matcher)
     return _log(found) if excess is None else _or_log1p(_log(found), excess)
@@ -71,12 +71,14 @@ def _log_of(x: Node, matcher: Matcher) -> Node | None:
 
 def _log1p_of(x: Node, matcher: Matcher) -> Node | None:
     """log(1 + x), if there are exponentials to take out of x."""
-    if not may_factor(x):
+    if not may_factor(x, matcher):
         return None
-    found = Factoring(matcher).factor(x, summed=True)
-    if rest := subtracted_from(-1, x, matcher):
+    found = ExpFactorizer(matcher).factor(x, summed=True)
+    if rest := subtract_from(-1, x, matcher):
         logarithm = _log_of(times(-rest[0], rest[1]), matcher)
-        picked = found.plain and selected(rest[1])  # from tanh or erf, where `_excess` cannot see
+        picked = found.plain and source_positions(
+            rest[1]
+        )  # from tanh or erf, where `_excess` cannot see
         return _or_log1p(logarithm, x) if picked and logarithm is not None else logarithm
     if found.plain:
         return None

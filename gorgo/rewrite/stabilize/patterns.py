@@ -31,7 +31,7 @@ def opaque(x: Node) -> Node:
     return Cast(x, x.dtype)
 
 
-def selected(node: Node) -> range:
+def source_positions(node: Node) -> range:
     """The positions of the inputs from which an op only picks elements. Most ops have none."""
     if type(node) in VIEWS or type(node) is Gather:
         return range(1)
@@ -40,9 +40,9 @@ def selected(node: Node) -> range:
     return range(len(node.inputs) if type(node) is Concatenate else 0)
 
 
-def reselected(node: Node, sources: Iterable[Node]) -> Node:
+def with_sources(node: Node, sources: Iterable[Node]) -> Node:
     """The elements that `node` picks, from other sources of the same types."""
-    new = dict(zip(selected(node), sources, strict=True))
+    new = dict(zip(source_positions(node), sources, strict=True))
     return node.with_inputs(new.get(i, x) for i, x in enumerate(node.inputs))
 
 
@@ -63,7 +63,9 @@ class Matcher:
 
     def operands(self, node: Node) -> Sequence[Node]:
         """A node's inputs, with the protected ones opaque."""
-        return [opaque(x) if x in self._protected and x.inputs else x for x in node.inputs]
+        if self._protected == ():
+            return node.inputs
+        return [opaque(x) if x.inputs and x in self._protected else x for x in node.inputs]
 
     def operand(self, node: Node) -> Node:
         """The first of the `operands`."""
@@ -72,7 +74,7 @@ class Matcher:
     def sources(self, node: Node) -> Sequence[Node]:
         """The `operands` from which an op picks elements."""
         operands = self.operands(node)
-        return [operands[i] for i in selected(node)]
+        return [operands[i] for i in source_positions(node)]
 
     def unbroadcast(self, node: Node) -> Node:
         """What `node` repeats, or else `node`."""
@@ -85,10 +87,12 @@ class Matcher:
                 break
             if isinstance(node, Constant):
                 value = node.value
+                if value.size == 1 and value.dtype.kind != "c":
+                    return None if math.isnan(number := float(value.item())) else number
                 if value.dtype.kind == "c" or not value.size or value.flat[0] != value.flat[-1]:
                     break
                 first = value.flat[0]
-                return float(first) if value.size == 1 or (value == first).all() else None
+                return float(first) if (value == first).all() else None
             if type(node) not in VIEWS and not (type(node) is Cast and node.dtype.kind == "f"):
                 break
             if node.dtype.itemsize < node.inputs[0].dtype.itemsize and type(node) is Cast:

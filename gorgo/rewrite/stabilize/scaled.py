@@ -26,7 +26,7 @@ from gorgo.rewrite.stabilize.patterns import opaque, times
 
 
 @dataclass(frozen=True, eq=False)
-class Scaled:
+class ScaledValue:
     """sign * mantissa * exp(exponent + offset). A part that is None is left out."""
 
     type: Type
@@ -38,7 +38,7 @@ class Scaled:
     dense: bool = True  # false if the exponent is only a broadcast of a smaller one
 
     @classmethod
-    def of_number(cls, type_: Type, number: float) -> Scaled:
+    def of_number(cls, type_: Type, number: float) -> ScaledValue:
         offset = math.log(abs(number)) if number else -math.inf
         return cls(type_, sign=-1 if number < 0 else 1, offset=offset)
 
@@ -72,14 +72,14 @@ class Scaled:
         power = self.power()
         return power if self.mantissa is None else Where(self.mantissa == 0, -math.inf, power)
 
-    def shifted(self, shift: Node) -> Node:
+    def unscale(self, shift: Node) -> Node:
         """The value divided by exp(shift)."""
         return Xexpy(self.weight(), self.power() - shift)
 
-    def negated(self) -> Scaled:
+    def negate(self) -> ScaledValue:
         return replace(self, sign=-self.sign)
 
-    def normalised(self) -> Scaled:
+    def normalize(self) -> ScaledValue:
         """The same value with a mantissa of -1, 0 or 1, which can be multiplied without limit."""
         if (m := self.mantissa) is None:
             return self
@@ -89,18 +89,18 @@ class Scaled:
 
 
 def from_operands(
-    parts: Sequence[Scaled],
+    parts: Sequence[ScaledValue],
     mantissa: Node | None,
     exponent: Node,
     sign: float = 1,
     offset: float = 0,
-) -> Scaled:
+) -> ScaledValue:
     """A value that is computed from some parts."""
     large, dense = any(x.large for x in parts), any(x.dense and not x.plain for x in parts)
-    return Scaled(exponent.type, mantissa, exponent, sign, offset, large, dense)
+    return ScaledValue(exponent.type, mantissa, exponent, sign, offset, large, dense)
 
 
-def multiply(a: Scaled, b: Scaled, divide: bool = False) -> Scaled:
+def multiply(a: ScaledValue, b: ScaledValue, divide: bool = False) -> ScaledValue:
     """a * b, or a / b."""
     mantissa, exponent, way = a.mantissa, a.exponent, -1 if divide else 1
     if b.mantissa is not None and divide:
@@ -113,12 +113,12 @@ def multiply(a: Scaled, b: Scaled, divide: bool = False) -> Scaled:
     large = a.large or b.large or (divide and not b.plain)
     dense = any(x.dense and not x.plain for x in (a, b))
     offset = a.offset + way * b.offset
-    return Scaled(a.type, mantissa, exponent, a.sign * b.sign, offset, large, dense)
+    return ScaledValue(a.type, mantissa, exponent, a.sign * b.sign, offset, large, dense)
 
 
-def raise_to(base: Scaled, power: Node | float) -> Scaled:
+def raise_to(base: ScaledValue, power: Node | float) -> ScaledValue:
     """base ** power, for a node or for a finite number other than 0."""
-    base = base.normalised()
+    base = base.normalize()
     mantissa = None if base.mantissa is None and base.sign > 0 else base.weight() ** power
     size = base.power()
     if isinstance(power, Node):  # x ** 0 and 1 ** y are 1, whatever x and y are
@@ -128,13 +128,13 @@ def raise_to(base: Scaled, power: Node | float) -> Scaled:
     return replace(new, large=new.large or power < 0)
 
 
-def add(a: Scaled, b: Scaled, summed: bool) -> Scaled:
+def add(a: ScaledValue, b: ScaledValue, summed: bool) -> ScaledValue:
     """a + b. `summed` says whether the result goes into another sum."""
     if a.zero or b.zero:
         return b if a.zero else a
     if a.mantissa is not None or b.mantissa is not None:
         shift = finite_or_zero(StopGradient(Maximum(a.live_power(), b.live_power())))
-        return from_operands([a, b], a.shifted(shift) + b.shifted(shift), shift)
+        return from_operands([a, b], a.unscale(shift) + b.unscale(shift), shift)
     offset = a.offset if a.offset == b.offset else 0  # a common factor stays outside
     if offset:
         a, b = replace(a, offset=0), replace(b, offset=0)
@@ -151,7 +151,7 @@ def add(a: Scaled, b: Scaled, summed: bool) -> Scaled:
     return from_operands([a, b], Where(below, -1, filled(a.type, 1)), exponent, a.sign, offset)
 
 
-def select(parts: Sequence[Scaled], pick: Callable[[list[Node]], Node]) -> Scaled:
+def select(parts: Sequence[ScaledValue], pick: Callable[[list[Node]], Node]) -> ScaledValue:
     """The elements that a function picks from some arrays."""
     if len(parts) == 1:
         (x,) = parts
@@ -165,27 +165,27 @@ def select(parts: Sequence[Scaled], pick: Callable[[list[Node]], Node]) -> Scale
     return from_operands(parts, pick([x.weight() for x in parts]), exponent)
 
 
-def sum_over(x: Scaled, axis: tuple[int, ...], keepdims: bool = False) -> Scaled:
+def sum_over(x: ScaledValue, axis: tuple[int, ...], keepdims: bool = False) -> ScaledValue:
     """The sum along some axes."""
     offset = x.offset if math.isfinite(x.offset) else 0
     x = replace(x, offset=0 if offset else x.offset, dense=True)
     if x.mantissa is None:
         return from_operands([x], None, LogSumExp(x.power(), axis, keepdims), x.sign, offset)
     shift = finite_or_zero(peak_of(x.live_power(), axis))
-    total = Sum(x.shifted(shift), axis, keepdims)
+    total = Sum(x.unscale(shift), axis, keepdims)
     return from_operands([x], total, reshaped(shift, total.shape), 1, offset)
 
 
-def multiply_over(x: Scaled, product: Node, total: Callable[[Node], Node]) -> Scaled:
+def multiply_over(x: ScaledValue, product: Node, total: Callable[[Node], Node]) -> ScaledValue:
     """What the op `product` makes of `x`, given the sum that matches it."""
-    x = x.normalised()
+    x = x.normalize()
     signed = x.mantissa is not None or x.sign < 0
     return from_operands(
         [x], product.with_inputs([x.weight()]) if signed else None, total(x.power())
     )
 
 
-def _aligned(x: Node, own: Labels, labels: Labels, product: Contract) -> Node:
+def _align_axes(x: Node, own: Labels, labels: Labels, product: Contract) -> Node:
     """`x`, whose axes have the labels `own`, repeated so that they have `labels`."""
     sizes = product.sizes
     moved = transposed(x, [own.index(label) for label in labels if label in own])
@@ -193,20 +193,20 @@ def _aligned(x: Node, own: Labels, labels: Labels, product: Contract) -> Node:
     return stretched(spaced, [sizes[label] for label in labels])
 
 
-def contract(product: Contract, parts: Sequence[Scaled]) -> Scaled:
+def contract(product: Contract, parts: Sequence[ScaledValue]) -> ScaledValue:
     """A dot product or a matrix product, given its operands."""
     *sides, out = product.labels
 
-    def aligned(x: Scaled, own: Labels, labels: Labels) -> Scaled:
-        return select([x], lambda nodes: _aligned(nodes[0], own, labels, product))
+    def align(x: ScaledValue, own: Labels, labels: Labels) -> ScaledValue:
+        return select([x], lambda nodes: _align_axes(nodes[0], own, labels, product))
 
     for i, (x, own) in enumerate(zip(parts, sides, strict=True)):
         if not x.plain and set(sides[1 - i]) <= set(own):  # a weighted sum of its own elements
-            other = aligned(parts[1 - i], sides[1 - i], own)
+            other = align(parts[1 - i], sides[1 - i], own)
             other = replace(other, exponent=None) if parts[1 - i].plain else other
             axis = tuple(k for k, label in enumerate(own) if label not in out)
             kept = tuple(label for label in own if label in out)
-            return aligned(sum_over(multiply(x, other), axis), kept, out)
+            return align(sum_over(multiply(x, other), axis), kept, out)
     # A row has one shift for all its weights, and a weight of 0 may leave only its smallest terms.
     # So a row is scaled down only as far as it must be.
     limit = 0.85 * math.log(np.finfo(product.dtype).max) / sum(not x.plain for x in parts)
@@ -217,7 +217,7 @@ def contract(product: Contract, parts: Sequence[Scaled]) -> Scaled:
             kept = tuple(label for label in own if label in out)
             peak = peak_of(x.live_power(), axis)
             shift = finite_or_zero(Where(peak > 0, Maximum(peak - limit, 0), peak))
-            operands[i] = x.shifted(shift)
+            operands[i] = x.unscale(shift)
             shift = reshaped(shift, [product.sizes[label] for label in kept])
-            shifts.append(_aligned(shift, kept, out, product))
+            shifts.append(_align_axes(shift, kept, out, product))
     return from_operands(parts, product.with_inputs(operands), sum(shifts[1:], shifts[0]))
