@@ -1,9 +1,10 @@
-"""Three ways to extend gorgo: an op in C, an op that calls SciPy, and a hand-written gradient."""
+"""Ways to extend gorgo: an op in C, one that calls SciPy, one with two results, and a gradient."""
 
 import numpy as np
 from scipy import special
 
 import gorgo as gg
+from gorgo.extend import Op, Type
 
 
 class Gudermannian(gg.Elementwise):
@@ -28,6 +29,38 @@ class Dawson(gg.Elementwise):
     def vjp(self, grad):
         (x,) = self.inputs
         return (grad * (1 - 2 * x * self),)  # a gradient may use the op's own value
+
+
+class QR(Op):
+    """An op of any other kind has a shape rule. This one gives two results for each tall matrix."""
+
+    core_ndim = (2,)  # any other axes are a batch
+
+    def result_types(self, a):
+        if a.dtype.kind != "f":
+            raise gg.DTypeError(f"QR takes real floats, not {a.dtype}.")
+        rows, columns = a.shape
+        self.require(rows, at_least=columns, why="the matrix must not be wide")
+        return a, Type((columns, columns), a.dtype)
+
+    @staticmethod
+    def numpy(a):
+        q, r = np.linalg.qr(a)
+        signs = np.where(r.diagonal(0, -2, -1) < 0, -1, 1)  # which makes the factors unique
+        return q * signs[..., None, :], r * signs[..., None]
+
+    def jvp(self, tangent):  # reverse mode and the higher orders follow from this
+        q, r = self.results
+        moved = gg.linalg.solve_triangular(r, tangent.mT, trans="T").mT
+        inner = q.mT @ moved
+        stretch = gg.triu(inner) + gg.tril(inner, -1).mT
+        return moved - q @ stretch, stretch @ r
+
+
+def leverage(x):
+    """How much each point pulls on a parabola that is fitted by least squares."""
+    q, _ = QR.apply(x[:, None] ** np.arange(3))
+    return gg.sum(q**2, axis=1)
 
 
 def kepler(mean, eccentricity):
@@ -62,6 +95,10 @@ def main(points=5):
         found[name] = gg.compile([x], [y, first, second])(xs)
         error = gg.check_grad(y, x, x=xs, order=2)
         print(f"{name}: two orders of derivative are within {error:.0e} of finite differences")
+
+    found["leverage"] = gg.compile([x], leverage(x))(xs)
+    error = gg.check_grad(leverage(x), x, x=xs, order=2)
+    print(f"leverage: two orders of derivative are within {error:.0e} of finite differences")
 
     print("\nThe tape shows which op runs in C:")
     print(gg.compile([x], 2 * Gudermannian(x) + Dawson(x)).tape)

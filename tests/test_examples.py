@@ -222,6 +222,9 @@ def test_custom_op(capsys):
     rate = 1 / (1 - 0.5 * np.cos(angle))
     assert_allclose(found["kepler"], [angle, rate, -0.5 * np.sin(angle) * rate**3], atol=1e-12)
 
+    design = np.vander(x, 3)
+    assert_allclose(found["leverage"], np.diag(design @ np.linalg.pinv(design)))
+
     callbacks = [line for line in capsys.readouterr().out.splitlines() if "NumPy" in line]
     assert len(callbacks) == 1
     assert "Dawson" in callbacks[0]
