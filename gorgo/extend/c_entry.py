@@ -44,7 +44,7 @@ class CFunction:
     """What `c_function` gives. Keep it alive for as long as C code may call it.
 
     `address` is that of `int call(void *context, const void *const *inputs, void *const *outputs)`,
-    `context` is its first argument, and `ctypes` is the same function for ctypes or Numba.
+    `context` is its first argument, and `ctypes` is the same function, for ctypes.
     `inputs` and `outputs` list the name, shape and dtype of each array.
     """
 
