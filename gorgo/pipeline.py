@@ -14,6 +14,7 @@ from gorgo.loopir.inplace import in_place
 from gorgo.loopir.ir import Call, Kernel, Program, Step
 from gorgo.loopir.loop_nest import Buffer
 from gorgo.loopir.lower import lower_function
+from gorgo.loopir.scalar_blocks import outline_scalar_blocks
 from gorgo.passes.loop_fission import optimize_scans
 from gorgo.rewrite import Rule, apply_rules, simplify
 from gorgo.tape import Tape
@@ -30,7 +31,7 @@ class Planned(NamedTuple):
 def build_program(tape: Tape, rules: Sequence[Rule], device: Device) -> Planned:
     """The plan of a function, after a backend's own rewrites."""
     results = (simplify if tape.optimize else apply_rules)(tape.results, rules)
-    results = optimize_scans(results) if tape.optimize else results
+    results = outline_scalar_blocks(optimize_scans(results), device) if tape.optimize else results
     arguments = [*tape.inputs, *tape.params.values()]
     place = {node: i for i, node in enumerate(arguments)}
     updates = {i: place[param] for i, param in enumerate(tape.updates, len(tape.outputs))}

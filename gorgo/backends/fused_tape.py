@@ -11,6 +11,7 @@ from gorgo.graph.function import all_nodes
 from gorgo.graph.node import Node
 from gorgo.loopir.ir import Call, Launch, Program, Step
 from gorgo.loopir.loop_nest import Buffer, distinct
+from gorgo.loopir.scalar_blocks import ScalarBlock
 from gorgo.ops.views import View
 
 
@@ -32,6 +33,8 @@ def _described(step: Step, one_kernel: bool) -> Fused:
             f"{step.node.name} as C code",
             [step.node, *all_nodes(y for body in step.node.attrs["bodies"] for y in body.outputs)],
         )
+    if isinstance(step.node, ScalarBlock):
+        return Fused(step.node.name, [step.node, *step.node.sources])
     how = (
         "as a sub-tape"
         if step.plans

@@ -34,6 +34,11 @@ def kernel_for(node: Node, backend: str) -> Any:
     return None
 
 
+def has_kernel(op: type[Node], backend: str) -> bool:
+    """Whether a kernel is registered for an op, though it may not apply to every node."""
+    return any((base, backend) in _KERNELS for base in op.__mro__)
+
+
 def expansion(backend: str) -> Rule:
     """The rule that expands each composite op for which a backend has no kernel."""
 

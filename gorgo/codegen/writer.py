@@ -164,6 +164,10 @@ class Writer:
                 terms.append(index if stride == 1 else f"{index} * {self.size(stride)}")
         return " + ".join(terms) or "0"
 
+    def body(self, parameters: str) -> str:
+        """The lines so far as a function of their own, from its parameters on."""
+        return "\n".join([f"({parameters}) {{", *self._lines, "}"])
+
     def finished(self) -> Source:
         head = f"int {NAME}(const i64 *r, const i32 *o, i64 begin, i64 end, char *scratch) {{"
         self.source.text = "\n".join(
@@ -213,5 +217,5 @@ class Outlined(Writer):
             self._caller.source.scratch += [
                 self._caller._scratch_used + n for n in self.source.scratch
             ]
-        text = "\n".join([f"({', '.join(self._parameters)}) {{", *self._lines, "}"])
+        text = self.body(", ".join(self._parameters))
         return f"{self._caller.function('nest', text)}({', '.join(self._parameters.values())});"

@@ -24,6 +24,9 @@ class Device(Protocol):
     def can_express(self, node: Elementwise) -> bool:
         """Whether an elementwise op has a C expression for its dtype."""
 
+    def can_interpret(self, op: type[Node]) -> bool:
+        """Whether the scalar interpreter may run an op's nodes."""
+
     def can_scatter(self, node: Node) -> bool:
         """Whether a scatter is as accurate in a kernel as it is on NumPy."""
 

@@ -68,6 +68,9 @@ class _Gpu:
             return False
         return expression is not None and suits_gpus(expression, dtype)
 
+    def can_interpret(self, op: type[Node]) -> bool:
+        return False
+
     def can_scatter(self, node: Node) -> bool:
         return self._doubles or not needs_doubles(node)
 

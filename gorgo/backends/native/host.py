@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from gorgo.backends.native.tiering import compile_in_background
 from gorgo.backends.numpy import Run
 from gorgo.errors import IndexingError, ShapeError
 from gorgo.graph.dims import substitute
@@ -35,7 +36,7 @@ class Host:
         names: Mapping[str, int],
         callbacks: Mapping[int, Callback],
         sites: Mapping[int, Sequence[str]],
-        owned: object,
+        owned: Sequence[object],
     ) -> None:
         self._signature, self._names = signature, names
         self._callbacks, self._sites, self._owned = callbacks, sites, owned
@@ -82,3 +83,6 @@ class Host:
     def reject_index(self, instruction: int, site: int, index: int, length: int) -> NoReturn:
         line = self._sites[instruction][site]
         raise IndexingError(f"indexing at {line}: {out_of_range(index, length)}")
+
+    def warm(self) -> None:
+        compile_in_background(self._owned)

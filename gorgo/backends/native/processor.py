@@ -7,7 +7,7 @@ from collections.abc import Set
 
 import numpy as np
 
-from gorgo.backends.registry import kernel_for
+from gorgo.backends.registry import has_kernel, kernel_for
 from gorgo.codegen.expr import unknown_calls
 from gorgo.graph.node import Node
 from gorgo.loopir.extern_kernel import ExternKernel
@@ -38,6 +38,9 @@ class Processor:
         return expression is not None and not (
             dtype.kind == "c" and unknown_calls(expression, dtype)
         )
+
+    def can_interpret(self, op: type[Node]) -> bool:
+        return not has_kernel(op, "native")
 
     def can_scatter(self, node: Node) -> bool:
         return True

@@ -11,12 +11,13 @@ from gorgo.backends.native.assembler import Assembly
 from gorgo.backends.native.host import Host
 from gorgo.backends.native.linker import c_file, link_kernels
 from gorgo.backends.native.processor import Processor
+from gorgo.backends.native.tiering import calls_before_compiling
 from gorgo.backends.registry import Timing, expansion
 from gorgo.backends.rules import wide_scatter
 from gorgo.codegen.cpu.kernels import cycles_of, is_one_kernel
 from gorgo.errors import BackendError, MiscompilationError
 from gorgo.graph import param_lock
-from gorgo.graph.dims import Dim
+from gorgo.graph.dims import Dim, guess
 from gorgo.graph.signature import Signature, axis_name
 from gorgo.graph.tree import unflatten
 from gorgo.loopir.dedup import tabulate_repeats
@@ -79,18 +80,20 @@ class NativeRunner:
         sizes = program.code.value(arena_bytes), program.live_bytes()
         steps = list(program.steps.values())
         self.tape = FusedTape(plan, names, results, steps, is_one_kernel, text, *sizes)
+        cycles = sum(map(cycles_of, plan.steps))
         self.call = program.code.function(
             inputs,
             outputs,
             arena_bytes=arena_bytes,
             scratch_bytes=program.scratch,
-            cycles=program.size(sum(map(cycles_of, plan.steps))),
+            cycles=program.size(cycles),
             threads=min(threads, 256),
             host=host,
             claims=param_lock.ACTIVE,
             claim=self._claim if tape.params else None,
             container=_container(tape.structure),
             committed=committed,
+            warm_after=calls_before_compiling(program.owners, guess(cycles)),
         )
 
     def timings(self, /, *args: Any, **kwargs: Any) -> list[Timing]:
@@ -138,5 +141,5 @@ def _linked_host(program: Assembly, signature: Signature) -> Host:
     sites = {at: source.sites for at, source in program.sources.items()}
     names = {name: program.size(Dim(name)) for name in signature.bindings}
     return Host(
-        signature, names, program.callbacks, sites, (libraries, program.arrays, program.owners)
+        signature, names, program.callbacks, sites, [libraries, program.arrays, *program.owners]
     )
