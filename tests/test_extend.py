@@ -140,6 +140,35 @@ def test_constants_are_folded(op):
     assert op.__name__ not in str(vm.tape)
 
 
+@pytest.mark.parametrize(("op", "loops"), [(CForward, 1), (Complete, 0)])
+def test_vmap_loops_only_without_batch_axes(op, loops):
+    xs = gg.Input("xs", (50, 3))
+    vm = gg.compile([xs], gg.vmap(op.apply)(xs, xs), backend="native")
+    assert str(vm.tape).count("Scan") == loops
+
+
+@every_form
+def test_branches_and_while_loops(op, backend):
+    x = gg.Input("x", 3)
+
+    def build(apply):
+        y = gg.while_loop(lambda c: apply(c, c)[1] < 100, lambda c: c * apply(c, x)[0], x)
+        z = gg.cond(x[0] > 0, lambda: apply(x, x)[0], lambda: x[1])
+        return [y, gg.jvp(y, x, x), gg.grad(z, x)]
+
+    assert_agree(op, build, [x], [np.ones(3)], backend)
+
+
+def test_complex_rules_are_each_others_adjoints():
+    z = gg.Input("z", 2, "complex128")
+    for rule in [
+        {"jvp": lambda self, t: 2 * self.inputs[0] * t},
+        {"vjp": lambda self, g: 2 * self.inputs[0].conj() * g},
+    ]:
+        square = define(numpy=lambda z: z * z, **rule).apply(z)
+        assert gg.check_grad(square, z, z=[1 + 2j, 0.5 - 1j], order=2) < 1e-8
+
+
 def test_batch_axes_broadcast(backend, rng):
     x, w = rng.normal(size=(3, 1, 4)), rng.normal(size=(2, 4))
     inputs = [gg.Input("x", x.shape), gg.Input("w", w.shape)]
@@ -418,3 +447,26 @@ def test_lapack_addresses_can_be_pickled():
         lapack_address("geqrf", "int32")
     with pytest.raises(gg.UnsupportedError, match="zdotc returns"):
         lapack_kernel("$dotc()", "complex128")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "linear.Cholesky",
+        "linear.Eigh",
+        "linear.LU",
+        "linear.SolveTriangular",
+        "linear.Solve",
+        "linear.Cofactors",
+        "linear.Diagonalisation",
+        "linear.CofactorDerivative",
+        "linear.LogAbsDet",
+        "linear.Det",
+        "linear.Norm",
+        "trigonometric.Tanh",
+        "trigonometric.SechSquared",
+    ],
+)
+def test_old_pickles_find_the_ops_that_have_moved(name):
+    module, op = name.split(".")
+    assert pickle.loads(f"cgorgo.ops.{module}\n{op}\n.".encode()) is gg.Node.ops[op]

@@ -204,6 +204,10 @@ class Op(MultiOutputOp):
             return None
         return apply_rule(self._run_jvp, tangents, [x.type for x in self.inputs])
 
+    @property
+    def has_batch_rule(self) -> bool:
+        return self.core_ndim is not None or self._defines("batch")
+
     def batched(self, *inputs: Node) -> Node:
         types = [Type((inputs[0].shape[0], *shape), dtype) for shape, dtype in self.types]
         return _ResultTuple(

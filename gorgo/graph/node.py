@@ -184,6 +184,11 @@ class Node(NodeOperators):
         """This op over inputs that all have one more leading axis."""
         raise UnsupportedError(f"{self.name} (at {self.origin}) has no rule for vmap.")
 
+    @property
+    def has_batch_rule(self) -> bool:
+        """Whether `batched` does better than a loop over the items."""
+        return type(self).batched is not Node.batched
+
     def evaluate(self, arrays: Sequence[Array], sizes: Mapping[str, int]) -> Any:
         """The value by NumPy, given the inputs' values and the named sizes."""
         attrs = {k: _bind_sizes(v, sizes) for k, v in self.attrs.items()} if sizes else self.attrs

@@ -45,7 +45,7 @@ def pinned_nodes(scan: Scan, order: Sequence[Node]) -> list[Node]:
     def stays(node: Node) -> bool:
         if isinstance(node, CheckIndex) and may_not_run and node not in varying:
             return True  # outside, it would fail even when there are no steps
-        unbatchable = bool(node.inputs) and type(node).batched is Node.batched
+        unbatchable = bool(node.inputs) and not node.has_batch_rule
         return not node.pure or (unbatchable and not isinstance(node, Result))
 
     return list(filter(stays, order))
