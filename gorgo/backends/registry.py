@@ -61,7 +61,7 @@ class Runner(Protocol):
 
     @property
     def call(self) -> Callable[..., Any]:
-        """The function itself: arguments in, the nest of outputs out, and the updates made."""
+        """The function itself: arguments in, the tree of outputs out, and the updates made."""
 
     @property
     def tape(self) -> Any:

@@ -227,7 +227,7 @@ def _largest(sizes: Node, axes: Axes) -> Node:
     return Where(peak < 0, 0, peak)
 
 
-def _scaled(x: Node, peak: Node, homogeneous: Callable[[Node], Node]) -> Node:
+def _with_scaling(x: Node, peak: Node, homogeneous: Callable[[Node], Node]) -> Node:
     """`homogeneous(x)`, computed on `x / peak`; or `peak` where that is 0 or not finite."""
     peak = StopGradient(peak)
     usable = (peak > 0) & (peak < math.inf)
@@ -246,7 +246,7 @@ def _vector_norm(x: Node, order: object, axes: tuple[int, ...]) -> Node:
     peak = _largest(sizes, axes) if p > 0 else Min(sizes, axes, keepdims=True)
     if math.isinf(p):
         return peak
-    return _scaled(sizes, peak, lambda y: Sum(Where(y == 0, 0, y**p), axes, True) ** (1 / p))
+    return _with_scaling(sizes, peak, lambda y: Sum(Where(y == 0, 0, y**p), axes, True) ** (1 / p))
 
 
 def _spectral_norm(a: Node) -> Node:
@@ -254,7 +254,7 @@ def _spectral_norm(a: Node) -> Node:
         gram = a.mT @ a if guess(a.shape[-1]) <= guess(a.shape[-2]) else a @ a.mT
         return Sqrt(_largest(eigvalsh(gram), -1))[..., None]
 
-    return _scaled(a, _largest(abs(a), (-2, -1)), root)
+    return _with_scaling(a, _largest(abs(a), (-2, -1)), root)
 
 
 def _singular_values(a: Node) -> Node:

@@ -69,7 +69,7 @@ class Cholesky(PerMatrix):
     def vjp(self, grad: Node) -> tuple[Node]:
         below = offsets(self.shape[-1])
         inner = self.mT @ Where(below >= 0, grad, 0)
-        share: Node = Where(below >= 0, inner, inner.mT)
+        cotangent: Node = Where(below >= 0, inner, inner.mT)
         for _ in range(2):
-            share = SolveTriangular(share.mT, self, lower=True, transposed=True, unit=False)
-        return (fold_lower(share * 0.5),)
+            cotangent = SolveTriangular(cotangent.mT, self, lower=True, transposed=True, unit=False)
+        return (fold_lower(cotangent * 0.5),)

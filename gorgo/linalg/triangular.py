@@ -124,8 +124,8 @@ class System(PerMatrix):
 
     def _full_gradients(self, grad: Node) -> tuple[Node, Node]:
         """The gradients of `b` and of a full matrix `a`."""
-        share = self._solve(grad, transposed=not self.transposed)
-        return share, (self @ -share.mT if self.transposed else -share @ self.mT)
+        cotangent = self._solve(grad, transposed=not self.transposed)
+        return cotangent, (self @ -cotangent.mT if self.transposed else -cotangent @ self.mT)
 
     def batched(self, *inputs: Node) -> Node:
         pairs = zip(inputs[1:], self.inputs[1:], strict=True)

@@ -14,6 +14,7 @@ from gorgo.graph.leaves import Constant
 from gorgo.graph.node import Node
 from gorgo.graph.regularity import Regularity
 from gorgo.ops.elementwise import Elementwise, Where, ZeroGradient, ufunc_dtypes
+from gorgo.ops.exponential import Log
 from gorgo.ops.operands import as_integer, as_node
 
 if TYPE_CHECKING:
@@ -124,8 +125,8 @@ class Div(Elementwise):
         return Regularity.SINGULAR if position else Regularity.POLYNOMIAL
 
     def vjp(self, grad: Node) -> tuple[Node, Node]:
-        share = grad / self.inputs[1]
-        return share, -(share * self)
+        cotangent = grad / self.inputs[1]
+        return cotangent, -(cotangent * self)
 
 
 class DivNoNan(Elementwise):
@@ -147,8 +148,8 @@ class DivNoNan(Elementwise):
         return [self.inputs[1] != 0] * 2
 
     def vjp(self, grad: Node) -> tuple[Node, Node]:
-        share = DivNoNan(grad, self.inputs[1])
-        return share, -(share * self)
+        cotangent = DivNoNan(grad, self.inputs[1])
+        return cotangent, -(cotangent * self)
 
 
 class Neg(Elementwise):
@@ -193,8 +194,6 @@ class Pow(Elementwise):
         return Regularity.SINGULAR
 
     def vjp(self, grad: Node) -> tuple[Node | None, Node]:
-        from gorgo.ops.exponential import Log
-
         a, b = self.inputs
         by_power = grad * (self * Log(Where(a == 0, 1, a)))
         match self.second:
@@ -255,8 +254,8 @@ class SquaredDifference(Elementwise):
         return ufunc_dtypes(np.subtract, kinds)
 
     def vjp(self, grad: Node) -> tuple[Node, Node]:
-        share = grad * (2 * Sub(*self.inputs))
-        return share, -share
+        cotangent = grad * (2 * Sub(*self.inputs))
+        return cotangent, -cotangent
 
 
 class Abs(Elementwise):

@@ -1,4 +1,4 @@
-"""The parts of complex numbers. A gradient points uphill: d/d(real) + i d/d(imag)."""
+"""The parts of complex numbers. A gradient is the steepest ascent: d/d(real) + i d/d(imag)."""
 
 from __future__ import annotations
 

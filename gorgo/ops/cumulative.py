@@ -24,14 +24,14 @@ if TYPE_CHECKING:
 __all__ = ["Cumsum", "Cumprod", "cumsum", "cumprod"]
 
 
-def summable(x: Node) -> Node:
+def as_summable(x: Node) -> Node:
     """`x` in the dtype in which NumPy sums and multiplies along an axis."""
     if x.dtype.kind in "fc":
         return x
     return with_dtype(x, as_dtype("uint64" if x.dtype.kind == "u" else "int64"))
 
 
-def shifted(x: Node, axis: int, fill: float) -> Node:
+def shift(x: Node, axis: int, fill: float) -> Node:
     """`x` moved one place along `axis`: `fill` comes in, and the last element drops out."""
     axis %= x.ndim
     length = x.shape[axis]
@@ -41,7 +41,7 @@ def shifted(x: Node, axis: int, fill: float) -> Node:
     return Place(head, shape=x.shape, regions=[region], fill=fill)
 
 
-def _reversed(x: Node, axis: int) -> Node:
+def _flip(x: Node, axis: int) -> Node:
     return x[(slice(None),) * axis + (slice(None, None, -1),)]
 
 
@@ -77,20 +77,20 @@ class Cumsum(Cumulative):
     regularity = Regularity.LINEAR
 
     def __init__(self, x: Operand, axis: int) -> None:
-        super().__init__(summable(as_node(x)), axis=axis)
+        super().__init__(as_summable(as_node(x)), axis=axis)
 
     @staticmethod
     def numpy(x: Array, axis: int) -> Array:
         return np.cumsum(x, axis, _wide(x.dtype)).astype(x.dtype)
 
     def vjp(self, grad: Node) -> tuple[Node]:
-        return (_reversed(Cumsum(_reversed(grad, self.axis), self.axis), self.axis),)
+        return (_flip(Cumsum(_flip(grad, self.axis), self.axis), self.axis),)
 
     def on_masked(self, inputs: Sequence[Node], position: int, mask: Node) -> tuple[Node, Node]:
-        return self.with_inputs(inputs), _begun(mask, self.axis)
+        return self.with_inputs(inputs), _running_any(mask, self.axis)
 
 
-def _begun(mask: Node, axis: int) -> Node:
+def _running_any(mask: Node, axis: int) -> Node:
     """True from a mask's first true element along an axis on."""
     return mask if mask.shape[axis] == 1 else Cumsum(mask, axis) != 0
 
@@ -103,15 +103,15 @@ class Cumprod(Cumulative):
     regularity = Regularity.POLYNOMIAL
 
     def __init__(self, x: Operand, axis: int) -> None:
-        super().__init__(summable(as_node(x)), axis=axis)
+        super().__init__(as_summable(as_node(x)), axis=axis)
 
     @staticmethod
     def numpy(x: Array, axis: int) -> Array:
         return np.cumprod(x, axis, _wide(x.dtype)).astype(x.dtype)
 
     def vjp(self, grad: Node) -> tuple[Node]:
-        total = _sent_back(self.inputs[0], grad, self.axis)
-        return (total * shifted(self, self.axis, 1).conj(),)
+        total = _accumulate_gradient(self.inputs[0], grad, self.axis)
+        return (total * shift(self, self.axis, 1).conj(),)
 
 
 class Recurrence(Cumulative):
@@ -130,23 +130,23 @@ class Recurrence(Cumulative):
         return out
 
     def vjp(self, grad: Node) -> tuple[Node, Node]:
-        total = _sent_back(self.inputs[0], grad, self.axis)
-        return total * shifted(self, self.axis, 0).conj(), total
+        total = _accumulate_gradient(self.inputs[0], grad, self.axis)
+        return total * shift(self, self.axis, 0).conj(), total
 
     def on_masked(
         self, inputs: Sequence[Node], position: int, mask: Node
     ) -> tuple[Node, Node] | None:
         if position == 0:
             return None
-        begun = _begun(mask, self.axis)
-        carries = shifted(stretched(begun, self.shape), self.axis, False)
+        begun = _running_any(mask, self.axis)
+        carries = shift(stretched(begun, self.shape), self.axis, False)
         return self.with_inputs([Where(carries, inputs[0], 0), inputs[1]]), begun
 
 
-def _sent_back(factors: Node, grad: Node, axis: int) -> Node:
+def _accumulate_gradient(factors: Node, grad: Node, axis: int) -> Node:
     """The whole gradient of each running value: its own, plus the next one's times its factor."""
-    later = shifted(_reversed(factors.conj(), axis), axis, 0)
-    return _reversed(Recurrence(later, _reversed(grad, axis), axis=axis), axis)
+    later = shift(_flip(factors.conj(), axis), axis, 0)
+    return _flip(Recurrence(later, _flip(grad, axis), axis=axis), axis)
 
 
 def _run(op: type[Cumsum | Cumprod], x: Operand, axis: int | None, dtype: DTypeLike | None) -> Node:

@@ -1,4 +1,4 @@
-"""Exponentials and logarithms."""
+"""Exponentials and logarithms, and the sigmoid and tanh, whose slopes are made of each other."""
 
 from __future__ import annotations
 
@@ -171,12 +171,41 @@ class Sigmoid(Elementwise):
         return np.asarray(np.where(negative, small, 1) / (1 + small))
 
     def vjp(self, grad: Node) -> tuple[Node]:
-        from gorgo.ops.trigonometric import SechSquared
-
         # 1 - sigmoid(x) would cancel to 0 for large x, long before the slope does.
         (x,) = self.inputs
         slope = self * Sigmoid(-x) if x.dtype.kind == "c" else 0.25 * SechSquared(0.5 * x)
         return (grad * slope,)
+
+
+class Tanh(Elementwise):
+    """The hyperbolic tangent."""
+
+    numpy = np.tanh
+    c = "tanh({0})"
+    cost = 28
+    regularity = Regularity.SMOOTH
+
+    def vjp(self, grad: Node) -> tuple[Node]:
+        # 1 - tanh(x)**2 would cancel to 0 for large x, long before the slope does.
+        (x,) = self.inputs
+        slope = 4 * Sigmoid(2 * x) * Sigmoid(-2 * x) if x.dtype.kind == "c" else SechSquared(x)
+        return (grad * slope,)
+
+
+class SechSquared(Elementwise):
+    """1 / cosh(x)**2, the slope of tanh."""
+
+    c = {"f": "sech_squared({0})"}
+    cost = 27
+    regularity = Regularity.SMOOTH
+
+    @staticmethod
+    def numpy(x: Array) -> Array:
+        small = np.exp(-2 * np.abs(x))
+        return np.asarray(4 * small / (1 + small * (2 + small)))
+
+    def vjp(self, grad: Node) -> tuple[Node]:
+        return (grad * (-2 * self * Tanh(self.inputs[0])),)
 
 
 class Softplus(Elementwise):

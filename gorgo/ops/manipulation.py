@@ -74,10 +74,10 @@ def take(x: Operand, /, indices: Operand, axis: int | None = None, *, mode: str 
 def take_along_axis(x: Operand, /, indices: Operand, axis: int | None = -1) -> Node:
     """For each line along `axis`, the elements at that line's own indices."""
     x, axis = with_axis("take_along_axis", x, axis)
-    return picked_along(x, CheckIndex(indices, x.shape[axis]), axis)
+    return gather_along(x, CheckIndex(indices, x.shape[axis]), axis)
 
 
-def picked_along(x: Node, indices: Node, axis: int) -> Node:
+def gather_along(x: Node, indices: Node, axis: int) -> Node:
     """`take_along_axis`, for indices that are known to be in range."""
     try:
         if indices.ndim != x.ndim:
@@ -184,11 +184,11 @@ def roll(x: Operand, /, shift: Operand, axis: Axes = None) -> Node:
         raise ShapeError(f"roll: {len(shifts)} shifts do not fit {len(axes)} axes.")
     count = len(axes) if len(shifts) == 1 else len(shifts)
     for by, along in zip((shifts * count)[:count], (axes * count)[:count], strict=True):
-        x = _rolled(x, by, one_axis("roll", along, x.ndim))
+        x = _roll_axis(x, by, one_axis("roll", along, x.ndim))
     return x
 
 
-def _rolled(x: Node, shift: Any, axis: int) -> Node:
+def _roll_axis(x: Node, shift: Any, axis: int) -> Node:
     length = x.shape[axis]
     if isinstance(shift, Node):
         if shift.dtype.kind not in "iu" or shift.ndim:

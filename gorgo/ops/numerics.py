@@ -71,7 +71,7 @@ def _vectors(op: str, a: Operand, v: Operand) -> tuple[Node, Node]:
     return a, v
 
 
-def _convolved(op: str, a: Node, v: Node, mode: str, lean: Size = 0) -> Node:
+def _convolve(op: str, a: Node, v: Node, mode: str, lean: Size = 0) -> Node:
     """Some of the full convolution. A `lean` of 1 rounds the start of "same" up."""
     if mode not in ("full", "same", "valid"):
         raise GraphError(f"{op}: mode must be 'full', 'same' or 'valid', not {mode!r:.60}.")
@@ -95,11 +95,11 @@ def _convolved(op: str, a: Node, v: Node, mode: str, lean: Size = 0) -> Node:
 
 def convolve(a: Operand, v: Operand, mode: str = "full") -> Node:
     """The convolution of two vectors. `mode` is "full", "same" or "valid"."""
-    return _convolved("convolve", *_vectors("convolve", a, v), mode)
+    return _convolve("convolve", *_vectors("convolve", a, v), mode)
 
 
 def correlate(a: Operand, v: Operand, mode: str = "valid") -> Node:
     """The cross-correlation of two vectors. `mode` is "valid", "same" or "full"."""
     a, v = _vectors("correlate", a, v)
     lean = size_min(size_max(v.size - a.size, 0), 1)  # NumPy mirrors the result if `v` is longer
-    return _convolved("correlate", a, v[::-1].conj(), mode, lean)
+    return _convolve("correlate", a, v[::-1].conj(), mode, lean)

@@ -52,7 +52,7 @@ class Term(NamedTuple):
                 labels = (*(own for axis, own in enumerate(labels) if axis not in axes), label)
         return Term(node, labels)
 
-    def summed_to(self, kept: Collection[int]) -> Term:
+    def sum_to(self, kept: Collection[int]) -> Term:
         """The sum over the axes whose labels are not kept."""
         node, labels = self
         axes = [axis for axis, label in enumerate(labels) if label not in kept]
@@ -67,7 +67,7 @@ def _product(a: Term, b: Term, labels: Labels) -> Node:
     return Contract(a.node, b.node, (a.labels, b.labels, labels))
 
 
-def _paired(op: str, a: Node, b: Node, ours: Any, theirs: Any) -> Node:
+def _contract_pairs(op: str, a: Node, b: Node, ours: Any, theirs: Any) -> Node:
     """The sum of products over some axes of `a`, paired with some of `b`."""
     ours, theirs = many_axes(op, ours, a.ndim), many_axes(op, theirs, b.ndim)
     if len(ours) != len(theirs):
@@ -93,28 +93,28 @@ def tensordot(a: Operand, b: Operand, axes: int | Sequence[Any] = 2) -> Node:
     """
     a, b = promote_all([a, b])
     if isinstance(axes, tuple | list) and len(axes) == 2:
-        return _paired("tensordot", a, b, *axes)
+        return _contract_pairs("tensordot", a, b, *axes)
     if (count := as_integer("tensordot", "axes, unless it is a pair,", axes)) < 0:
         raise AxisError(f"tensordot: cannot sum over {count} axes.")
-    return _paired("tensordot", a, b, range(-count, 0), range(count))
+    return _contract_pairs("tensordot", a, b, range(-count, 0), range(count))
 
 
 def dot(a: Operand, b: Operand) -> Node:
     """The sum of products over the last axis of `a` and the last but one, or only, axis of `b`."""
     a, b = promote_all([a, b])
-    return _paired("dot", a, b, -1, max(b.ndim - 2, 0)) if a.ndim and b.ndim else a * b
+    return _contract_pairs("dot", a, b, -1, max(b.ndim - 2, 0)) if a.ndim and b.ndim else a * b
 
 
 def inner(a: Operand, b: Operand) -> Node:
     """The sum of products over the last axes."""
     a, b = promote_all([a, b])
-    return _paired("inner", a, b, -1, -1) if a.ndim and b.ndim else a * b
+    return _contract_pairs("inner", a, b, -1, -1) if a.ndim and b.ndim else a * b
 
 
 def vdot(a: Operand, b: Operand) -> Node:
     """The sum of conj(a) * b, with both flattened."""
     a, b = map(ravel, promote_all([a, b]))
-    return _paired("vdot", a.conj() if a.dtype.kind == "c" else a, b, 0, 0)
+    return _contract_pairs("vdot", a.conj() if a.dtype.kind == "c" else a, b, 0, 0)
 
 
 def vecdot(a: Operand, b: Operand, /, *, axis: int = -1) -> Node:
@@ -164,36 +164,38 @@ def einsum(*arguments: Any, dtype: DTypeLike | None = None, optimize: object = T
     It takes NumPy's subscripts, and its lists of axis numbers too. Operands are multiplied two at a
     time, the smallest result first, whatever `optimize` says.
     """
-    subscripts, operands = _spelled(arguments)
+    subscripts, operands = _to_subscripts(arguments)
     nodes = promote_all(operands) if dtype is None else [astype(x, dtype) for x in operands]
-    labels, output = _parsed(subscripts, [x.ndim for x in nodes])
+    labels, output = _parse_subscripts(subscripts, [x.ndim for x in nodes])
     terms = list(map(Term, nodes, labels))
     sizes = _sizes(subscripts, terms)
-    terms = [_conformed(term, sizes).without_repeats() for term in terms]
+    terms = [_conform(term, sizes).without_repeats() for term in terms]
 
-    def needed(*places: int) -> set[int]:
+    def live_labels(*places: int) -> set[int]:
         """The labels that outlive the terms at some places."""
         return set(output).union(*(t.labels for i, t in enumerate(terms) if i not in places))
 
-    def joined(i: int, j: int) -> Labels:
-        kept = needed(i, j)
+    def result_labels(i: int, j: int) -> Labels:
+        kept = live_labels(i, j)
         both = dict.fromkeys(terms[i].labels + terms[j].labels)
         return tuple(label for label in both if label in kept) if len(terms) > 2 else output
 
     def cost(pair: tuple[int, int]) -> tuple[bool, int]:
         """Outer products come last, and large results late."""
         a, b = (terms[i].labels for i in pair)
-        return set(a).isdisjoint(b), math.prod(guess(sizes[label]) for label in joined(*pair))
+        return set(a).isdisjoint(b), math.prod(
+            guess(sizes[label]) for label in result_labels(*pair)
+        )
 
-    terms = [term.summed_to(needed(i)) for i, term in enumerate(terms)]
+    terms = [term.sum_to(live_labels(i)) for i, term in enumerate(terms)]
     while len(terms) > 1:
         i, j = min(itertools.combinations(range(len(terms)), 2), key=cost)
-        terms[i] = Term(_product(terms[i], terms[j], joined(i, j)), joined(i, j))
+        terms[i] = Term(_product(terms[i], terms[j], result_labels(i, j)), result_labels(i, j))
         del terms[j]
     return terms[0].arrange(output)
 
 
-def _spelled(arguments: Sequence[Any]) -> tuple[str, Sequence[Operand]]:
+def _to_subscripts(arguments: Sequence[Any]) -> tuple[str, Sequence[Operand]]:
     """The subscripts as text, and the operands."""
     if len(arguments) < 2:
         raise ArgumentError("einsum takes subscripts, such as 'ij,jk->ik', and then the operands.")
@@ -215,7 +217,7 @@ def _spelled(arguments: Sequence[Any]) -> tuple[str, Sequence[Operand]]:
     return ",".join(map(text, arguments[1::2])) + output, arguments[:-1:2]
 
 
-def _parsed(subscripts: str, ndims: Sequence[int]) -> tuple[list[Labels], Labels]:
+def _parse_subscripts(subscripts: str, ndims: Sequence[int]) -> tuple[list[Labels], Labels]:
     """The operands' labels and the result's. Axes under "..." count back from -1."""
 
     def refuse(reason: str) -> ShapeError:
@@ -271,7 +273,7 @@ def _sizes(subscripts: str, terms: Sequence[Term]) -> dict[int, Size]:
     return sizes
 
 
-def _conformed(term: Term, sizes: dict[int, Size]) -> Term:
+def _conform(term: Term, sizes: dict[int, Size]) -> Term:
     """The term with its labels' lengths. An axis of length 1 is dropped rather than stretched."""
     pairs = zip(term.labels, term.node.shape, strict=True)
     kept = [(label, size) for label, size in pairs if size != 1 or sizes[label] == 1]

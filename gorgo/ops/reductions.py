@@ -15,7 +15,7 @@ from gorgo.graph.leaves import Iota
 from gorgo.graph.node import Composite, Node, Requirement, Type
 from gorgo.graph.regularity import Regularity
 from gorgo.ops.arithmetic import Add, Maximum, Minimum, Mul
-from gorgo.ops.cumulative import Cumprod, shifted, summable
+from gorgo.ops.cumulative import Cumprod, as_summable, shift
 from gorgo.ops.elementwise import Elementwise, Where
 from gorgo.ops.operands import as_node, as_ordered, many_axes, with_dtype
 from gorgo.ops.views import Rearrangement, inverse_order, reshaped, stretched, transposed
@@ -115,7 +115,7 @@ class Sum(Reduce, Rearrangement):
     combine = Add
 
     def operand(self, x: Node) -> Node:
-        return summable(x)
+        return as_summable(x)
 
     def vjp(self, grad: Node) -> tuple[Node]:
         return (self.spread(grad),)
@@ -128,7 +128,7 @@ class Prod(Reduce):
     regularity = Regularity.POLYNOMIAL
 
     def operand(self, x: Node) -> Node:
-        return summable(x)
+        return as_summable(x)
 
     def vjp(self, grad: Node) -> tuple[Node]:
         # The product of the others, from both sides: dividing the whole would fail at 0.
@@ -136,8 +136,8 @@ class Prod(Reduce):
         order = [axis for axis in range(x.ndim) if axis not in self.axis] + list(self.axis)
         moved = transposed(x, order)
         rows = reshaped(moved, (*moved.shape[: x.ndim - len(self.axis)], self.count))
-        before = shifted(Cumprod(rows, -1), -1, 1)
-        after = shifted(Cumprod(rows[..., ::-1], -1), -1, 1)[..., ::-1]
+        before = shift(Cumprod(rows, -1), -1, 1)
+        after = shift(Cumprod(rows[..., ::-1], -1), -1, 1)[..., ::-1]
         others = transposed(reshaped(before * after, moved.shape), inverse_order(order))
         return (self.spread(grad) * others.conj(),)
 

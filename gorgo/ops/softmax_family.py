@@ -75,7 +75,7 @@ def softmax_vjp(p: Node, grad: Node, axis: tuple[int, ...]) -> Node:
     return p * (grad - Sum(grad * p, axis, keepdims=True))
 
 
-class Normalised(Composite):
+class Normalisation(Composite):
     """An op that rescales its input along some axes."""
 
     axis: tuple[int, ...]
@@ -89,7 +89,7 @@ class Normalised(Composite):
         return type(self)(inputs[0], [axis + 1 for axis in self.axis])
 
 
-class Softmax(Normalised):
+class Softmax(Normalisation):
     """exp(x) / sum(exp(x)) along some axes; by default, the last."""
 
     def expand(self) -> Node:
@@ -109,7 +109,7 @@ class SoftmaxOrZero(Softmax):
         return terms * Where(total == 0, 0, 1 / total)
 
 
-class LogSoftmax(Normalised):
+class LogSoftmax(Normalisation):
     """x - logsumexp(x) along some axes; by default, the last."""
 
     def expand(self) -> Node:

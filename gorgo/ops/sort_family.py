@@ -16,7 +16,7 @@ from gorgo.graph.node import Node, Requirement, Type
 from gorgo.ops.arithmetic import Floor, Minimum
 from gorgo.ops.elementwise import Where
 from gorgo.ops.logic import IsInf
-from gorgo.ops.manipulation import flip, picked_along, with_axis
+from gorgo.ops.manipulation import flip, gather_along, with_axis
 from gorgo.ops.operands import as_inexact, as_node, as_ordered, is_number, many_axes
 from gorgo.ops.shapes import moveaxis
 from gorgo.ops.views import Region, Slice, reshaped
@@ -77,7 +77,7 @@ def sort(
 ) -> Node:
     """`x` sorted along an axis. Each gradient goes back to where its element came from."""
     x, axis = with_axis("sort", x, axis)
-    return picked_along(x, _order("sort", x, axis, descending), axis)
+    return gather_along(x, _order("sort", x, axis, descending), axis)
 
 
 def top_k(x: Operand, k: SizeLike, axis: int = -1) -> tuple[Node, Node]:
@@ -94,7 +94,7 @@ def top_k(x: Operand, k: SizeLike, axis: int = -1) -> tuple[Node, Node]:
     shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
     needs = () if never_negative(margin) else ((margin, text),)
     indices = Slice(_order("top_k", x, axis, True), shape, *Region.box([0] * x.ndim), needs)
-    return picked_along(x, indices, axis), indices
+    return gather_along(x, indices, axis), indices
 
 
 def _rows(op: str, x: Operand, axis: Axes, keepdims: bool) -> tuple[Node, Shape]:
@@ -114,7 +114,7 @@ def median(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Node:
     rows, shape = _rows("median", x, axis, keepdims)
     order, count = ArgSort(rows), rows.shape[-1]
     lower, upper, last = (
-        picked_along(rows, order[..., place, None], rows.ndim - 1)
+        gather_along(rows, order[..., place, None], rows.ndim - 1)
         for place in (count - 1 - count // 2, count // 2, -1)
     )
     middle = Where(last != last, last, Where(as_node(count % 2), upper, (lower + upper) / 2))

@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gorgo.graph.dtypes import Array
 from gorgo.graph.node import Node
 from gorgo.graph.regularity import Regularity
 from gorgo.ops.arithmetic import Hypot, Sqrt
 from gorgo.ops.elementwise import Elementwise, Where
-from gorgo.ops.exponential import Sigmoid
+from gorgo.ops.exponential import SechSquared as SechSquared, Tanh  # old pickles name them here
 from gorgo.ops.operands import as_float
 
 if TYPE_CHECKING:
@@ -164,37 +163,6 @@ class Cosh(Elementwise):
     def vjp(self, grad: Node) -> tuple[Node]:
         (x,) = self.inputs
         return (grad * Sinh(x),)
-
-
-class Tanh(Elementwise):
-    """The hyperbolic tangent."""
-
-    numpy = np.tanh
-    c = "tanh({0})"
-    cost = 28
-    regularity = Regularity.SMOOTH
-
-    def vjp(self, grad: Node) -> tuple[Node]:
-        # 1 - tanh(x)**2 would cancel to 0 for large x, long before the slope does.
-        (x,) = self.inputs
-        slope = 4 * Sigmoid(2 * x) * Sigmoid(-2 * x) if x.dtype.kind == "c" else SechSquared(x)
-        return (grad * slope,)
-
-
-class SechSquared(Elementwise):
-    """1 / cosh(x)**2, the slope of tanh."""
-
-    c = {"f": "sech_squared({0})"}
-    cost = 27
-    regularity = Regularity.SMOOTH
-
-    @staticmethod
-    def numpy(x: Array) -> Array:
-        small = np.exp(-2 * np.abs(x))
-        return np.asarray(4 * small / (1 + small * (2 + small)))
-
-    def vjp(self, grad: Node) -> tuple[Node]:
-        return (grad * (-2 * self * Tanh(self.inputs[0])),)
 
 
 class Arcsinh(Elementwise):

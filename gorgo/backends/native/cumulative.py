@@ -1,4 +1,4 @@
-"""Routines for running sums and products."""
+"""The C kernel of cumulative sums and products."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from gorgo.ops.cumulative import Cumulative
 
 
 @kernel(Cumulative, "native")
-def _running(node: Cumulative) -> ExternKernel:
+def _cumulative_kernel(node: Cumulative) -> ExternKernel:
     wide = {"f": "f64", "c": "c128"}.get(node.dtype.kind, "T")  # as the NumPy backend carries it
     step = node.step.format(*(f"x{i}[at]" for i in range(len(node.inputs))))
     length, width = node.shape[node.axis], product(node.shape[node.axis + 1 :])
