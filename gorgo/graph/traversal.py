@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 from gorgo.graph.node import Node
 
@@ -12,21 +13,15 @@ def toposort(outputs: Iterable[Node], stop: Callable[[Node], bool] | None = None
     """Every node that the outputs need, each after its inputs; `stop` marks nodes as leaves."""
     order: list[Node] = []
     seen: set[Node] = set()
-    path: list[Node] = []
-    remaining = [iter(outputs)]  # the outputs, then the inputs of each node on the path
-    while remaining:
-        for node in remaining[-1]:
-            if node not in seen:
-                seen.add(node)
-                if node.inputs and not (stop and stop(node)):
-                    path.append(node)
-                    remaining.append(iter(node.inputs))
-                    break
-                order.append(node)
-        else:
-            remaining.pop()
-            if path:
-                order.append(path.pop())
+    stack: list[Any] = list(outputs)[::-1]  # None lies on a node whose inputs are being visited
+    while stack:
+        if (node := stack.pop()) is None:
+            order.append(stack.pop())
+        elif node not in seen:
+            seen.add(node)
+            stack += node, None
+            if not (stop and stop(node)):
+                stack += node.inputs[::-1]
     return order
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from gorgo.graph.gc_pause import pause_gc
 from gorgo.graph.node import Node
 from gorgo.rewrite import algebra, const_fold, licm, stabilize, views
 from gorgo.rewrite.rewriter import Rule, apply_rules, rewrite
@@ -14,11 +15,13 @@ __all__ = ["Rule", "apply_rules", "optimize_graph", "rewrite", "simplify"]
 EXACT: list[Rule] = [*views.RULES, *const_fold.RULES, *algebra.RULES, *licm.RULES]
 
 
+@pause_gc()
 def simplify(outputs: Iterable[Node], extra: Sequence[Rule] = ()) -> list[Node]:
     """The outputs under the rules that keep every value, and any extra ones."""
     return licm.dce(apply_rules(licm.dce(outputs), [*EXACT, *extra]))
 
 
+@pause_gc()
 def optimize_graph(outputs: Iterable[Node]) -> list[Node]:
     """The outputs, stabilised first, since folding would hide a pattern of constants."""
     return simplify(apply_rules(outputs, stabilize.RULES))
