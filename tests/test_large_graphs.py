@@ -2,6 +2,7 @@
 
 import cProfile
 import itertools
+import math
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,8 +10,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import gorgo as gg
-from benchmarks.large_graphs import FAMILIES, stages
-from gorgo.loopir import dedup, memory
+from benchmarks.large_graphs import FAMILIES, WIDTH, stages
+from gorgo.loopir import dedup, memory, scalar_blocks
 from gorgo_native import cache
 
 
@@ -29,12 +30,33 @@ def calls(work):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_work_is_linear(name, uncompiled):
+def test_work_is_linear_in_the_compiler(name, uncompiled, monkeypatch):
+    monkeypatch.setattr(scalar_blocks, "MIN_NODES", math.inf)
+
     def per_node(nodes):
         return calls(lambda: "compile" in stages(FAMILIES[name], nodes)) / nodes
 
     per_node(20)  # imports
     assert per_node(1000) < 1.1 * per_node(250)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_work_is_linear_on_the_interpreter(name, monkeypatch):
+    """With every stage, so the results are checked too."""
+    monkeypatch.setattr(scalar_blocks, "MIN_NODES", 100)
+
+    def per_node(nodes):
+        return calls(lambda: list(stages(FAMILIES[name], nodes))) / nodes
+
+    per_node(400)  # imports
+    assert per_node(4000) < 1.1 * per_node(1000)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_large_graph_is_a_few_instructions(name, uncompiled):
+    x = gg.Input("x", WIDTH)
+    loss = FAMILIES[name](gg, x, 5000)
+    assert len(gg.compile([x], [loss, gg.grad(loss, x)], backend="native").tape) < 12
 
 
 def test_nested_sizes_stay_cheap(uncompiled):

@@ -20,7 +20,7 @@ from gorgo.backends import registry
 from gorgo.backends.native import tiering
 from gorgo.codegen.cpu import straight_line
 from gorgo.graph.function import all_nodes
-from gorgo.loopir import scalar_blocks
+from gorgo.loopir import lower_bytecode, scalar_blocks
 from gorgo.loopir.extern_kernel import ExternKernel
 from gorgo.ops.contraction import contract
 from gorgo_native import cache, toolchain
@@ -220,6 +220,14 @@ def test_only_used_elements_of_a_large_array_are_loaded(rng, tiers):
     vm = check([x], [y], [[rng.normal(size=x.shape)]], tiers)
     assert len(vm.tape) == 1
     assert blocks(vm)[0].code.scratch_bytes < 1000
+
+
+def test_many_inputs_are_pooled(rng, tiers, monkeypatch):
+    monkeypatch.setattr(lower_bytecode, "MOST_ARRAYS", 3)
+    xs = [gg.Input(f"x{i}", (2, 1 + i % 3), ["float64", "int8"][i % 2]) for i in range(12)]
+    y = sum(x[1, -1] * (i + 2) + x.T[0].prod() for i, x in enumerate(xs))
+    case = [rng.integers(9, size=x.shape).astype(x.dtype) for x in xs]
+    assert len(blocks(check(xs, [y], [case], tiers))[0].inputs) < 10
 
 
 def test_a_named_start_is_left_to_a_kernel(tiers):

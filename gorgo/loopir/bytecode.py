@@ -13,6 +13,7 @@ costly opcode fill the lanes of a vector.
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -92,7 +93,7 @@ class Instructions:
         self._vector_bytes = vector_bytes
         self.opcodes: dict[Opcode, int] = {}
         self._groups: list[int] = []  # the opcode, level and size of each
-        self._operands: list[int] = []
+        self._operands = array("q")
         self._count = 0
 
     def opcode(self, text: str, operands: tuple[DType, ...], dtype: DType, cost: int = 1) -> int:
@@ -105,7 +106,7 @@ class Instructions:
     def add(self, opcode: int, level: int, operands: Sequence[Sequence[int]]) -> range:
         """Add a group, given a list for each operand. Those must come from lower levels."""
         for column in operands:
-            self._operands += column
+            self._operands.extend(column)
         first, size = self._count, len(operands[0])
         self._count += size
         self._groups += opcode, level, size
@@ -118,46 +119,45 @@ class Instructions:
             [(o.arity, o.lanes, o.dtype.itemsize, o.cost, o.expression == LOAD) for o in opcodes]
         ).T
         op, level, size = np.array(self._groups).reshape(-1, 3).T
-        first_operand = np.repeat(_starts(size * arity[op]) - _starts(size), size)
-        first_operand += np.arange(self._count)
-        group_starts, group_itemsize = _starts(size), itemsize[op]
-        op, level, stride = (np.repeat(column, size) for column in (op, level, size))
-
-        # Scalar instructions run one by one, so a run of them may go on into the next level.
         order = np.argsort(level * len(opcodes) + op, kind="stable")
-        op, level = op[order], level[order]
-        breaks = (op[1:] != op[:-1]) | ((level[1:] != level[:-1]) & (lanes[op[1:]] > 1))
-        first = np.flatnonzero(np.append(True, breaks))
-        run_op, count = op[first], np.diff(first, append=self._count)
+        # Scalar instructions run one by one, so a run of them may go on into the next level.
+        next_level = (np.diff(level[order], prepend=-1) != 0) & (lanes[op[order]] > 1)
+        begins = (np.diff(op[order], prepend=-1) != 0) | next_level
+        run_op, count = op[order][begins], np.add.reduceat(size[order], np.flatnonzero(begins))
         padded = _round_up(count, lanes[run_op])
         nbytes = _round_up(padded * itemsize[run_op], RUN_ALIGNMENT)
-        slots = np.empty(self._count, np.int64)
-        slots[order] = np.repeat(_starts(nbytes) // itemsize[run_op] - first, count)
-        slots[order] += np.arange(self._count)
-
         lengths = 2 + padded * arity[run_op]
         words, heads = np.empty(lengths.sum(), np.int64), _starts(lengths)
         words[heads], words[heads + 1] = run_op, padded
-        run = np.repeat(np.arange(len(first)), padded)
-        op, rank = run_op[run], np.arange(len(run)) - _starts(padded)[run]
-        source = order[first[run] + np.minimum(rank, count[run] - 1)]  # spare lanes repeat the last
-        at, operands = heads[run] + 2 + rank * arity[op], np.array(self._operands)
-        for k in range(arity.max()):
-            has = np.flatnonzero(arity[op] > k)
-            operand = operands[first_operand[source[has]] + k * stride[source[has]]]
-            computed = loads[op[has]] == 0
-            operand[computed] = slots[operand[computed]]
-            words[at[has] + k] = operand
-        narrow = np.promote_types(np.min_scalar_type(words.max()), np.uint16)
-        cycles = (padded * (1 + cost[run_op]) // lanes[run_op]).sum()
-        return Bytecode(
-            opcodes,
-            words.astype(narrow),
-            slots[group_starts] * group_itemsize,
-            self._vector_bytes,
-            int(nbytes.sum()),
-            int(cycles),
+
+        run, rank = np.empty((2, len(op)), np.int64)  # of each group's first instruction
+        run[order] = np.cumsum(begins) - 1
+        rank[order] = _starts(size[order]) - _starts(count)[run[order]]
+        groups = _starts(nbytes)[run] + rank * itemsize[op]
+        operands = np.array(self._operands)
+        computed = np.repeat(loads[op] == 0, size * arity[op])
+        operands[computed] = _ranges(groups // itemsize[op], size)[operands[computed]]
+        columns = _ranges(heads[run] + 2 + rank * arity[op], arity[op])
+        words[_ranges(columns, np.repeat(size, arity[op]), np.repeat(arity[op], arity[op]))] = (
+            operands
         )
+        for lane in range(1, lanes.max()):  # spare lanes repeat the last instruction
+            short = count + lane <= padded
+            step = arity[run_op[short]]
+            spare = _ranges(heads[short] + 2 + (count[short] + lane - 1) * step, step)
+            words[spare] = words[spare - np.repeat(step, step)]
+
+        words = words.astype(np.promote_types(np.min_scalar_type(words.max()), np.uint16))
+        cycles = int((padded * (1 + cost[run_op]) // lanes[run_op]).sum())
+        return Bytecode(opcodes, words, groups, self._vector_bytes, int(nbytes.sum()), cycles)
+
+
+def _ranges(starts: Array, lengths: Array, steps: Array | None = None) -> Any:
+    """Ranges of integers, one after another."""
+    offsets = np.arange(lengths.sum()) - np.repeat(_starts(lengths), lengths)
+    if steps is not None:
+        offsets *= np.repeat(steps, lengths)
+    return np.add(offsets, np.repeat(starts, lengths), out=offsets)
 
 
 def _starts(lengths: Array) -> Any:

@@ -7,6 +7,7 @@ moves elements moves those numbers, and so costs nothing at run time.
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -26,7 +27,8 @@ from gorgo.ops.gather_scatter import Gather, Scatter, ScatterAdd
 from gorgo.ops.reductions import Reduce
 from gorgo.ops.views import Region, Reshape, Slice, Strided
 
-MOST_POOLED = 256  # elements; a larger constant stays an array of its own
+MOST_POOLED = 256  # elements; a larger array is read where it is
+MOST_ARRAYS = 100  # past this they are pooled: gcc takes 0.3 s for 500 pointers, and 48 s for 6,000
 LAST_LEVEL = 1 << 31
 
 Value = tuple[Sequence[int], int]  # the instruction of each element, and their highest level
@@ -39,7 +41,7 @@ def is_fixed(node: Node) -> bool:
     sizes = node.shape + node.region.starts if isinstance(node, Slice | Overwrite) else node.shape
     if isinstance(node, Place):
         sizes += tuple(start for region in node.regions for start in region.starts)
-    return not any(isinstance(size, Dim) for size in sizes)
+    return Dim not in map(type, sizes)
 
 
 def constant_value(node: Node) -> Array | None:
@@ -68,15 +70,35 @@ def region_offsets(
     return found
 
 
+class Pool:
+    """Small constants, or else small nodes, that a block reads as one array."""
+
+    def __init__(self) -> None:
+        self._members: list[Any] = []
+        self._starts: dict[int, int] = {}  # by the member's id
+        self.size = 0
+
+    def add(self, member: Array | Node) -> int:
+        """A member's offset. It is added if it is new."""
+        if id(member) not in self._starts:
+            self._members.append(member)
+            self._starts[id(member)], self.size = self.size, self.size + int(member.size)
+        return self._starts[id(member)]
+
+    def join(self) -> Node:
+        flat = [member.ravel() for member in self._members]
+        return Concatenate(*flat) if isinstance(flat[0], Node) else Constant(np.concatenate(flat))
+
+
 class BytecodeBuilder:
     """Lowers the nodes of one region. `outside` has the new form of each node that it reads."""
 
     def __init__(self, outside: Mapping[Node, Node], vector_bytes: int) -> None:
         self._outside, self._code = outside, Instructions(vector_bytes)
         self._values: dict[Node, Value] = {}
-        self._arrays: dict[Node | DType, int] = {}  # a dtype stands for its pool of constants
-        self._pools: dict[DType, dict[bytes, Value]] = {}
-        self._pooled: dict[DType, int] = {}
+        self._arrays: dict[Node | Pool, int] = {}
+        self._pools: defaultdict[tuple[DType, bool], Pool] = defaultdict(Pool)
+        self._literals: dict[tuple[DType, bytes], Value] = {}
         self._opcodes: dict[object, int | None] = {}
         self._patterns: dict[object, list[list[int]]] = {}
         self._methods: dict[type, Method] = {}
@@ -92,24 +114,21 @@ class BytecodeBuilder:
         for dtype, nodes in results.items():
             elements = [element for node in nodes for element in self._values[node][0]]
             self._code.add(self._code.opcode(STORE, (dtype,), dtype), LAST_LEVEL, [elements])
-        arrays = [
-            x if isinstance(x, Node) else Constant(np.frombuffer(b"".join(self._pools[x]), x))
-            for x in self._arrays
-        ]
+        self._values.clear()  # so that scheduling can use its memory
+        arrays = [x.join() if isinstance(x, Pool) else x for x in self._arrays]
         return self._code.schedule(), arrays
 
-    def _load(self, array: Node | DType, dtype: DType, offsets: Sequence[int]) -> Value:
+    def _load(self, array: Node | Pool, dtype: DType, offsets: Sequence[int]) -> Value:
         number = self._arrays.setdefault(array, len(self._arrays))
         operands = [[number] * len(offsets), offsets]
         return self._code.add(self._code.opcode(LOAD, (), dtype), 0, operands), 0
 
     def _literal(self, array: Array) -> Value:
-        dtype, contents = array.dtype, array.tobytes()
-        if contents not in (pool := self._pools.setdefault(dtype, {})):
-            start = self._pooled.get(dtype, 0)
-            self._pooled[dtype] = end = start + array.size
-            pool[contents] = self._load(dtype, dtype, range(start, end))
-        return pool[contents]
+        if (key := (array.dtype, array.tobytes())) not in self._literals:
+            pool = self._pools[array.dtype, True]
+            start = pool.add(array)
+            self._literals[key] = self._load(pool, array.dtype, range(start, pool.size))
+        return self._literals[key]
 
     def _value(self, node: Node) -> Value:
         """All of a node's elements, which are loaded if it is outside the region."""
@@ -135,7 +154,11 @@ class BytecodeBuilder:
             if isinstance(node, Strided):
                 offsets = region_offsets(node.region, node.shape, source.shape, offsets)
             node = source
-        return self._load(node, node.dtype, offsets)
+        spare = len(self._arrays) < MOST_ARRAYS or node in self._arrays
+        if spare or math.prod(shape_of(node)) > MOST_POOLED:
+            return self._load(node, node.dtype, offsets)
+        start = (pool := self._pools[node.dtype, False]).add(node)
+        return self._load(pool, node.dtype, [start + offset for offset in offsets])
 
     def _elementwise(self, node: Elementwise) -> Value:
         columns, level, key = [], 0, [type(node), node.dtype, *node.attrs.values()]

@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import chain
 
+from gorgo.graph.dims import Dim
 from gorgo.graph.dtypes import DType
 from gorgo.graph.function import Function, HigherOrderOp
 from gorgo.graph.leaves import Argument, Constant
@@ -139,9 +140,18 @@ class _Outliner:
             self._supported[op] = plain and issubclass(op, tuple(METHODS))
         if not self._supported[op]:
             return 0
-        if not isinstance(node, Elementwise):
+        if isinstance(node, Elementwise):  # its inputs have its shape
+            key: object = (
+                op,
+                node.shape,
+                node.dtype,
+                *[x.dtype for x in node.inputs],
+                *node.attrs.values(),
+            )
+        elif isinstance(node, Contract):
+            key = node.labels, node.dtype, *[x.shape for x in node.inputs]
+        else:
             return _measure(node)
-        key = op, node.shape, node.dtype, *[x.dtype for x in node.inputs], *node.attrs.values()
         if (work := self._known.get(key)) is None:
             work = self._known[key] = _measure(node)
         return work
@@ -172,8 +182,10 @@ def _part(packed: Node, start: int, shape: tuple[int, ...]) -> Node:
 
 def _measure(node: Node) -> int:
     for x in (node, *node.inputs):
-        if x.dtype.kind == "c" or 0 in x.shape or not is_fixed(x):
+        if x.dtype.kind == "c" or 0 in x.shape or Dim in map(type, x.shape):
             return 0
+    if not is_fixed(node):
+        return 0
     if isinstance(node, Elementwise) and node.expression() is None:
         return 0
     if isinstance(node, Gather | Scatter):
