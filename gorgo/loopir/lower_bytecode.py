@@ -7,6 +7,7 @@ moves elements moves those numbers, and so costs nothing at run time.
 from __future__ import annotations
 
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -52,22 +53,6 @@ def constant_value(node: Node) -> Array | None:
         return None
     values: list[Any] = [constant_value(x) for x in node.inputs]
     return None if any(value is None for value in values) else node.evaluate(values, {})
-
-
-def region_offsets(
-    region: Region, shape: Shape, source: Shape, offsets: Iterable[int]
-) -> list[int]:
-    """Where some elements of a region are in its source. Both count in C order."""
-    strides = [math.prod(source[axis + 1 :]) for axis in range(len(source))]
-    start: Any = sum(at * stride for at, stride in zip(region.starts, strides, strict=True))
-    offsets, inner = list(offsets), 1
-    found = [start] * len(offsets)
-    for move, size in zip(region.moves[::-1], shape[::-1], strict=True):
-        if move and size > 1:
-            step = move[1] * strides[move[0]]
-            found = [at + i // inner % size * step for at, i in zip(found, offsets, strict=True)]
-        inner *= size
-    return found
 
 
 class Pool:
@@ -130,6 +115,22 @@ class BytecodeBuilder:
             self._literals[key] = self._load(pool, array.dtype, range(start, pool.size))
         return self._literals[key]
 
+    def _locate(
+        self, region: Region, shape: Shape, source: Shape, offsets: Iterable[int]
+    ) -> list[int]:
+        """Where some elements of a region are in its source. Both count in C order."""
+        if (key := (region.moves, shape, source, own := tuple(offsets))) not in self._patterns:
+            strides = [math.prod(source[axis + 1 :]) for axis in range(len(source))]
+            steps, inner = [0] * len(own), 1
+            for move, size in zip(region.moves[::-1], shape[::-1], strict=True):
+                step = move[1] * strides[move[0]] if move else 0
+                steps = [at + i // inner % size * step for at, i in zip(steps, own, strict=True)]
+                inner *= size
+            self._patterns[key] = [strides, steps]
+        strides, steps = self._patterns[key]
+        start = sum(map(operator.mul, region.starts, strides))
+        return [start + step for step in steps]
+
     def _value(self, node: Node) -> Value:
         """All of a node's elements, which are loaded if it is outside the region."""
         if node not in self._values:
@@ -152,7 +153,7 @@ class BytecodeBuilder:
             and is_fixed(source := node.inputs[0])
         ):
             if isinstance(node, Strided):
-                offsets = region_offsets(node.region, node.shape, source.shape, offsets)
+                offsets = self._locate(node.region, node.shape, source.shape, offsets)
             node = source
         spare = len(self._arrays) < MOST_ARRAYS or node in self._arrays
         if spare or math.prod(shape_of(node)) > MOST_POOLED:
@@ -184,7 +185,7 @@ class BytecodeBuilder:
         if not x.shape:
             elements, level = self._value(x)
             return [elements[0]] * size, level
-        return self._elements(x, region_offsets(node.region, node.shape, x.shape, range(size)))
+        return self._elements(x, self._locate(node.region, node.shape, x.shape, range(size)))
 
     def _sum(self, dtype: DType, terms: list[list[int]], level: int) -> Value:
         """Sum each list of terms, as a pairwise tree."""
@@ -257,7 +258,7 @@ class BytecodeBuilder:
         terms = [[fill] for _ in range(math.prod(shape_of(node)))]
         for count, (piece, region) in enumerate(zip(node.inputs, node.regions, strict=True)):
             elements, own = self._value(piece)
-            offsets = region_offsets(region, piece.shape, node.shape, range(len(elements)))
+            offsets = self._locate(region, piece.shape, node.shape, range(len(elements)))
             level, onto = max(level, own), count or region.overlaps(piece.shape)
             for offset, element in zip(offsets, elements, strict=True):
                 if not onto:
@@ -267,7 +268,7 @@ class BytecodeBuilder:
 
     def _overwrite(self, node: Overwrite) -> Value:
         shape = shape_of(node.inputs[1])
-        offsets = region_offsets(node.region, shape, node.shape, range(math.prod(shape)))
+        offsets = self._locate(node.region, shape, node.shape, range(math.prod(shape)))
         return self._write(node, offsets)
 
     def _gather(self, node: Gather) -> Value:

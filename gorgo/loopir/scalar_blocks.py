@@ -16,6 +16,7 @@ from itertools import chain
 from gorgo.graph.dims import Dim
 from gorgo.graph.dtypes import DType
 from gorgo.graph.function import Function, HigherOrderOp
+from gorgo.graph.gc_pause import pause_gc
 from gorgo.graph.leaves import Argument, Constant
 from gorgo.graph.node import MultiOutputOp, Node, Type
 from gorgo.graph.origins import OriginScope
@@ -65,6 +66,7 @@ class ScalarBlock(MultiOutputOp):
 del Node.ops["ScalarBlock"]  # bytecode is never checked, so no file may bring any
 
 
+@pause_gc()
 def outline_scalar_blocks(outputs: Sequence[Node], device: Device) -> list[Node]:
     """The outputs, with ScalarBlocks in their graph and in the bodies within it."""
     return _Outliner(device).graph(outputs)
