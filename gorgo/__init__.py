@@ -7,10 +7,7 @@ import importlib as _importlib
 import typing as _typing
 
 from gorgo.autodiff.derivatives import (
-    grad as grad,
-    hessian as hessian,
     hvp as hvp,
-    jacobian as jacobian,
     jvp as jvp,
     params as params,
     replace as replace,
@@ -18,9 +15,18 @@ from gorgo.autodiff.derivatives import (
 )
 from gorgo.autodiff.vmap import vmap as vmap
 from gorgo.control.cond import cond as cond
-from gorgo.control.custom_derivatives import custom_gradient as custom_gradient
+from gorgo.control.custom_derivatives import (
+    custom_gradient as custom_gradient,
+    custom_jvp as custom_jvp,
+)
 from gorgo.control.scan import scan as scan
 from gorgo.control.while_loop import while_loop as while_loop
+from gorgo.derivatives import (
+    grad as grad,
+    hessian as hessian,
+    jacobian as jacobian,
+    value_and_grad as value_and_grad,
+)
 from gorgo.errors import (
     ArgumentError as ArgumentError,
     AxisError as AxisError,
@@ -37,6 +43,7 @@ from gorgo.errors import (
     ShapeError as ShapeError,
     UnsupportedError as UnsupportedError,
 )
+from gorgo.functions import checkpoint as checkpoint, function as function
 from gorgo.graph.dims import Dim as Dim
 from gorgo.graph.leaves import Constant as Constant, Input as Input, Param as Param
 from gorgo.graph.node import Node as Node
@@ -51,6 +58,7 @@ from gorgo.ops.creation import *
 from gorgo.ops.cumulative import *
 from gorgo.ops.debug_print import *
 from gorgo.ops.diagonals import *
+from gorgo.ops.dynamic_slices import *
 from gorgo.ops.elementwise import *
 from gorgo.ops.exponential import *
 from gorgo.ops.floats import *

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gorgo.autodiff.derivatives import NoReverseMode, grad, jacobian, nodes_of
+from gorgo.autodiff.derivatives import grad, nodes_of
 from gorgo.errors import ArgumentError, GradientError, GraphError
 from gorgo.graph.dims import substitute
 from gorgo.graph.dtypes import Array
@@ -79,10 +79,7 @@ def check_grad(
     with quietly(), np.errstate(all="ignore"):
         for level in range(1, order + 1):
             scalar = _project(outputs, feed, sizes, rng)
-            try:
-                outputs = grad(scalar, variables, allow_unused=level > 1)
-            except NoReverseMode:
-                outputs = jacobian(scalar, variables)
+            outputs = grad(scalar, variables, allow_unused=level > 1)
             probe = _Probe(scalar, variables, outputs, feed, sizes, backend)
             for i in range(len(variables)):
                 worst = max([worst, *_check_variable(probe, i, tolerances, level, rng)])

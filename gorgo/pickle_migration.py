@@ -39,7 +39,8 @@ MOVED = {
     "profiling": "profiler",
     "storage.reading": "storage.reader",
 }
-RENAMED = {"Body": "Function"}
+# The names that changed, or that went elsewhere than the rest of their module.
+RENAMED = {"Body": "graph.function.Function", "CustomGradient": "storage.migrations.CustomGradient"}
 
 
 class _Finder:
@@ -57,7 +58,9 @@ class _Finder:
         homes = MOVED[module.__name__.removeprefix("gorgo.")].split()
 
         def forward(name: str) -> Any:
-            name = RENAMED.get(name, name)
+            if name in RENAMED:
+                path, _, name = RENAMED[name].rpartition(".")
+                return getattr(importlib.import_module(f"gorgo.{path}"), name)
             found = [importlib.import_module(f"gorgo.{home}") for home in homes]
             return getattr(next((home for home in found if hasattr(home, name)), found[0]), name)
 

@@ -1,56 +1,128 @@
-"""The passes from a tape to launches, in order."""
+"""Every pass, in the order in which they run.
+
+Set GORGO_PASSES to any of `time`, `print` and `verify`, joined by commas, to have each pass report
+its time, print what it gives, or check that.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import importlib
+import os
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from gorgo.control.scan import Scan
-from gorgo.control.while_loop import While
+from gorgo.errors import ArgumentError
+from gorgo.graph.function import Function
+from gorgo.graph.gc_pause import pause_gc
 from gorgo.graph.node import Node
-from gorgo.loopir.device import Device
-from gorgo.loopir.fuse_kernels import fuse_kernels, private_buffers
-from gorgo.loopir.inplace import in_place
-from gorgo.loopir.ir import Call, Kernel, Program, Step
-from gorgo.loopir.loop_nest import Buffer
-from gorgo.loopir.lower import lower_function
-from gorgo.loopir.scalar_blocks import outline_scalar_blocks
-from gorgo.passes.loop_fission import optimize_scans
-from gorgo.rewrite import Rule, apply_rules, simplify
-from gorgo.tape import Tape
+
+if TYPE_CHECKING:
+    from gorgo.loopir.device import Device
+    from gorgo.loopir.ir import Program
 
 
-class Planned(NamedTuple):
-    """A tape's plan. Its arguments are the inputs and then the Params."""
+class Pass(NamedTuple):
+    """A function, named by its path in the package so that `import gorgo` need not load it."""
 
-    plan: Program
-    results: list[Node]  # the graph that it was made from
-    copies: list[tuple[Buffer, Buffer]]  # each Param that is not updated in place, and its value
-
-
-def build_program(tape: Tape, rules: Sequence[Rule], device: Device) -> Planned:
-    """The plan of a function, after a backend's own rewrites."""
-    results = (simplify if tape.optimize else apply_rules)(tape.results, rules)
-    results = outline_scalar_blocks(optimize_scans(results), device) if tape.optimize else results
-    arguments = [*tape.inputs, *tape.params.values()]
-    place = {node: i for i, node in enumerate(arguments)}
-    updates = {i: place[param] for i, param in enumerate(tape.updates, len(tape.outputs))}
-    plan = fuse_kernels(lower_function(arguments, results, device), device)
-    for step in list(plan.all_steps()):
-        if isinstance(step, Call) and isinstance(step.node, Scan | While):
-            carries = {i: i for i in range(step.node.carries)}
-            step.plans = [in_place(step.plans[0], carries, atomic=False)]
-    plan = _launched(in_place(plan, updates, atomic=True), device)
-    pairs = [(plan.arguments[old], plan.results[new]) for new, old in updates.items()]
-    return Planned(plan, results, [(old, new) for old, new in pairs if old is not new])
+    path: str
+    takes_device: bool = False
+    optional: bool = True  # whether `optimize=False` skips it
+    each_body: bool = False  # whether it is called on each program within a program in turn
 
 
-def _launched(plan: Program, device: Device) -> Program:
-    """The plan with each kernel, in its bodies too, as launches."""
-    private = private_buffers(plan)
-    steps: list[Step] = []
-    for step in plan.steps:
-        if isinstance(step, Call):
-            step.plans = [_launched(body, device) for body in step.plans]
-        steps += device.schedule(step, private) if isinstance(step, Kernel) else [step]
-    return Program(plan.arguments, steps, plan.results)
+# Graph to graph, for every backend. The result is the portable tape. Before these, `lower` gives
+# the graph its full meaning, by passes/{implicit_updates,guard_sizes,collective_order}.py.
+PORTABLE = [
+    Pass("passes.inline.inline_calls"),
+    Pass("rewrite.optimize_graph"),  # stabilise; then CSE, constant folding, algebra, LICM and DCE
+]
+# Graph to graph, for a backend that compiles.
+GRAPH = [
+    Pass("passes.expand.expand_composites", takes_device=True, optional=False),
+    Pass("passes.loop_residuals.save_residuals"),
+    Pass("passes.mask_propagation.propagate_masks"),
+    Pass("passes.loop_fission.split_loops"),
+    Pass("passes.induction.make_induction_variables"),
+    Pass("passes.expand.simplify_loops"),
+    Pass("loopir.scalar_blocks.outline_scalar_blocks", takes_device=True),
+]
+LOWERING = Pass("loopir.lower.lower_function", takes_device=True)
+# A program is changed in place.
+PROGRAM = [
+    Pass("loopir.scalarize.scalarize", each_body=True),
+    Pass("loopir.fuse_kernels.fuse_kernels", takes_device=True, each_body=True),
+    Pass("loopir.fuse_loops.fuse_loops", each_body=True),
+    Pass("loopir.dead_stores.remove_dead_stores", each_body=True),
+    Pass("loopir.inplace.update_in_place"),
+    Pass("schedule.kernels.schedule_kernels", takes_device=True, each_body=True),
+    Pass("loopir.dedup.tabulate_repeats", takes_device=True),
+]
+# A backend then renders the program: it writes C once for each distinct kernel (codegen/), plans
+# the memory (loopir/memory.py) and links. The native one reports these as "assemble" and "link".
+
+
+def switches() -> set[str]:
+    """The words in GORGO_PASSES."""
+    words = set(os.environ.get("GORGO_PASSES", "").replace(",", " ").split())
+    if unknown := words - {"time", "print", "verify"}:
+        raise ArgumentError(f"GORGO_PASSES takes time, print and verify, not {min(unknown)!r}.")
+    return words
+
+
+@contextmanager
+def stage(name: str) -> Iterator[None]:
+    """Report the time of the block, if that was asked for."""
+    start = time.perf_counter()
+    yield
+    if switches() & {"time", "print"}:
+        print(f"== {name}: {1e3 * (time.perf_counter() - start):.1f} ms", file=sys.stderr)
+
+
+def _load(path: str) -> Any:
+    module, _, name = path.rpartition(".")
+    return getattr(importlib.import_module(f"gorgo.{module}"), name)
+
+
+def _run(step: Pass, ir: Any, device: Device | None = None, **options: Any) -> Any:
+    function, extra = _load(step.path), [device] if step.takes_device else []
+    with stage(step.path):
+        for part in ir.programs() if step.each_body else [ir]:
+            result = function(part, *extra, **options)
+    ir = ir if result is None else result
+    is_graph = isinstance(ir, list)
+    if "print" in switches():
+        printer = _load("graph.printer.print_graph" if is_graph else "loopir.printer.print_program")
+        print(printer(ir) if is_graph else printer(ir, nests=True), file=sys.stderr)
+    if "verify" in switches():
+        _load("graph.verify.verify_graph" if is_graph else "loopir.verify.verify_program")(ir)
+    return ir
+
+
+@pause_gc()
+def optimize_portable(outputs: Sequence[Node]) -> list[Node]:
+    """A graph after the passes that every backend shares."""
+    graph = list(outputs)
+    for step in PORTABLE:
+        graph = _run(step, graph)
+    return graph
+
+
+@pause_gc()
+def build_program(
+    function: Function, updates: dict[int, int], device: Device, optimize: bool
+) -> tuple[list[Node], Program]:
+    """A portable function's last graph, and its scheduled program.
+
+    `updates` has, for the position of an output, that of the Param which it replaces.
+    """
+    graph = list(function.outputs)
+    for step in GRAPH:
+        if optimize or not step.optional:
+            graph = _run(step, graph, device, **({} if step.optional else {"optimize": optimize}))
+    program: Program = _run(LOWERING, function.with_outputs(graph), device, updates=updates)
+    for step in PROGRAM:
+        _run(step, program, device)
+    return graph, program

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from gorgo.control.while_loop import while_loop
 from gorgo.errors import GraphError, ShapeError
+from gorgo.graph.dims import never_negative
 from gorgo.graph.dtypes import INDEX
 from gorgo.graph.node import Node
 from gorgo.ops.arithmetic import Maximum, Minimum
@@ -24,10 +26,7 @@ SHORT_TABLE = 16  # up to this length, comparing with every entry is simpler tha
 
 
 def searchsorted(a: Operand, v: Operand, side: str = "left") -> Node:
-    """Where each of `v` would go in the sorted vector `a`: to the left of its equals, or the right.
-
-    It bisects a vector of known length, and compares with every element of one of named length.
-    """
+    """Where each of `v` would go in the sorted vector `a`: to the left of its equals, or the right."""
     table, values = (as_ordered("searchsorted", x) for x in (a, v))
     if table.ndim != 1:
         raise ShapeError(f"searchsorted: {table.name} {table.shape} must be a vector.")
@@ -40,14 +39,22 @@ def searchsorted(a: Operand, v: Operand, side: str = "left") -> Node:
         return (entry < value) | ((value != value) & (entry == entry))
 
     (length,) = table.shape
-    if not isinstance(length, int) or length <= SHORT_TABLE:
+    if never_negative(SHORT_TABLE - length):
         return Sum(passes(values[..., None], table), -1)
-    place = zeros(values.shape, INDEX)
-    while length:  # the answer is from `place` to `place + length`
-        half = (length + 1) // 2
-        place = Where(passes(values, Gather(table, place + (half - 1))), place + half, place)
-        length -= half
-    return place
+
+    def halve(state: tuple[Node, Any]) -> tuple[Node, Any]:
+        place, span = state  # the answer is from `place` to `place + span`
+        half = (span + 1) // 2
+        further = passes(values, Gather(table, place + (half - 1)))
+        return Where(further, place + half, place), span - half
+
+    state = zeros(values.shape, INDEX), length
+    if not isinstance(length, int):
+        found: Node = while_loop(lambda state: state[1] > 0, halve, state)[0]
+        return found
+    while state[1]:
+        state = halve(state)
+    return state[0]
 
 
 def interp(

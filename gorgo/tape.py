@@ -1,39 +1,34 @@
-"""The tape: a function as a flat list of instructions over numbered slots."""
+"""The tape: a graph with its inputs, its Params and their updates, ready for any backend."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from gorgo.errors import ArgumentError, GraphError, ShapeError
+from gorgo import pipeline
+from gorgo.errors import ArgumentError, GraphError
 from gorgo.graph.collectives import Collective
-from gorgo.graph.dims import names_in, never_negative
-from gorgo.graph.function import HigherOrderOp, all_nodes
-from gorgo.graph.leaves import Argument, Constant, Input, Param
-from gorgo.graph.node import MultiOutputOp, Node, Requirement
+from gorgo.graph.dims import estimate_scope, names_in
+from gorgo.graph.function import Function, HigherOrderOp, nodes_within
+from gorgo.graph.gc_pause import pause_gc
+from gorgo.graph.leaves import Argument, Input, Param
+from gorgo.graph.node import Node, Type
+from gorgo.graph.printer import Instruction, instructions_for, print_graph
+from gorgo.graph.requirements import RequirementsOf, collect_requirements, open_requirements
 from gorgo.graph.signature import Signature
 from gorgo.graph.traversal import toposort
 from gorgo.graph.tree import flatten, map_tree
-from gorgo.ops.moving_average import RunningStatistic, moves_statistics
+from gorgo.lazy import lazy
+from gorgo.ops.moving_average import MovingAverage, RunningStatistic
 from gorgo.ops.operands import as_node, coerce
 from gorgo.passes.collective_order import order_collectives
+from gorgo.passes.guard_sizes import guard_sizes
 from gorgo.passes.implicit_updates import with_implicit_updates
-from gorgo.rewrite import optimize_graph
 
-
-class Instruction(NamedTuple):
-    """One op. Its result goes to the slot numbered by its own place on the tape."""
-
-    op: Node
-    slots: tuple[int, ...]
-
-
-def instructions_for(leaves: Sequence[Node], outputs: Iterable[Node]) -> list[Instruction]:
-    """An instruction for each node that the outputs need, starting with the given leaves."""
-    slot = {node: i for i, node in enumerate(toposort([*leaves, *outputs]))}
-    return [Instruction(node, tuple(slot[x] for x in node.inputs)) for node in slot]
+if TYPE_CHECKING:
+    from gorgo.loopir.device import Device
+    from gorgo.loopir.ir import Program
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -41,24 +36,46 @@ class Tape:
     """A function, ready for any backend. `lower` makes one; `print` shows it."""
 
     signature: Signature
-    outputs: tuple[Node, ...]
-    structure: Any  # the nest that the outputs are returned in
-    updates: Mapping[Param, Node]
+    source: Function  # from the inputs and the Params to the outputs and the Params' new values
+    structure: Any  # the tree that the outputs are returned in
+    updated: tuple[Param, ...]
     params: Mapping[str, Param]
     optimize: bool
+    is_final: bool  # if not, `source` is optimised when it is first needed, which a cache may spare
 
     @property
     def inputs(self) -> tuple[Input, ...]:
         return self.signature.inputs
 
-    @property
+    @lazy
     def results(self) -> list[Node]:
         """The outputs, and then the new values of the updated Params."""
-        return [*self.outputs, *self.updates.values()]
+        with estimate_scope(self.signature.estimates):
+            outputs = self.source.outputs
+            return list(outputs) if self.is_final else pipeline.optimize_portable(outputs)
 
-    @cached_property
+    @lazy
+    def output_types(self) -> list[Type]:
+        return [y.type for y in self.source.outputs[: len(self.source.outputs) - len(self.updated)]]
+
+    @lazy
+    def outputs(self) -> tuple[Node, ...]:
+        return tuple(self.results[: len(self.output_types)])
+
+    @lazy
+    def updates(self) -> Mapping[Param, Node]:
+        return dict(zip(self.updated, self.results[len(self.output_types) :], strict=True))
+
+    @lazy
     def instructions(self) -> list[Instruction]:
-        return instructions_for([*self.inputs, *self.params.values()], self.results)
+        return instructions_for(self.source.arguments, self.results)
+
+    def with_graph(
+        self, results: Iterable[Node], updated: Iterable[Param], params: Mapping[str, Param]
+    ) -> Tape:
+        """A tape with the same inputs, whose results are optimised already."""
+        source = Function((*self.inputs, *params.values()), tuple(results))
+        return replace(self, source=source, updated=tuple(updated), params=params, is_final=True)
 
     def with_fixed_statistics(self) -> Tape:
         """The same outputs, with running statistics that stay as they are, as in an export."""
@@ -67,7 +84,14 @@ class Tape:
             return self
         used = set(toposort([*self.outputs, *updates.values(), *updates]))
         params = {name: param for name, param in self.params.items() if param in used}
-        return replace(self, updates=updates, params=params)
+        return self.with_graph([*self.outputs, *updates.values()], updates, params)
+
+    def build_program(self, device: Device) -> tuple[list[Node], Program]:
+        """The last graph and the scheduled program. Its arguments are the inputs and the Params."""
+        place = {leaf: i for i, leaf in enumerate(self.source.arguments)}
+        updates = {i: place[param] for i, param in enumerate(self.updated, len(self.outputs))}
+        function = self.source.with_outputs(self.results)
+        return pipeline.build_program(function, updates, device, self.optimize)
 
     def __len__(self) -> int:
         return len(self.instructions)
@@ -75,35 +99,16 @@ class Tape:
     def __iter__(self) -> Iterator[Instruction]:
         return iter(self.instructions)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "source" not in state:  # an older pickle holds only the optimised graph
+            leaves = (*state["signature"].inputs, *state["params"].values())
+            source = Function(leaves, (*state["outputs"], *state["updates"].values()))
+            state = state | {"source": source, "updated": (*state["updates"],), "is_final": True}
+        vars(self).update(state)
+
     def __repr__(self) -> str:
         names = {param: name for name, param in self.params.items()}
-        slot = {op: f"%{i}" for i, (op, _) in enumerate(self.instructions)}
-        lines = _listing(self.instructions, names, "")
-        lines += [f"update {names[param]} = {slot[new]}" for param, new in self.updates.items()]
-        return "\n".join([*lines, f"return {', '.join(slot[y] for y in self.outputs)}"])
-
-
-def _listing(
-    instructions: Sequence[Instruction], names: Mapping[Any, str], indent: str
-) -> list[str]:
-    lines = []
-    for i, (op, slots) in enumerate(instructions):
-        parts = [f"%{slot}" for slot in slots]
-        if isinstance(op, Input | Param):
-            parts = [repr(names.get(op, op.name))]
-        elif isinstance(op, Constant):
-            parts = ["..." if op.scalar is None else repr(op.scalar)]
-        else:
-            hidden = ("shape", "dtype", "bodies", "body", "needs")
-            parts += [f"{key}={value}" for key, value in op.attrs.items() if key not in hidden]
-        type_ = ", ".join(map(str, op.types)) if isinstance(op, MultiOutputOp) else op.type
-        lines.append(f"{indent}%{i}: {type_} = {type(op).__name__}({', '.join(parts)})")
-        for body in op.bodies if isinstance(op, HigherOrderOp) else ():
-            inner = instructions_for(body.arguments, body.outputs)
-            slot = {node: f"%{k}" for k, (node, _) in enumerate(inner)}
-            lines += _listing(inner, names, indent + "    ")
-            lines.append(f"{indent}    yield {', '.join(slot[y] for y in body.outputs)}")
-    return lines
+        return print_graph(self.outputs, self.source.arguments, names, self.updates)
 
 
 def lower(
@@ -113,41 +118,57 @@ def lower(
     *,
     optimize: bool = True,
 ) -> Tape:
-    """The tape of the function from `inputs` to `outputs`, a node or a nest of them.
+    """The tape of the function from `inputs` to `outputs`, a node or a tree of them.
 
     `updates` gives Params their values after each call. With `optimize=False` the nodes are
     lowered as they stand.
     """
-    declared = _checked_inputs(inputs)
-    structure = map_tree(as_node, outputs)
-    returned, new = flatten(structure), _checked_updates(updates)
+    return build_tape(inputs, outputs, updates, optimize, open_requirements)
+
+
+@pause_gc()
+def build_tape(
+    inputs: Iterable[Input], outputs: Any, updates: Any, optimize: bool, of: RequirementsOf
+) -> Tape:
+    """As `lower`, given what each node requires of the named sizes."""
+    declared, structure = _check_inputs(inputs), map_tree(as_node, outputs)
+    returned, new = flatten(structure), _check_updates(updates)
     nodes = toposort([*returned, *new.values(), *new])
-    if moves_statistics(nodes):
+    inner = [x for op in _distinct_ops(nodes) for x in nodes_within(op)]
+    ops = set(map(type, [*nodes, *inner]))
+    # They are taken before any rewrite can remove the nodes that ask for them.
+    is_named = any(names_in(x.shape) for x in declared)
+    signature = Signature(declared, collect_requirements(nodes, of) if is_named else [])
+    if is_named and inner:
+        guarded = guard_sizes([*returned, *new.values()], of)
+        returned, new = (
+            guarded[: len(returned)],
+            dict(zip(new, guarded[len(returned) :], strict=True)),
+        )
+    if MovingAverage in ops:
         returned, new = with_implicit_updates(returned, new)
         nodes = toposort([*returned, *new.values(), *new])
-    for param in [node for node in nodes if isinstance(node, Param) and node not in new]:
+    leaves = [node for node in nodes if not node.inputs]
+    for param in [node for node in leaves if isinstance(node, Param) and node not in new]:
         if (advanced := param.default_update()) is not None:
             new[param] = advanced
     results = [*returned, *new.values()]
-    _check_leaves(nodes, declared)
-    params = _named([node for node in nodes if isinstance(node, Param)], declared)
-    everything = all_nodes(results)
-    signature = Signature(declared, _requirements(everything))
-    _check_names([*declared, *everything], signature)
-    if any(isinstance(node, Collective) for node in everything):
+    _check_leaves(leaves, declared)
+    params = _name_params([node for node in leaves if isinstance(node, Param)], declared)
+    _check_names([*declared, *(node for node in (*nodes, *inner) if node.attrs)], signature)
+    if any(issubclass(op, Collective) for op in ops):
         results = order_collectives(results)
-    results = optimize_graph(results) if optimize else results
-    return Tape(
-        signature,
-        tuple(results[: len(returned)]),
-        map_tree(lambda _: 0, structure),
-        dict(zip(new, results[len(returned) :], strict=True)),
-        params,
-        optimize,
-    )
+    source = Function((*declared, *params.values()), tuple(results))
+    structure = map_tree(lambda _: 0, structure)
+    return Tape(signature, source, structure, tuple(new), params, optimize, is_final=not optimize)
 
 
-def _checked_inputs(inputs: Any) -> tuple[Input, ...]:
+def _distinct_ops(nodes: Iterable[Node]) -> Iterable[Node]:
+    """One of the higher-order ops among some nodes for each set of bodies."""
+    return {node.bodies: node for node in nodes if isinstance(node, HigherOrderOp)}.values()
+
+
+def _check_inputs(inputs: Any) -> tuple[Input, ...]:
     listed = (
         [inputs] if isinstance(inputs, Node | str) or not isinstance(inputs, Iterable) else inputs
     )
@@ -159,7 +180,7 @@ def _checked_inputs(inputs: Any) -> tuple[Input, ...]:
     return found
 
 
-def _checked_updates(updates: Any) -> dict[Param, Node]:
+def _check_updates(updates: Any) -> dict[Param, Node]:
     if updates is not None and not isinstance(updates, Mapping):
         raise ArgumentError("compile: updates must be a dict {param: new value}.")
     new = {}
@@ -183,12 +204,12 @@ def _check_leaves(nodes: Iterable[Node], inputs: Sequence[Input]) -> None:
             )
         if isinstance(node, Argument):
             raise GraphError(
-                f"compile: a value from inside the function given to scan, while_loop or vmap "
-                f"(at {node.origin}) is used outside it. Return it from that function instead."
+                f"compile: a value from inside the function given to scan, while_loop, vmap or "
+                f"gorgo.function (at {node.origin}) is used outside it. Return it from there instead."
             )
 
 
-def _named(params: Iterable[Param], inputs: Sequence[Input]) -> dict[str, Param]:
+def _name_params(params: Iterable[Param], inputs: Sequence[Input]) -> dict[str, Param]:
     """The Params by name, oldest first. Those with no name are numbered."""
     ordered = sorted(params, key=lambda param: param.serial)
     owners: dict[str, Node] = {}
@@ -201,24 +222,6 @@ def _named(params: Iterable[Param], inputs: Sequence[Input]) -> dict[str, Param]
         owners[node.name] = node
     free = (name for i in range(len(owners) + len(ordered)) if (name := f"param{i}") not in owners)
     return {param.given_name or next(free): param for param in ordered}
-
-
-def _requirements(nodes: Iterable[Node]) -> list[Requirement]:
-    """What the sizes must satisfy, taken before rewrites can remove the nodes that ask for it."""
-    found: dict[Any, Requirement] = {}
-    for node in nodes:
-        for margin, error, message in node.requirements():
-            if not isinstance(margin, int) and margin not in found:
-                found[margin] = Requirement(
-                    margin, error, f"{node.name} at {node.origin}: {message}"
-                )
-        for size in node.shape:
-            if not isinstance(size, int) and size not in found:
-                message = (
-                    f"{node.name} at {node.origin}: the shape {node.shape} has a negative size"
-                )
-                found[size] = Requirement(size, ShapeError, message)
-    return [requirement for margin, requirement in found.items() if not never_negative(margin)]
 
 
 def _check_names(nodes: Iterable[Node], signature: Signature) -> None:

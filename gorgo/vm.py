@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from gorgo.backends.numpy import NumpyRunner
 from gorgo.errors import ArgumentError, GraphError, MiscompilationError
+from gorgo.graph.dims import estimate_scope
 from gorgo.graph.origins import warn_user
 from gorgo.tape import Tape, lower
 
@@ -63,8 +64,9 @@ def _automatic() -> str:
 class VM:
     """A compiled function. Call it with arrays, by position or by input name.
 
-    It returns the nest that its outputs had, with scalars as NumPy scalars, and then applies its
-    updates. Several threads may call one VM at once.
+    It returns the tree that its outputs had, with scalars as NumPy scalars, and then applies its
+    updates. Several threads may call one VM at once. One with no updates may also be called on
+    nodes, and then gives nodes.
     """
 
     # The runner's own callable goes in this slot, so that a call runs no Python at all.
@@ -91,7 +93,7 @@ class VM:
         self.requested_backend = backend  # a pickle keeps this, so that "auto" chooses again
         self.threads, self.check_finite = threads, check_finite
         self.portable_tape = tape
-        for param in tape.updates:
+        for param in tape.updated:
             param.expect_change()
         try:
             self._runner = self._prepare()
@@ -104,11 +106,12 @@ class VM:
 
     def _prepare(self) -> Runner:
         tape, prepare, threads = self.portable_tape, BACKENDS[self.backend], self.threads
-        if not self.check_finite:
-            return prepare(tape, threads)
-        from gorgo.backends.check_finite import CheckedRunner
+        with estimate_scope(tape.signature.estimates):
+            if not self.check_finite:
+                return prepare(tape, threads)
+            from gorgo.backends.check_finite import CheckedRunner
 
-        return CheckedRunner(tape, self.backend, lambda own: prepare(own, threads))
+            return CheckedRunner(tape, self.backend, lambda own: prepare(own, threads))
 
     @property
     def tape(self) -> Any:
@@ -159,7 +162,7 @@ class VM:
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{x.name}: {x.type}" for x in self.inputs)
-        outputs = ", ".join(str(y.type) for y in self.portable_tape.outputs)
+        outputs = ", ".join(map(str, self.portable_tape.output_types))
         return f"<VM ({inputs}) -> ({outputs}) on {self.backend}>"
 
 
@@ -173,7 +176,7 @@ def compile(
     threads: int | None = None,
     check_finite: bool = False,
 ) -> VM:
-    """The function from `inputs` to `outputs`, a node or a nest of them.
+    """The function from `inputs` to `outputs`, a node or a tree of them.
 
     `updates` gives Params their next values; all change at once, after the outputs are computed.
     `backend` is "native", "numpy", "opencl", "cuda" or "auto". `threads` caps the native backend's

@@ -60,7 +60,7 @@ class _Builder:
             test = selftest.source(self._target)
             _run_in_parallel(compile_one, [test, *jobs], cores + 1)  # no kernel waits for the test
             wrong = store.add(self.setting, built.pop(test), run_test, keep=False)
-            store.add_verdict(self.setting, wrong)
+            store.add_data(self.setting, "verdict", wrong.encode())
         elif not wrong:
             _run_in_parallel(compile_one, jobs, cores)
         _verdicts[place] = wrong

@@ -41,6 +41,9 @@ class Host(Protocol):
     def reject(self, arguments: tuple[Any, ...]) -> NoReturn:
         """The arguments' shapes are wrong, or make a size overflow."""
 
+    def call_on_nodes(self, values: tuple[Any, ...], keywords: tuple[str, ...] | None) -> Any:
+        """The result of a call that raised TypeError, or NotImplemented if that error stands."""
+
     def reject_index(self, instruction: int, site: int, index: int, length: int) -> NoReturn:
         """A kernel has met an index that is out of range."""
 

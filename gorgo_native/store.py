@@ -15,16 +15,17 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from gorgo_native.toolchain import ToolchainError, scratch_folder
 
 T = TypeVar("T")
+Kind = Literal["verdict", "program"]
 
 DEFAULT_SIZE = "128M"
 
 _DIGEST_BYTES = 16
-_OUR_FILES = re.compile(r"[0-9a-f]{32}\.(so|verdict|[0-9a-f]{16}\.tmp)")
+_OUR_FILES = re.compile(r"[0-9a-f]{32}\.(so|verdict|program|[0-9a-f]{16}\.tmp)")
 _ABANDONED_SECONDS = 3600
 _warned: dict[Path, object] = {}
 
@@ -80,16 +81,20 @@ def add(key: str, library: bytes, load: Callable[[Path], T], keep: bool = True) 
         return loaded
 
 
+def find_data(key: str, kind: Kind) -> bytes | None:
+    """What `add_data` kept, or None if it is missing or damaged."""
+    return _read(folder() / f"{key}.{kind}")
+
+
+def add_data(key: str, kind: Kind, data: bytes) -> None:
+    """Keep the outcome of a compiler's test, or a whole program, if the cache can."""
+    with suppress(OSError), _temporary_entry(folder(), key, data) as temporary:
+        temporary.replace(temporary.with_name(f"{key}.{kind}"))
+
+
 def find_verdict(key: str) -> str | None:
-    """The text that `add_verdict` kept, or None if it is missing or damaged."""
-    contents = _read(folder() / f"{key}.verdict")
-    return None if contents is None else contents.decode()
-
-
-def add_verdict(key: str, verdict: str) -> None:
-    """Keep the outcome of a compiler's test, if the cache can."""
-    with suppress(OSError), _temporary_entry(folder(), key, verdict.encode()) as temporary:
-        temporary.replace(temporary.with_name(f"{key}.verdict"))
+    """The outcome of a compiler's test, or None if it is not known."""
+    return None if (data := find_data(key, "verdict")) is None else data.decode()
 
 
 def _read(path: Path) -> bytes | None:

@@ -3,6 +3,7 @@ import os
 import numpy as np
 import pytest
 
+os.environ.setdefault("GORGO_PASSES", "verify")
 BACKENDS = os.environ.get("GORGO_TEST_BACKENDS", "numpy,native").split(",")
 if os.environ.get("GORGO_TEST_SIMULATED_CUDA"):
     import simulated_cuda

@@ -25,20 +25,20 @@ follows this manual keeps working in later versions, except where a change is wo
 [changelog](../CHANGELOG.md) then gives the upgrade step. Anything that the manual does not show is
 internal, and so is which ops a graph, a derivative or a tape is made of.
 
-An operand is a node, a dimension, a number, an array or a list of them. A nest is made of lists,
+An operand is a node, a dimension, a number, an array or a list of them. A tree is made of lists,
 tuples and dicts. A capitalised op, such as `Exp`, is the class of the nodes that it makes. What
 comes before `/` goes by position, and what comes after `*` by name. A Node's methods take the
 arguments of the functions with their names.
 """
 SECTIONS = {  # a name goes in the first that lists its module, or one of that module's packages
     "Graphs": "graph indexing",
-    "Compiling and running": "vm tape",
-    "Derivatives": "autodiff gradcheck custom_derivatives",
+    "Compiling and running": "vm tape functions",
+    "Derivatives": "autodiff derivatives gradcheck custom_derivatives",
     "Loops and branches": "control",
     "Saving, exporting and debugging": "storage exporters drawing profiler debug_print",
     "Making arrays": "creation",
     "Shapes and joining": "views shapes assembly",
-    "Picking and rearranging": "manipulation padding diagonals",
+    "Picking and rearranging": "manipulation padding diagonals dynamic_slices",
     "Choosing, casting and defining ops": "elementwise",
     "Arithmetic": "arithmetic complexes",
     "Comparisons, logic and bits": "logic floats bitwise",

@@ -15,12 +15,9 @@ from unittest import mock
 import numpy as np
 
 import gorgo as gg
-from gorgo.backends.numpy import Interpreter, prepare_op, run_scan, run_while
-from gorgo.control.cond import Cond
-from gorgo.control.scan import Scan
-from gorgo.control.while_loop import While
+from gorgo.backends.numpy import BodyRunner, Interpreter, prepare_op
 from gorgo.graph.dims import substitute
-from gorgo.graph.function import arguments_like
+from gorgo.graph.function import HigherOrderOp, arguments_like
 from gorgo.graph.node import Composite, MultiOutputOp, Result
 from gorgo.graph.traversal import toposort
 from gorgo.linalg.per_matrix import PerMatrix
@@ -113,13 +110,11 @@ def observed(arguments, outputs, flags, observe):
 
 def observed_op(node, loose, observe):
     flags = [loose[x] for x in node.inputs]
-    if isinstance(node, Scan | While):
+    if isinstance(node, HigherOrderOp):
         flags[: node.carries] = [x.dtype.kind in "fc" for x in node.inputs[: node.carries]]
-        body = observed(node.body.arguments, node.body.outputs, flags, observe)
-        return partial(run_scan if isinstance(node, Scan) else run_while, node, body)
-    if isinstance(node, Cond):
-        then, other = (observed(b.arguments, b.outputs, flags[1:], observe) for b in node.bodies)
-        return lambda arrays, sizes: (then if arrays[0] else other)(arrays[1:], sizes)
+        flags = flags[len(flags) - len(node.bodies[0].arguments) :]
+        bodies = [observed(b.arguments, b.outputs, flags, observe) for b in node.bodies]
+        return lambda arrays, sizes: node.execute(arrays, BodyRunner(bodies, sizes))
     if isinstance(node, Composite):
         arguments = arguments_like(node.inputs)
         program = observed(arguments, [node.with_inputs(arguments).expand()], flags, observe)

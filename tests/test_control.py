@@ -252,10 +252,8 @@ def test_nested_while_loops(backend):
     assert gg.compile([limit], total, backend=backend)(7) == 0 + 1 + 7 + 2 + 5 + 8 + 16
 
 
-def test_reverse_mode_through_a_while_loop_names_scan():
+def test_a_while_loop_that_no_slope_passes_through_is_not_reversed():
     x = gg.Input("x", ())
-    y, count = power_above_ten(x)
-    with pytest.raises(NotImplementedError, match="scan"):
-        gg.grad(y, x)
+    count = power_above_ten(x)[1]
     assert gg.grad(count * x, x).eval(x=2) == 4
     assert gg.grad(power_above_ten(gg.stop_gradient(x))[0] * x, x).eval(x=2) == 16

@@ -13,21 +13,23 @@ import gorgo as gg
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [  # a part imports only from its own layer and those before it
-    "errors atomic_write pickle_migration",
+    "errors atomic_write lazy pickle_migration",
     "graph",
     "ops",
     "rewrite",
     "autodiff",
     "control",
     "passes search",
-    "tape",
     "loopir",
     "schedule",
     "pipeline",
+    "tape",
+    "tape_call",
     "codegen",
     "backends",
     "vm profiler",
-    "functions extend gradcheck linalg random nn optim drawing storage",
+    "functions",
+    "derivatives extend gradcheck linalg random nn optim drawing storage",
     "__init__ operators onnx exporters distributed cli __main__",  # these may use `gorgo` itself
 ]
 UPWARD = {("vm", "drawing"), ("vm", "storage")}  # a VM draws and pickles itself when it is asked to

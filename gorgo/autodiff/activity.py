@@ -11,7 +11,7 @@ import cmath
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -55,6 +55,13 @@ class Context(NamedTuple):
     def given(self, arguments: Sequence[Node], values: Sequence[Node]) -> Context:
         """The context of a body, some of whose arguments take their elements from outer values."""
         return self._replace(outer={**self.outer, **dict(zip(arguments, values, strict=True))})
+
+    def key(self, values: Sequence[Node]) -> Hashable:
+        """All that a body's derivative depends on, when its arguments take these values."""
+        sources = [source_of(x, self.outer) for x in values]
+        kinds = [isinstance(x, kind) for x in sources for kind in (Constant, Input, Param)]
+        zeros = [may_hold(x, size) for x in sources for size in (0, math.inf)]
+        return self.before, self.after, self.beyond, self.masks, *kinds, *zeros
 
 
 WHOLE, TRANSPOSING = Context(), Context(masks=False)
@@ -156,9 +163,14 @@ class Activity:
             )
             captured = zip(arguments[::-1][: node.captures], node.inputs[::-1], strict=False)
             fixed = {argument for argument, value in captured if value not in self}
-            varying = (x for x in arguments if differentiable(x) and x not in fixed)
-            inner = Activity(outputs, varying, Context(masks=self.context.masks))
-            self._of_bodies[node] = max(map(inner.slope_before, outputs), default=LINEAR)
+            varying = [x for x in arguments if differentiable(x) and x not in fixed]
+
+            def find() -> Regularity:
+                inner = Activity(outputs, varying, Context(masks=self.context.masks))
+                return max(map(inner.slope_before, outputs), default=LINEAR)
+
+            key = Activity, node.bodies[1:], self.context.masks, *map(id, varying)
+            self._of_bodies[node] = node.bodies[0].cached(key, find)
         return self._of_bodies[node]
 
     def slope_before(self, node: Node) -> Regularity:

@@ -13,31 +13,33 @@ from gorgo.autodiff.masks import Masked, total
 from gorgo.autodiff.reverse import backpropagate
 from gorgo.autodiff.skipped_nodes import expose_skipped, record_derivatives
 from gorgo.autodiff.vmap import batch_graph, with_batch
-from gorgo.errors import ArgumentError, DTypeError, GraphError, ShapeError, UnsupportedError
-from gorgo.graph.dims import guess
+from gorgo.errors import ArgumentError, DTypeError, GraphError, ShapeError
+from gorgo.graph.dims import Size, never_negative, size_step
 from gorgo.graph.dtypes import BOOL
 from gorgo.graph.leaves import Argument, Constant, Input, Iota, Param
 from gorgo.graph.node import Node, Type
 from gorgo.graph.origins import OriginScope, current_origin
 from gorgo.graph.traversal import replace_nodes, toposort
 from gorgo.graph.tree import flatten, flatten_like, map_tree, unflatten
-from gorgo.ops.operands import as_node, coerce
-from gorgo.ops.shapes import moveaxis
-from gorgo.ops.views import filled, reshaped
+from gorgo.ops.assembly import Place
+from gorgo.ops.operands import as_node, coerce, promote_all
+from gorgo.ops.views import Region, filled, reshaped
 from gorgo.rewrite.stabilize.patterns import Matcher
 
+FEW_SEEDS = 16  # a Jacobian with at most so many rows, or columns, needs no choice at the call
 
-def nodes_of(nest: Any, what: str) -> list[Node]:
-    """The leaves of a nest that must be made of nodes."""
-    leaves = flatten(nest)
+
+def nodes_of(tree: Any, what: str) -> list[Node]:
+    """The leaves of a tree that must be made of nodes."""
+    leaves = flatten(tree)
     for leaf in leaves:
         if not isinstance(leaf, Node):
             raise ArgumentError(f"{what} must be made of nodes, but holds a {type(leaf).__name__}.")
     return leaves
 
 
-def _variables(op: str, nest: Any) -> list[Node]:
-    variables = nodes_of(nest, f"{op}: what to differentiate against")
+def _variables(op: str, tree: Any) -> list[Node]:
+    variables = nodes_of(tree, f"{op}: what to differentiate against")
     for x in variables:
         if x.dtype.kind not in "fc":
             raise DTypeError(f"{op}: {x.name} is {x.dtype}, which has no gradient. Use a float.")
@@ -48,7 +50,7 @@ def _differentiating() -> OriginScope:
     return OriginScope(current_origin()._replace(gradient=True))
 
 
-def _cleaned(found: Sequence[Masked | None]) -> list[Node | None]:
+def _clean(found: Sequence[Masked | None]) -> list[Node | None]:
     with _differentiating():
         return [None if derivative is None else derivative.clean for derivative in found]
 
@@ -104,18 +106,20 @@ def _check_variables(op: str, y: Any, x: Any, allow_unused: bool) -> tuple[list[
     return outputs, variables
 
 
-def _pulled_back(
+def _pull_back(
     seeds: Sequence[tuple[Node, Masked]], variables: Sequence[Node], context: Context
 ) -> list[Node]:
-    found = _cleaned(backpropagate(seeds, variables, context))
+    found = _clean(backpropagate(seeds, variables, context))
     return _or_zeros(average_across_ranks([y for y, _ in seeds], variables, found), variables)
 
 
-def _seeded(op: str, y: Any, x: Any, given: Any, allow_unused: bool, forward: bool) -> list[Node]:
+def _apply_seed(
+    op: str, y: Any, x: Any, given: Any, allow_unused: bool, forward: bool
+) -> list[Node]:
     """The derivatives for a tangent or a cotangent that the user gave."""
     outputs, variables = _check_variables(op, y, x, allow_unused)
-    what, nest = (f"{op}: the tangent", x) if forward else (f"{op}: the cotangent", y)
-    pairs = list(zip(flatten(nest), flatten_like(nest, given, what), strict=True))
+    what, tree = (f"{op}: the tangent", x) if forward else (f"{op}: the cotangent", y)
+    pairs = list(zip(flatten(tree), flatten_like(tree, given, what), strict=True))
     values = [coerce(value, node.type, f"{what} of {node.name}") for node, value in pairs]
     of_nodes = [any(isinstance(leaf, Node) for leaf in flatten(value)) for _, value in pairs]
     first, second = len(outputs), len(outputs) + len(variables)
@@ -126,11 +130,11 @@ def _seeded(op: str, y: Any, x: Any, given: Any, allow_unused: bool, forward: bo
         with _differentiating():
             seeds = list(map(partial(masked_seed, singular=singular), sources[second:], of_nodes))
         if not forward:
-            return _pulled_back(list(zip(ys, seeds, strict=True)), xs, context)
+            return _pull_back(list(zip(ys, seeds, strict=True)), xs, context)
         tangents: dict[Node, Masked] = {}
         for node, seed in zip(xs, seeds, strict=True):
             tangents[node] = total([tangents[node], seed]) if node in tangents else seed
-        return _or_zeros(_cleaned(push_forward(ys, tangents, context)), ys)
+        return _or_zeros(_clean(push_forward(ys, tangents, context)), ys)
 
     return record_derivatives(derive, [*outputs, *variables, *values])
 
@@ -140,11 +144,11 @@ def _gradients(sources: Sequence[Node], protected: frozenset[Node]) -> list[Node
     loss, *variables = sources
     with OriginScope(loss.origin._replace(gradient=True)):
         seed = filled(loss.type, 1)
-    return _pulled_back([(loss, Masked(seed))], variables, Context(protected=protected))
+    return _pull_back([(loss, Masked(seed))], variables, Context(protected=protected))
 
 
 def grad(loss: Node, params: Any = None, *, allow_unused: bool = False) -> Any:
-    """The gradient of a real scalar with respect to a node, or to each node of a nest.
+    """The gradient of a real scalar with respect to a node, or to each node of a tree.
 
     A node that the loss does not use is an error, unless `allow_unused` asks for zeros.
     """
@@ -177,22 +181,23 @@ def grad(loss: Node, params: Any = None, *, allow_unused: bool = False) -> Any:
 
 def vjp(y: Any, x: Any, cotangent: Any, *, allow_unused: bool = False) -> Any:
     """The gradient of `sum(y * cotangent)` with respect to `x`, the cotangent being held fixed."""
-    return unflatten(x, _seeded("vjp", y, x, cotangent, allow_unused, forward=False))
+    return unflatten(x, _apply_seed("vjp", y, x, cotangent, allow_unused, forward=False))
 
 
 def jvp(y: Any, x: Any, tangent: Any, *, allow_unused: bool = False) -> Any:
     """How fast `y` changes as `x` moves along `tangent`."""
-    return unflatten(y, _seeded("jvp", y, x, tangent, allow_unused, forward=True))
+    return unflatten(y, _apply_seed("jvp", y, x, tangent, allow_unused, forward=True))
 
 
-def _over_basis(like: Node, derive: Callable[[Masked], list[Node]]) -> list[Node]:
-    """The results of `derive(seed)` for every unit seed in turn, along a new leading axis."""
+def _over_basis(like: Node, used: Size, derive: Callable[[Masked], list[Node]]) -> list[Node]:
+    """The results of `derive(seed)` for every unit seed, along a new axis, or for none if not `used`."""
+    count = like.size * used
     with _differentiating():
-        mask, count = Argument(Type(like.shape, BOOL)), Iota(like.size)
-        basis = reshaped(count[:, None] == count, (like.size, *like.shape))
+        mask = Argument(Type(like.shape, BOOL))
+        basis = reshaped(Iota(count)[:, None] == Iota(like.size), (count, *like.shape))
         seed = Masked(mask.astype(like.dtype), mask)
     stacked, flags = batch_graph(derive(seed), {mask: basis})
-    return [with_batch(x, flag, like.size) for x, flag in zip(stacked, flags, strict=True)]
+    return [with_batch(x, flag, count) for x, flag in zip(stacked, flags, strict=True)]
 
 
 def _jacobians(sources: Sequence[Node], protected: frozenset[Node]) -> list[Node]:
@@ -202,47 +207,45 @@ def _jacobians(sources: Sequence[Node], protected: frozenset[Node]) -> list[Node
         raise DTypeError("jacobian: x must be real. Build the complex value from two real parts.")
 
     def row(seed: Masked) -> list[Node]:
-        return _pulled_back([(y, seed)], variables, context)
+        return _pull_back([(y, seed)], variables, context)
 
     def column(x: Node, seed: Masked) -> list[Node]:
-        return _or_zeros(_cleaned(push_forward([y], {x: seed}, context)), [y])
+        return _or_zeros(_clean(push_forward([y], {x: seed}, context)), [y])
 
-    fewer_rows = guess(y.size) < sum(guess(x.size) for x in variables)
     # Across ranks the two modes answer different questions, so sizes must not choose.
-    if y.dtype.kind == "f" and fewer_rows and not crossings([y], variables):
-        try:
-            rows = _over_basis(y, row)
-        except NoReverseMode:
-            pass  # forward mode gives the same numbers
-        else:
-            return [reshaped(r, y.shape + x.shape) for r, x in zip(rows, variables, strict=True)]
+    may_reverse = y.dtype.kind == "f" and not crossings([y], variables)
+    reverse = _in_reverse(y.size, sum(x.size for x in variables)) if may_reverse else 0
+    rows = _over_basis(y, reverse, row) if reverse != 0 else []
     found = []
-    for x in variables:
-        (columns,) = _over_basis(x, partial(column, x))
-        found.append(reshaped(moveaxis(columns, 0, -1), y.shape + x.shape))
+    for i, x in enumerate(variables):
+        parts = [reshaped(rows[i], (y.size * reverse, x.size))] if rows else []
+        if reverse != 1:
+            (columns,) = _over_basis(x, 1 - reverse, partial(column, x))
+            parts.append(reshaped(columns, (columns.shape[0], y.size)).T)
+        if len(parts) == 2:  # at any call, one is empty and the other is the whole
+            corner = Region.box([0, 0])
+            parts = [Place(*promote_all(parts), shape=(y.size, x.size), regions=[corner, corner])]
+        found.append(reshaped(parts[0], y.shape + x.shape))
     return found
 
 
-class NoReverseMode(UnsupportedError):
-    """An op that has a forward derivative only."""
+def _in_reverse(rows: Size, columns: Size) -> Size:
+    """1 if a Jacobian is cheaper by rows, and 0 if by columns. Named sizes may decide at the call."""
+    if isinstance(rows - columns, int):
+        return size_step(columns - rows)
+    if never_negative(FEW_SEEDS - rows) or never_negative(FEW_SEEDS - columns):
+        return int(never_negative(FEW_SEEDS - rows))
+    return size_step(columns - rows)
 
 
 def jacobian(y: Any, x: Any, *, allow_unused: bool = False) -> Any:
     """Every derivative of `y` by `x`, of shape `y.shape + x.shape`, by the cheaper mode.
 
-    With nests, the result is `y`'s nest of `x`'s nests.
+    With trees, the result is `y`'s tree of `x`'s trees.
     """
     outputs, variables = _check_variables("jacobian", y, x, allow_unused)
     found = (record_derivatives(_jacobians, [output, *variables]) for output in outputs)
     return unflatten(y, [unflatten(x, own) for own in found])
-
-
-def hessian(loss: Node, x: Any) -> Any:
-    """The second derivatives of a real scalar, of shape `x.shape + x.shape`."""
-    try:
-        return jacobian(grad(loss, x), x, allow_unused=True)
-    except NoReverseMode:
-        return jacobian(jacobian(loss, x), x, allow_unused=True)
 
 
 def hvp(loss: Node, x: Any, v: Any) -> Any:

@@ -35,7 +35,9 @@ def push_forward(
             elif any(given) and isinstance(node, HigherOrderOp):
                 of_results[node] = node.tangents(given, activity.around(node))
             elif any(given) and isinstance(node, MultiOutputOp):
-                of_results[node] = _transposed(node, given, activity)
+                of_results[node] = _by_own_rule(node, given, activity) or _by_transposition(
+                    node, given, activity
+                )
             elif any(given):
                 own = _tangent(node, given, activity)
             parts = [part for part in (own, seeds.get(node)) if part]
@@ -45,7 +47,7 @@ def push_forward(
 
 def _tangent(node: Node, given: Sequence[Masked | None], activity: Activity) -> Masked | None:
     if not isinstance(node, Elementwise):
-        (found,) = _transposed(node, given, activity)
+        (found,) = _by_transposition(node, given, activity)
     else:
         parts = []
         for i, (tangent, mask) in enumerate(zip(given, node.operand_masks(), strict=True)):
@@ -64,21 +66,26 @@ def _times_slope(node: Elementwise, position: int, tangent: Node) -> Node | None
         return input_gradients(node, node.vjp(tangent))[position]
     seed = Argument(node.type)
     grad = elementwise_vjp(node, seed)[position]
-    return None if grad is None else _without([seed], transpose([(grad, tangent)], [seed]))[0]
+    return None if grad is None else _at_zero([seed], transpose([(grad, tangent)], [seed]))[0]
 
 
-def _transposed(
+def _by_own_rule(
+    node: MultiOutputOp, tangents: Sequence[Masked | None], activity: Activity
+) -> list[Masked | None] | None:
+    """The tangents of an op's results by its `pushforward`, if it has one."""
+    seeds = [None if t is None else Argument(t.value.type) for t in tangents]
+    if (found := node.pushforward(seeds)) is None:
+        return None
+    arguments: dict[Node, Masked] = {x: t for x, t in zip(seeds, tangents, strict=True) if t}  # type: ignore[misc]
+    ahead = max(activity.slope_after(node), node.regularity)
+    return LinearMap(activity, activity.slope_before(node), ahead)(found, arguments)
+
+
+def _by_transposition(
     node: Node, tangents: Sequence[Masked | None], activity: Activity
 ) -> list[Masked | None]:
     """The tangents of an op's results: the gradient of its gradient, by the latter's seed."""
     if isinstance(node, MultiOutputOp):
-        stand_ins: list[Node | None] = [
-            None if x is None else Argument(x.value.type) for x in tangents
-        ]
-        if (direct := node.pushforward(stand_ins)) is not None:
-            values = {x: t for x, t in zip(stand_ins, tangents, strict=True) if x is not None and t}
-            ahead = max(activity.slope_after(node), node.regularity)
-            return LinearMap(activity, activity.slope_before(node), ahead)(direct, values)
         seeds = [Argument(type_) for type_ in node.types]
         given = [seed if seed.dtype.kind in "fc" else None for seed in seeds]
         grads = node.pullback(given, [tangent is not None for tangent in tangents])
@@ -90,15 +97,15 @@ def _transposed(
     ahead = max(activity.slope_after(node), node.regularity_in(0))
     if not known or ahead == LINEAR or not activity.context.masks:
         found = transpose(((grad, tangent.clean) for grad, tangent in known), seeds)
-        return [None if y is None else Masked(y) for y in _without(seeds, found)]
+        return [None if y is None else Masked(y) for y in _at_zero(seeds, found)]
     arguments: dict[Node, Masked] = {Argument(grad.type): tangent for grad, tangent in known}
     found = transpose(zip((grad for grad, _ in known), arguments, strict=True), seeds)
     return LinearMap(activity, activity.slope_before(node), ahead)(
-        _without(seeds, found), arguments
+        _at_zero(seeds, found), arguments
     )
 
 
-def _without(seeds: Sequence[Node], found: Sequence[Node | None]) -> list[Node | None]:
+def _at_zero(seeds: Sequence[Node], found: Sequence[Node | None]) -> list[Node | None]:
     """A transpose at seeds of zero. It still reads them only if a custom `vjp` is not linear."""
     present = [y for y in found if y is not None]
     rebuilt = iter(replace_nodes(present, {seed: filled(seed.type, 0) for seed in seeds}))

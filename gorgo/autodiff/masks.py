@@ -13,17 +13,20 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from gorgo.graph.dims import Shape
+from gorgo.graph.dims import Shape, growth
 from gorgo.graph.dtypes import BOOL
-from gorgo.graph.leaves import Constant
+from gorgo.graph.leaves import Argument, Constant
 from gorgo.graph.node import Node, Type
 from gorgo.ops.arithmetic import Add
-from gorgo.ops.assembly import Place
+from gorgo.ops.assembly import Overwrite, Place
 from gorgo.ops.bitwise import Invert
 from gorgo.ops.elementwise import NanGuard, Where
-from gorgo.ops.gather_scatter import ScatterAdd
+from gorgo.ops.gather_scatter import Scatter, ScatterAdd
 from gorgo.ops.logic import IsNan
-from gorgo.ops.views import Region, filled, reshaped, unstretched
+from gorgo.ops.views import Region, Reshape, Slice, filled, reshaped, unstretched
+
+FEW_PIECES = 4
+SPARSE_FRACTION = 32  # pieces are added in place if their array is this many times as large
 
 
 class Masked(NamedTuple):
@@ -116,7 +119,13 @@ def union(masks: Iterable[Node | None]) -> Node | None:
     distinct = dict.fromkeys(masks)
     if None in distinct or any(isinstance(x, Invert) and x.inputs[0] in distinct for x in distinct):
         return None
-    return _summed([mask for mask in distinct if mask is not None], operator.or_)
+    present = [mask for mask in distinct if mask is not None]
+    return _summed([mask for mask in present if not _is_empty(mask)] or present[:1], operator.or_)
+
+
+def _is_empty(mask: Node) -> bool:
+    source = mask.inputs[0] if isinstance(mask, Reshape) else mask
+    return isinstance(source, Constant) and source.scalar is False
 
 
 def combine(parts: Sequence[Masked], add: Callable[[list[Node]], Node]) -> Masked:
@@ -165,11 +174,28 @@ def _summed(terms: list[Node], add: Callable[[Node, Node], Node]) -> Node:
             terms = [term for term in terms if term not in merged]
             regions = [region for region, _ in pieces]
             terms.append(Place(*pieces.values(), shape=shape, regions=regions))
-    result, *others = sorted(terms, key=_scatters_into_zeros)
+    result, *others = sorted(terms, key=lambda x: _scatters_into_zeros(x) or _places_little(x))
     for term in others:
-        onto = _scatters_into_zeros(term) and term.shape == result.shape
-        result = ScatterAdd(result, *term.inputs[1:]) if onto else add(result, term)
+        if term.shape != result.shape:
+            result = add(result, term)
+        elif _scatters_into_zeros(term):
+            result = ScatterAdd(result, *term.inputs[1:])
+        elif _places_little(term) and isinstance(result, Argument | Scatter | Overwrite):
+            assert isinstance(term, Place)  # a loop's carry can then be updated in place
+            for piece, region in zip(term.inputs, term.regions, strict=True):
+                result = Overwrite(result, add(Slice(result, piece.shape, *region), piece), *region)
+        else:
+            result = add(result, term)
     return result
+
+
+def _places_little(term: Node) -> bool:
+    """Whether a term is zero but for a few pieces, which may be a small part of it."""
+    if not isinstance(term, Place) or term.fill != 0 or len(term.inputs) > FEW_PIECES:
+        return False
+    if any(region.overlaps(x.shape) for x, region in zip(term.inputs, term.regions, strict=True)):
+        return False
+    return growth(SPARSE_FRACTION * sum(x.size for x in term.inputs)) <= growth(term.size)
 
 
 def _scatters_into_zeros(term: Node) -> bool:

@@ -60,16 +60,16 @@ def batch_graph(
     return [node for node, _ in found], [flag for _, flag in found]
 
 
-def _axes_for(nest: Any, axes: Any, what: str) -> list[Any]:
+def _axes_for(tree: Any, axes: Any, what: str) -> list[Any]:
     """An axis or None for each leaf. Wherever `axes` has one, it serves that whole part."""
     if not isinstance(axes, tuple | list | dict):
-        return [axes] * len(flatten(nest))
-    if isinstance(axes, dict) and isinstance(nest, dict) and axes.keys() == nest.keys():
-        pairs = [(nest[key], axes[key]) for key in nest]
+        return [axes] * len(flatten(tree))
+    if isinstance(axes, dict) and isinstance(tree, dict) and axes.keys() == tree.keys():
+        pairs = [(tree[key], axes[key]) for key in tree]
     elif (
-        isinstance(axes, tuple | list) and isinstance(nest, tuple | list) and len(axes) == len(nest)
+        isinstance(axes, tuple | list) and isinstance(tree, tuple | list) and len(axes) == len(tree)
     ):
-        pairs = list(zip(nest, axes, strict=True))
+        pairs = list(zip(tree, axes, strict=True))
     else:
         raise ArgumentError(f"vmap: {what}={axes} does not have one entry for each value.")
     return [axis for part, own in pairs for axis in _axes_for(part, own, what)]
@@ -79,8 +79,8 @@ def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callabl
     """A function that applies `fn` to every slice of its arguments at once, and stacks the results.
 
     `in_axes` names the axis to map over: one for all arguments, or one for each, with None for an
-    argument that is passed whole. `out_axes` says where that axis goes in the results. A random
-    draw that `fn` makes differs from slice to slice.
+    argument that is passed whole. `out_axes` says where that axis goes in the results. It equals a
+    loop over the slices, in errors too, and a random draw that `fn` makes differs between them.
     """
 
     def mapped(*args: Any) -> Any:

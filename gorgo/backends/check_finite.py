@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +17,7 @@ from gorgo.graph.param_lock import ParamLock
 from gorgo.graph.traversal import replace_nodes
 from gorgo.graph.tree import flatten
 from gorgo.tape import Tape
+from gorgo.tape_call import call_tape, has_nodes
 
 
 class CheckedRunner:
@@ -26,7 +26,7 @@ class CheckedRunner:
     def __init__(self, tape: Tape, backend: str, prepare: Callable[[Tape], Runner]) -> None:
         self._portable, self._backend = tape, backend
         self._inspect = Inspection(tape)
-        self._claim = ParamLock(tape.params.values(), tape.updates, writes_last=True)
+        self._lock = ParamLock(tape.params.values(), tape.updated, writes_last=True)
         aliased = _with_aliases(tape)
         self._runner, self._updated = prepare(aliased), list(aliased.updates)
 
@@ -36,11 +36,13 @@ class CheckedRunner:
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         tape = self._portable
+        if has_nodes(args, kwargs):
+            return call_tape(tape, args, kwargs)
         arrays = tape.signature.arrays(args, kwargs)
         sizes = tape.signature.sizes(arrays)
-        with self._claim.held():
+        with self._lock.held():
             expected = [y.copy() for y in self._inspect(arrays, sizes)]  # some view a Param
-            before = [param.storage.copy() for param in tape.updates]
+            before = [param.storage.copy() for param in tape.updated]
             try:
                 outputs = self._runner.call(*arrays)
                 self._compare([*flatten(outputs), *(p.value for p in self._updated)], expected)
@@ -63,7 +65,7 @@ class CheckedRunner:
                 )
 
     def timings(self, /, *args: Any, **kwargs: Any) -> list[Timing]:
-        with self._claim.held():
+        with self._lock.held():
             return self._runner.timings(*args, **kwargs)
 
 
@@ -75,10 +77,5 @@ def _with_aliases(tape: Tape) -> Tape:
     """
     alias = {param: param.clone(()) for param in tape.params.values()}
     results = replace_nodes(tape.results, dict[Node, Node](alias.items()))
-    count = len(tape.outputs)
-    return dataclasses.replace(
-        tape,
-        outputs=tuple(results[:count]),
-        updates=dict(zip(map(alias.__getitem__, tape.updates), results[count:], strict=True)),
-        params={name: alias[param] for name, param in tape.params.items()},
-    )
+    params = {name: alias[param] for name, param in tape.params.items()}
+    return tape.with_graph(results, map(alias.__getitem__, tape.updated), params)

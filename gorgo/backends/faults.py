@@ -25,7 +25,7 @@ class Fault(NamedTuple):
     result: Array
     within: tuple[str, ...]  # the loop steps and branches around it, outermost first
 
-    def explained(self, element: int, reached: str) -> str:
+    def explain(self, element: int, reached: str) -> str:
         """The message for one element of the result, counted in C order, that reached somewhere."""
         node = self.node
         index = np.unravel_index(element, self.result.shape)

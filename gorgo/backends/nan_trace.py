@@ -11,25 +11,21 @@ import functools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gorgo.backends.faults import Fault
-from gorgo.backends.numpy import Interpreter, Run, Sizes, prepare_op, run_scan, run_while
-from gorgo.control.cond import Cond
-from gorgo.control.custom_derivatives import CustomGradient
-from gorgo.control.scan import Scan
-from gorgo.control.while_loop import While
+from gorgo.backends.numpy import BodyRunner, Interpreter, Run, Sizes, interpreters, prepare_op
+from gorgo.control.custom_ops import CustomDerivative
 from gorgo.errors import NonFiniteError
-from gorgo.graph.dims import substitute
 from gorgo.graph.dtypes import Array
-from gorgo.graph.function import Function
+from gorgo.graph.function import HigherOrderOp
 from gorgo.graph.leaves import Constant
-from gorgo.graph.node import MultiOutputOp, Node, Result
+from gorgo.graph.node import MultiOutputOp, Node, Result, Type
 from gorgo.ops.contraction import StrongContract
 from gorgo.ops.debug_print import quietly
-from gorgo.ops.elementwise import Elementwise, Where
+from gorgo.ops.elementwise import Elementwise, StopGradient, Where
 from gorgo.ops.gather_scatter import Gather
 from gorgo.ops.logic import IsFinite, IsInf, IsNan
 from gorgo.ops.views import View
@@ -53,7 +49,7 @@ class Traced(NamedTuple):
     def numbers(self) -> Array | int:
         return CLEAN if self.blame is None else self.blame
 
-    def blamed(self, numbers: Array | int) -> Traced:
+    def with_blame(self, numbers: Array | int) -> Traced:
         """The same value, with more blame."""
         if isinstance(numbers, int) and numbers == CLEAN:
             return self
@@ -75,7 +71,7 @@ class _Ledger:
         yield
         self._within.pop()
 
-    def charged(
+    def charge(
         self, y: Traced, made: Array, node: Node, operands: Sequence[Array] = (), name: str = ""
     ) -> Traced:
         """`y`, with the elements that `node` made bad blamed on it, unless they are blamed yet."""
@@ -85,11 +81,11 @@ class _Ledger:
         start = self._count + GRADIENT * node.origin.gradient
         self._count += made.size
         self.faults[start] = Fault(node, name or node.name, operands, y.value, (*self._within,))
-        return y.blamed(np.where(made, start + np.arange(made.size).reshape(made.shape), CLEAN))
+        return y.with_blame(np.where(made, start + np.arange(made.size).reshape(made.shape), CLEAN))
 
-    def explained(self, number: int, reached: str) -> str:
+    def explain(self, number: int, reached: str) -> str:
         start = max(start for start in self.faults if start <= number)
-        return self.faults[start].explained(number - start, reached)
+        return self.faults[start].explain(number - start, reached)
 
 
 _LEDGER: ContextVar[_Ledger] = ContextVar("ledger")
@@ -101,7 +97,7 @@ class Inspection:
     def __init__(self, tape: Tape) -> None:
         self._params = list(tape.params.values())
         self._leaves: dict[str, Node] = {**{x.name: x for x in tape.inputs}, **tape.params}
-        self._program = Interpreter(list(self._leaves.values()), tape.results, _traced)
+        self._program = Interpreter(list(self._leaves.values()), tape.results, _prepare_traced)
         self.result_names = _result_names(tape)
 
     def __call__(self, arrays: Sequence[Array], sizes: Sizes) -> list[Array]:
@@ -111,7 +107,7 @@ class Inspection:
         try:
             with quietly(), np.errstate(all="ignore"):
                 leaves = [
-                    ledger.charged(Traced(value), np.isnan(value), node, name=name)
+                    ledger.charge(Traced(value), np.isnan(value), node, name=name)
                     for (name, node), value in zip(self._leaves.items(), values, strict=True)
                 ]
                 results: list[Traced] = self._program(leaves, sizes)
@@ -119,7 +115,7 @@ class Inspection:
             _LEDGER.reset(token)
         firsts = [y.first for y in results]
         if (number := min(firsts, default=CLEAN)) != CLEAN:
-            raise NonFiniteError(ledger.explained(number, self.result_names[firsts.index(number)]))
+            raise NonFiniteError(ledger.explain(number, self.result_names[firsts.index(number)]))
         return [y.value for y in results]
 
 
@@ -130,25 +126,19 @@ def _result_names(tape: Tape) -> list[str]:
     return outputs + [f"the update of {names[param]!r}" for param in tape.updates]
 
 
-def _traced(node: Node) -> Run:
+def _prepare_traced(node: Node) -> Run:
     """The function that computes a node from Traced values."""
     match node:
-        case Scan():
-            return functools.partial(_scan, node, _program(node.body))
-        case While():
-            return functools.partial(_while, node, _program(node.body))
-        case Cond():
-            return functools.partial(_cond, node, list(map(_program, node.bodies)))
+        case HigherOrderOp():
+            return functools.partial(_execute, node, interpreters(node, _prepare_traced))
         case Result():
             return lambda xs, sizes: xs[0][node.index]
-        case CustomGradient():  # its other inputs are there for its gradient
+        case CustomDerivative():  # its other inputs are there for its derivative
+            return lambda xs, sizes: xs[: node.count]
+        case StopGradient():
             return lambda xs, sizes: xs[0]
     rule = _elementwise if isinstance(node, Elementwise) else _whole
     return functools.partial(rule, node, prepare_op(node))
-
-
-def _program(body: Function) -> Interpreter:
-    return Interpreter(body.arguments, body.outputs, _traced)
 
 
 def _values(xs: Iterable[Traced]) -> list[Array]:
@@ -161,14 +151,16 @@ def _elementwise(node: Node, run: Run, xs: Sequence[Traced], sizes: Sizes) -> Tr
     if isinstance(node, IsNan | IsInf | IsFinite):  # these exist to be given such values
         return y
     if isinstance(node, Where) and any(x.blame is not None for x in xs):
-        return y.blamed(np.where(operands[0], xs[1].numbers, xs[2].numbers)).blamed(xs[0].numbers)
+        return y.with_blame(np.where(operands[0], xs[1].numbers, xs[2].numbers)).with_blame(
+            xs[0].numbers
+        )
     for x in xs:
-        y = y.blamed(x.numbers)
+        y = y.with_blame(x.numbers)
     if np.isfinite(y.value).all():
         return y
     inherited = np.any([np.isinf(x) for x in operands], axis=0)
     made = np.isnan(y.value) | (np.isinf(y.value) & ~inherited)
-    return _LEDGER.get().charged(y, made, node, operands)
+    return _LEDGER.get().charge(y, made, node, operands)
 
 
 def _whole(node: Node, run: Run, xs: Sequence[Traced], sizes: Sizes) -> Traced | list[Traced]:
@@ -185,12 +177,12 @@ def _whole(node: Node, run: Run, xs: Sequence[Traced], sizes: Sizes) -> Traced |
         if first != CLEAN:
             if isinstance(node, View | Gather):
                 numbers = np.broadcast_to(xs[0].numbers, operands[0].shape)
-                y = y.blamed(node.evaluate([numbers, *operands[1:]], sizes))
-                y = y.blamed(min((x.first for x in xs[1:]), default=CLEAN))
+                y = y.with_blame(node.evaluate([numbers, *operands[1:]], sizes))
+                y = y.with_blame(min((x.first for x in xs[1:]), default=CLEAN))
             elif bad.any() or isinstance(node, StrongContract):  # whose zeros discard
-                y = y.blamed(np.where(bad, first, CLEAN))
+                y = y.with_blame(np.where(bad, first, CLEAN))
             else:
-                y = y.blamed(first)
+                y = y.with_blame(first)
         elif bad.any():
             if isinstance(node, Constant):
                 bad = np.isnan(value)
@@ -198,54 +190,50 @@ def _whole(node: Node, run: Run, xs: Sequence[Traced], sizes: Sizes) -> Traced |
                 # An infinity is this op's own if it is still there without the operands' ones.
                 tamed = [np.where(np.isinf(x), x.dtype.type(1), x) for x in operands]
                 bad = np.isnan(value) | (bad & np.isinf(results(tamed)[i]))
-            y = _LEDGER.get().charged(y, bad, node, operands)
+            y = _LEDGER.get().charge(y, bad, node, operands)
         found.append(y)
     return found if isinstance(node, MultiOutputOp) else found[0]
 
 
-def _cond(
-    node: Cond, bodies: list[Interpreter], xs: Sequence[Traced], sizes: Sizes
+class _Stack:
+    """A scan's stacked values, and their blame."""
+
+    def __init__(self, value: Array) -> None:
+        self.traced = Traced(value)
+
+    def __setitem__(self, step: int, row: Traced) -> None:
+        if row.blame is not None and self.traced.blame is None:
+            self.traced = Traced(self.traced.value, np.full(self.traced.value.shape, CLEAN))
+        self.traced.value[step] = row.value
+        if self.traced.blame is not None:
+            self.traced.blame[step] = row.numbers
+
+
+class _TracedRunner(BodyRunner):
+    """Runs the bodies of one op on Traced values. `decided` is the blame of its conditions."""
+
+    def __init__(self, op: HigherOrderOp, bodies: Sequence[Run], sizes: Sizes) -> None:
+        super().__init__(bodies, sizes)
+        self._op, self.decided = op, CLEAN
+
+    def run(self, body: int, values: Sequence[Any], step: int = 0) -> list[Any]:
+        with _LEDGER.get().inside(self._op.locate(body, step)):
+            return super().run(body, values)
+
+    def test(self, value: Traced) -> bool:
+        self.decided = min(self.decided, value.first)
+        return bool(value.value)
+
+    def row(self, sequence: Traced, step: int) -> Traced:
+        numbers = CLEAN if sequence.blame is None else sequence.blame[step, ...]
+        return Traced(sequence.value[step, ...]).with_blame(numbers)
+
+    def empty(self, type_: Type) -> _Stack:
+        return _Stack(super().empty(type_))
+
+
+def _execute(
+    op: HigherOrderOp, bodies: Sequence[Run], xs: Sequence[Traced], sizes: Sizes
 ) -> list[Traced]:
-    taken = 0 if xs[0].value else 1
-    with _LEDGER.get().inside(f"in the {('then', 'else')[taken]} branch of cond ({node.origin})"):
-        return [y.blamed(xs[0].first) for y in bodies[taken](xs[1:], sizes)]
-
-
-def _while(node: While, body: Interpreter, xs: Sequence[Traced], sizes: Sizes) -> list[Traced]:
-    carry, steps, decided = list(xs[: node.carries]), 0, xs[0].first
-
-    def step(_: Sequence[Array], sizes: Sizes) -> list[Array]:
-        nonlocal carry, steps, decided
-        with _LEDGER.get().inside(f"in step {steps} of while_loop ({node.origin})"):
-            carry = body([*carry, *xs[node.carries :]], sizes)
-        steps, decided = steps + 1, min(decided, carry[0].first)
-        return _values(carry)
-
-    run_while(node, step, _values(xs), sizes)
-    return [y.blamed(decided) for y in carry]
-
-
-def _scan(node: Scan, body: Interpreter, xs: Sequence[Traced], sizes: Sizes) -> list[Traced]:
-    count, end = node.carries, node.carries + node.sequences
-    length = int(substitute(node.length, sizes))
-    carry, steps = list(xs[:count]), iter(range(length)[:: -1 if node.reverse else 1])
-    stacked: dict[int, Array] = {}
-
-    def step(arrays: Sequence[Array], sizes: Sizes) -> list[Array]:
-        t = next(steps)
-        elements = [
-            Traced(value).blamed(CLEAN if x.blame is None else x.blame[t, ...])
-            for value, x in zip(arrays[count:end], xs[count:end], strict=True)
-        ]
-        with _LEDGER.get().inside(f"in step {t} of scan ({node.origin})"):
-            outputs: list[Traced] = body([*carry, *elements, *xs[end:]], sizes)
-        carry[:] = outputs[:count]
-        for i, y in enumerate(outputs[count:]):
-            if y.blame is not None:
-                if i not in stacked:
-                    stacked[i] = np.full((length, *y.value.shape), CLEAN)
-                stacked[i][t] = y.blame
-        return _values(outputs)
-
-    stacks = run_scan(node, step, _values(xs), sizes)[count:]
-    return [*carry, *(Traced(stack, stacked.get(i)) for i, stack in enumerate(stacks))]
+    results = op.execute(xs, runner := _TracedRunner(op, bodies, sizes))
+    return [(y.traced if isinstance(y, _Stack) else y).with_blame(runner.decided) for y in results]

@@ -5,25 +5,26 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from gorgo.backends.registry import Timing, kernel, kernel_for
-from gorgo.control.cond import Cond
-from gorgo.control.scan import Scan
-from gorgo.control.while_loop import While
 from gorgo.errors import GraphError, IndexingError, ShapeError
 from gorgo.graph.dims import names_in, substitute
-from gorgo.graph.dtypes import BOOL, Array
-from gorgo.graph.function import Function, all_nodes, arguments_like
+from gorgo.graph.dtypes import BOOL
+from gorgo.graph.function import HigherOrderOp, all_nodes, arguments_like
 from gorgo.graph.leaves import SizeValue
 from gorgo.graph.node import Composite, MultiOutputOp, Node, Type
 from gorgo.graph.origins import OriginScope
 from gorgo.graph.param_lock import ParamLock, overwrite, run_paused
+from gorgo.graph.printer import instructions_for
 from gorgo.graph.tree import unflatten
-from gorgo.tape import Tape, instructions_for
+from gorgo.lazy import lazy
+from gorgo.ops.gather_scatter import CheckSize
+from gorgo.tape import Tape
+from gorgo.tape_call import call_tape, has_nodes
 
 Sizes = Mapping[str, int]
 Run = Callable[[Sequence[Any], Sizes], Any]
@@ -65,10 +66,6 @@ class Interpreter:
         return [values[slot] for slot in self._outputs]
 
 
-def _program(body: Function) -> Interpreter:
-    return Interpreter(body.arguments, body.outputs)
-
-
 def _concrete(shape: Iterable[Any], sizes: Sizes) -> tuple[int, ...]:
     return tuple(int(substitute(size, sizes)) for size in shape)
 
@@ -82,6 +79,8 @@ def _by_definition(node: Node) -> Run:
         try:
             result = node.evaluate(arrays, sizes)
         except IndexingError as error:
+            if isinstance(node, CheckSize):
+                raise
             raise IndexingError(f"indexing at {node.origin}: {error}") from None
         results = result if isinstance(node, MultiOutputOp) else (result,)
         values = [np.asarray(y, type_.dtype) for y, type_ in zip(results, types, strict=True)]
@@ -101,39 +100,38 @@ def _by_expansion(node: Composite) -> Run:
     return lambda arrays, sizes: program(arrays, sizes)[0]
 
 
-def run_scan(node: Scan, body: Run, arrays: Sequence[Any], sizes: Sizes) -> list[Array]:
-    count, end = node.carries, node.carries + node.sequences
-    carry, steps = list(arrays[:count]), range(int(substitute(node.length, sizes)))
-    stacks = [np.empty(_concrete(shape, sizes), dtype) for shape, dtype in node.types[count:]]
-    for t in reversed(steps) if node.reverse else steps:
-        outputs = body([*carry, *(x[t, ...] for x in arrays[count:end]), *arrays[end:]], sizes)
-        carry = outputs[:count]
-        for stack, y in zip(stacks, outputs[count:], strict=True):
-            stack[t] = y
-    return [*carry, *stacks]
+class BodyRunner:
+    """Runs the bodies of one op on arrays. See `gorgo.graph.function.Evaluator`."""
+
+    def __init__(self, bodies: Sequence[Run], sizes: Sizes) -> None:
+        self._bodies, self.sizes = bodies, sizes
+
+    def run(self, body: int, values: Sequence[Any], step: int = 0) -> list[Any]:
+        outputs: list[Any] = self._bodies[body](values, self.sizes)
+        return outputs
+
+    def test(self, value: Any) -> bool:
+        return bool(value)
+
+    def row(self, sequence: Any, step: int) -> Any:
+        return sequence[step, ...]
+
+    def empty(self, type_: Type) -> Any:
+        return np.empty(_concrete(type_.shape, self.sizes), type_.dtype)
 
 
-def run_while(node: While, body: Run, arrays: Sequence[Any], sizes: Sizes) -> list[Array]:
-    carry = list(arrays[: node.carries])
-    while carry[0]:
-        carry = body([*carry, *arrays[node.carries :]], sizes)
-    return carry
+def interpreters(op: HigherOrderOp, prepare: Callable[[Node], Run]) -> list[Interpreter]:
+    """An interpreter for each of an op's bodies. Ops that share a body share that too."""
+    return [
+        body.cached(prepare, partial(Interpreter, body.arguments, body.outputs, prepare))
+        for body in op.bodies
+    ]
 
 
-@kernel(Scan, "numpy")
-def _scan(node: Scan) -> Run:
-    return partial(run_scan, node, _program(node.body))
-
-
-@kernel(While, "numpy")
-def _while(node: While) -> Run:
-    return partial(run_while, node, _program(node.body))
-
-
-@kernel(Cond, "numpy")
-def _cond(node: Cond) -> Run:
-    then, otherwise = map(_program, node.bodies)
-    return lambda arrays, sizes: (then if arrays[0] else otherwise)(arrays[1:], sizes)
+@kernel(HigherOrderOp, "numpy")
+def _by_execution(node: HigherOrderOp) -> Run:
+    bodies = interpreters(node, prepare_op)
+    return lambda arrays, sizes: node.execute(arrays, BodyRunner(bodies, sizes))
 
 
 class NumpyRunner:
@@ -142,10 +140,10 @@ class NumpyRunner:
     def __init__(self, tape: Tape, threads: int | None = None) -> None:
         self.tape = tape
         self._program = Interpreter(tape.inputs, tape.results)
-        self._claim = ParamLock(tape.params.values(), tape.updates, writes_last=True)
+        self._lock = ParamLock(tape.params.values(), tape.updated, writes_last=True)
         self._accepted: Sizes = {}
 
-    @cached_property
+    @lazy
     def _named_types(self) -> set[Type]:
         """The types that depend on named sizes. A size used as a number counts as a length."""
         nodes = all_nodes(self.tape.results)
@@ -162,13 +160,15 @@ class NumpyRunner:
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         tape = self.tape
+        if has_nodes(args, kwargs):
+            return call_tape(tape, args, kwargs)
         arrays = tape.signature.arrays(args, kwargs)
         sizes = tape.signature.sizes(arrays)
         self._refuse_overflow(sizes)
-        with self._claim.held(), np.errstate(all="ignore"):
+        with self._lock.held(), np.errstate(all="ignore"):
             # Copied, since a result may be a view of an argument, a Param or a constant.
             results = [np.array(y, order="C") for y in self._program(arrays, sizes)]
-            overwrite([param.storage for param in tape.updates], results[len(tape.outputs) :])
+            overwrite([param.storage for param in tape.updated], results[len(tape.outputs) :])
         return unflatten(tape.structure, (y if y.ndim else y[()] for y in results))
 
     def timings(self, /, *args: Any, **kwargs: Any) -> list[Timing]:
@@ -186,7 +186,7 @@ class NumpyRunner:
             return measured if node.inputs else run
 
         arrays = self.tape.signature.arrays(args, kwargs)
-        with self._claim.held(), np.errstate(all="ignore"):
+        with self._lock.held(), np.errstate(all="ignore"):
             program = Interpreter(self.tape.inputs, self.tape.results, timed)
             program(arrays, self.tape.signature.sizes(arrays))
         return found

@@ -54,6 +54,7 @@ class Timing(NamedTuple):
     label: str
     nodes: Sequence[Node]  # the ops whose work it does
     seconds: float
+    tasks: int = 1  # into how many parts, which threads may share, it is cut
 
 
 class Runner(Protocol):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from gorgo.graph.dims import guess
+from gorgo.graph.dims import growth
 from gorgo.graph.node import Node
 from gorgo.ops.gather_scatter import ScatterAdd
 from gorgo.rewrite import rewrite
@@ -18,7 +18,7 @@ def needs_doubles(node: Node) -> bool:
         return False
     base, values, index, *_ = node.inputs
     short = isinstance(index.size, int) and index.size < LONG_SCATTER
-    return not short and guess(base.size) <= guess(values.size)
+    return not short and growth(base.size) <= growth(values.size)
 
 
 @rewrite(ScatterAdd)

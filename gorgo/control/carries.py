@@ -12,11 +12,12 @@ from gorgo.autodiff.masks import Masked
 from gorgo.graph.dtypes import DType
 from gorgo.graph.function import Function, Trace, arguments_like
 from gorgo.graph.node import Node, Type
-from gorgo.graph.traversal import dependents, toposort
+from gorgo.graph.traversal import dependents
 from gorgo.graph.tree import flatten, flatten_like, unflatten
 from gorgo.ops.debug_print import Watch
 from gorgo.ops.moving_average import MovingAverage
 from gorgo.ops.operands import as_node, coerce, node_or_number, promotable, promote, with_dtype
+from gorgo.rewrite.dce import dce
 from gorgo.rewrite.rewriter import apply_rules, rewrite
 
 T = TypeVar("T")
@@ -72,7 +73,7 @@ def reachable_arguments(
     With `slopes`, only paths that derivatives can take count.
     """
     found = set(start)
-    order = toposort(body.outputs)
+    order = body.nodes
     order = list(filter(differentiable, order)) if slopes else order
     while True:
         nodes = dependents(order, (body.arguments[i] for i in found))
@@ -81,24 +82,43 @@ def reachable_arguments(
         found |= more
 
 
+def _live_part(body: Function, outputs: Iterable[int]) -> Function:
+    """A body with only some of its outputs, and with no dead code in the ops within it."""
+    kept = sorted(outputs)
+    return body.cached((dce, *kept), lambda: body.with_outputs(dce(pick(body.outputs, kept))))
+
+
+def needed_arguments(body: Function, outputs: Iterable[int]) -> set[int]:
+    """The positions of the arguments that some outputs depend on."""
+    nodes = set(_live_part(body, outputs).nodes)
+    return {i for i, argument in enumerate(body.arguments) if argument in nodes}
+
+
 def live_positions(body: Function, carries: int, used: Set[int]) -> tuple[list[int], list[int]]:
     """The positions of the arguments and of the outputs that the used outputs need."""
     outputs = set(used)
-    while more := {i for i in body.needed(outputs) if i < carries} - outputs:
+    while more := {i for i in needed_arguments(body, outputs) if i < carries} - outputs:
         outputs |= more
-    return sorted(body.needed(outputs) | {i for i in outputs if i < carries}), sorted(outputs)
+    arguments = needed_arguments(body, outputs) | {i for i in outputs if i < carries}
+    return sorted(arguments), sorted(outputs)
 
 
 def restrict(body: Function, arguments: Sequence[int], outputs: Sequence[int]) -> Function:
-    """A body with only some of its arguments and outputs."""
-    return Function(tuple(pick(body.arguments, arguments)), tuple(pick(body.outputs, outputs)))
+    """A body with only some of its arguments and outputs, both in order."""
+    part = _live_part(body, outputs)
+    if len(arguments) == len(body.arguments):
+        return part
+    kept = tuple(pick(body.arguments, arguments))
+    return part.cached((restrict, *arguments), lambda: Function(kept, part.outputs))
 
 
 def without_effects(body: Function) -> Function:
     """A body that prints nothing and counts nothing twice, for a derivative that runs it again."""
     drop = rewrite(Watch)(lambda node: node.inputs[0])
     mark = rewrite(MovingAverage)(lambda op: None if op.replay else op.replayed(op.inputs[0]))
-    return Function(body.arguments, tuple(apply_rules(body.outputs, [drop, mark])))
+    return body.cached(
+        without_effects, lambda: body.with_outputs(apply_rules(body.outputs, [drop, mark]))
+    )
 
 
 def pick(items: Sequence[T], positions: Iterable[int]) -> list[T]:

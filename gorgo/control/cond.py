@@ -6,22 +6,31 @@ from collections.abc import Callable, Iterable, Sequence, Set
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from gorgo.autodiff.activity import Context
 from gorgo.autodiff.forward import push_forward
 from gorgo.autodiff.masks import Masked
 from gorgo.autodiff.reverse import backpropagate
-from gorgo.autodiff.vmap import batch_graph, with_batch
-from gorgo.control.carries import or_zeros, pick, restrict, spread, without_effects
+from gorgo.control.carries import (
+    needed_arguments,
+    or_zeros,
+    pick,
+    restrict,
+    spread,
+    without_effects,
+)
 from gorgo.control.mask_layouts import MaskLayout, layouts_of, pack, unpack
-from gorgo.errors import ArgumentError, ShapeError
+from gorgo.control.scan import map_items
+from gorgo.control.speculation import batch_function, can_speculate, select_items
+from gorgo.errors import ArgumentError, IndexingError, ShapeError
 from gorgo.graph.dtypes import BOOL
-from gorgo.graph.function import Function, HigherOrderOp, Trace, arguments_like
+from gorgo.graph.function import Evaluator, Function, HigherOrderOp, Trace, arguments_like
 from gorgo.graph.node import Node, Requirement, Type
 from gorgo.graph.size_conditions import check_not_decided
+from gorgo.graph.trace_context import guard_scope
 from gorgo.graph.traversal import bind_arguments
-from gorgo.graph.tree import flatten, flatten_like, unflatten
-from gorgo.ops.elementwise import Where
-from gorgo.ops.moving_average import guard_scope
+from gorgo.graph.tree import flatten, flatten_like, map_tree, unflatten
 from gorgo.ops.operands import as_node, coerce, node_or_number, promote_all, stays_weak, with_dtype
 from gorgo.ops.views import reshaped
 
@@ -31,6 +40,8 @@ if TYPE_CHECKING:
 
 class Cond(HigherOrderOp):
     """Runs its first body if its first input is true, else its second, on the other inputs."""
+
+    conditional = True
 
     def __init__(self, *inputs: Node, bodies: tuple[Function, ...]) -> None:
         super().__init__(inputs, [y.type for y in bodies[0].outputs], bodies=bodies)
@@ -42,22 +53,20 @@ class Cond(HigherOrderOp):
             body.verify(self, [x.type for x in self.inputs[1:]], self.types)
         return ()
 
-    @property
-    def captures(self) -> int:
-        return len(self.inputs) - 1
+    def execute(self, values: Sequence[Any], evaluator: Evaluator) -> list[Any]:
+        return evaluator.run(0 if evaluator.test(values[0]) else 1, values[1:])
 
-    @property
-    def repeats(self) -> bool:
-        return False
+    def locate(self, body: int, step: int) -> str:
+        return f"in the {('then', 'else')[body]} branch of cond ({self.origin})"
 
     def prune(self, used: Set[int]) -> tuple[HigherOrderOp, dict[int, int]]:
         outputs = sorted(used)
-        arguments = sorted(set().union(*(body.needed(outputs) for body in self.bodies)))
+        arguments = sorted(set().union(*(needed_arguments(body, outputs) for body in self.bodies)))
         inputs = [self.inputs[0], *pick(self.inputs[1:], arguments)]
         new = self.replace(inputs, (restrict(body, arguments, outputs) for body in self.bodies))
         return new, {old: i for i, old in enumerate(outputs)}
 
-    def _derived(
+    def _derive(
         self, derive: Callable[[list[Node], list[Node]], list[Masked | None]]
     ) -> list[Masked | None]:
         """A cond on the same condition, of `derive(arguments, outputs)` for each branch."""
@@ -89,43 +98,29 @@ class Cond(HigherOrderOp):
                 seeds, pick(arguments, positions), context.given(arguments, self.inputs[1:])
             )
 
-        return [None, *spread(self.captures, positions, self._derived(derive))]
+        return [None, *spread(self.captures, positions, self._derive(derive))]
 
     def tangents(self, given: Sequence[Masked | None], context: Context) -> list[Masked | None]:
         def derive(arguments: list[Node], outputs: list[Node]) -> list[Masked | None]:
             seeds = {x: t for x, t in zip(arguments, given[1:], strict=True) if t is not None}
             return push_forward(outputs, seeds, context.given(arguments, self.inputs[1:]))
 
-        return self._derived(derive)
+        return self._derive(derive)
 
     def batch_results(
         self, inputs: Sequence[Node], mapped: Sequence[bool]
     ) -> tuple[list[Node], list[bool]]:
+        if mapped[0] and not can_speculate(self):
+            return map_items(self, inputs, mapped)
         size = inputs[list(mapped).index(True)].shape[0]
         then, otherwise = (
             partial(batch_function, b, inputs[1:], mapped[1:], size) for b in self.bodies
         )
-        if mapped[0]:  # the members of a batch disagree, so both branches run
+        if mapped[0]:  # the items of a batch disagree, so both branches run
             results = list(map(partial(select_items, inputs[0]), then(), otherwise()))
         else:
             results = cond(inputs[0], then, otherwise)
         return results, [True] * len(results)
-
-
-def batch_function(
-    body: Function, inputs: Sequence[Node], mapped: Sequence[bool], size: Any
-) -> list[Node]:
-    """A body's outputs, all with the leading axis that the `mapped` inputs have."""
-    stand_ins = arguments_like(body.arguments)
-    triples = list(zip(stand_ins, inputs, mapped, strict=True))
-    outputs = body(*(stand_in if flag else x for stand_in, x, flag in triples))
-    results, flags = batch_graph(outputs, {stand_in: x for stand_in, x, flag in triples if flag})
-    return [with_batch(y, flag, size) for y, flag in zip(results, flags, strict=True)]
-
-
-def select_items(condition: Node, a: Node, b: Node) -> Node:
-    """`where`, with a condition for each member of a batch."""
-    return Where(reshaped(condition, condition.shape + (1,) * (a.ndim - 1)), a, b)
 
 
 def as_condition(op: str, value: Operand) -> Node:
@@ -143,16 +138,25 @@ def as_condition(op: str, value: Operand) -> Node:
 def cond(pred: Operand, then_fn: Callable[[], Any], else_fn: Callable[[], Any]) -> Any:
     """`then_fn()` if `pred` is true, else `else_fn()`. Only the branch that is taken runs.
 
-    Both must return the same nest, with the same shapes; their dtypes are promoted.
+    Both must return the same tree, with the same shapes; their dtypes are promoted.
     """
     if not callable(then_fn) or not callable(else_fn):
         raise ArgumentError("cond: each branch must be a function, such as lambda: x + 1.")
     condition = as_condition("cond", pred)
     recording = Trace()
-    with guard_scope(condition):
-        then = then_fn()
-    with guard_scope(condition, holds=False):
-        others = flatten_like(then, else_fn(), "cond: what else_fn returns")
+    branches, failure = [], None
+    for taken, branch in ((True, then_fn), (False, else_fn)):
+        try:
+            with guard_scope(condition, taken):
+                branches.append(branch())
+        except (IndexingError, ShapeError) as error:
+            # Fixed sizes may have settled the condition, and need not fit the other branch.
+            if not isinstance(pred, bool | np.bool_) or pred == taken:
+                raise
+            failure = error
+    if failure:
+        return map_tree(as_node, branches[0])
+    then, others = branches[0], flatten_like(branches[0], branches[1], "cond: what else_fn returns")
     given = [[*map(node_or_number, pair)] for pair in zip(flatten(then), others, strict=True)]
     pairs = list(map(promote_all, given))
     otherwise = [coerce(b, a.type, "cond: a result of else_fn, like then_fn's,") for a, b in pairs]

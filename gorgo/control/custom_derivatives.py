@@ -1,56 +1,61 @@
-"""A hand-written gradient for any part of a graph."""
+"""Hand-written derivatives for any part of a graph."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 from gorgo.autodiff.derivatives import is_duplicate, nodes_of
 from gorgo.autodiff.skipped_nodes import expose_skipped
-from gorgo.control.cond import batch_function
+from gorgo.control.call import as_weak_node, is_dynamic
+from gorgo.control.carries import node_leaves
+from gorgo.control.custom_ops import CustomDerivative, CustomJvp, CustomVjp
 from gorgo.errors import ArgumentError, GraphError
 from gorgo.graph.function import Function, Trace, arguments_like
-from gorgo.graph.leaves import Argument
-from gorgo.graph.node import Composite, Node, Requirement
-from gorgo.graph.origins import OriginScope, current_origin
+from gorgo.graph.node import Node
+from gorgo.graph.origins import OriginScope, current_origin, gradient_origin
 from gorgo.graph.traversal import replace_nodes, toposort
-from gorgo.graph.tree import flatten_like
+from gorgo.graph.tree import flatten, flatten_like, unflatten
 from gorgo.ops.elementwise import StopGradient
 from gorgo.ops.operands import coerce
+from gorgo.ops.views import filled
+
+MOST_ORDERS = 5  # of a rule that calls its own function on other arguments
 
 
-class CustomGradient(Composite):
-    """Its first input, with a body that gives the gradients of the next few.
+class _Rule(NamedTuple):
+    """A `custom_jvp` rule that is being traced, and the stand-ins that it was given."""
 
-    The body takes the gradient, the value, and then all the inputs but the first.
-    """
-
-    body: Function
-
-    def __init__(self, *inputs: Node, body: Function) -> None:
-        super().__init__(inputs, inputs[0].type, body=body)
-
-    def verify(self) -> Iterable[Requirement]:
-        types = [x.type for x in self.inputs]
-        self.body.verify(self, [self.type, *types], types[1:][: len(self.body.outputs)])
-        return ()
-
-    def expand(self) -> Node:
-        return self.inputs[0]
-
-    def vjp(self, grad: Node) -> Sequence[Node | None]:
-        shares = self.body(grad, self, *self.inputs[1:])
-        return [grad, *shares, *[None] * (len(self.inputs) - 1 - len(shares))]
-
-    def batched(self, *inputs: Node) -> Node:
-        arguments = arguments_like([inputs[0], *inputs])
-        outputs = batch_function(self.body, arguments, [True] * len(arguments), inputs[0].shape[0])
-        return CustomGradient(*inputs, body=Function(tuple(arguments), tuple(outputs)))
+    fn: Callable[..., Any]
+    primals: list[Any]
+    tangents: list[Node]
+    result: Any
 
 
-def _check_not_rewritten(y: Node, variables: Sequence[Node]) -> None:
+_RULES: ContextVar[tuple[_Rule, ...]] = ContextVar("rules", default=())
+
+
+def _seeds_like(nodes: Sequence[Node]) -> list[Node]:
+    with OriginScope(gradient_origin(current_origin())):  # so their zeros are not data
+        return arguments_like(nodes)
+
+
+def _attach(
+    op: type[CustomDerivative],
+    values: Sequence[Node],
+    variables: Sequence[Node],
+    rule: tuple[list[Function], list[Node]],
+) -> Sequence[Node]:
+    (body,), captured = rule
+    counts = {"count": len(values), "variables": len(variables)}
+    return op(*values, *variables, *captured, body=body, **counts).results
+
+
+def _check_not_rewritten(ys: Sequence[Node], variables: Sequence[Node]) -> None:
     """Refuse a second copy of a node of `y`. The first would keep its gradient, and add it."""
-    used = set(toposort([y]))
+    used = set(toposort(ys))
     for x in variables:
         if is_duplicate(x, used):
             raise GraphError(
@@ -59,29 +64,87 @@ def _check_not_rewritten(y: Node, variables: Sequence[Node]) -> None:
             )
 
 
-def custom_gradient(y: Node, x: Any, vjp: Callable[[Node], Any]) -> Node:
-    """`y`, whose gradient with respect to `x` (a node or a nest) is `vjp(gradient of y)`.
+def custom_gradient(y: Any, x: Any, vjp: Callable[[Any], Any]) -> Any:
+    """`y`, whose gradient with respect to `x` is `vjp(gradient of y)`. Each is a node or a tree.
 
     `vjp` may use any nodes, `y` among them, and should be linear in its argument if forward mode
     is to use it too. Whatever else `y` depends on is differentiated as usual.
     """
-    if not isinstance(y, Node) or not callable(vjp):
+    if not all(isinstance(leaf, Node) for leaf in flatten(y)) or not callable(vjp):
         raise ArgumentError(
-            "custom_gradient takes a node y, the nodes x, and a function vjp(grad)."
+            "custom_gradient takes the nodes y, the nodes x, and a function vjp(grad)."
         )
-    variables = nodes_of(x, "custom_gradient: x")
-    _check_not_rewritten(y, variables)
-    exposed, held = expose_skipped("custom_gradient", [y], variables)
-    (cut,) = replace_nodes(exposed, {variable: StopGradient(variable) for variable in held})
-    recording = Trace()
-    with OriginScope(current_origin()._replace(gradient=True)):  # so its zeros are not data
-        grad = Argument(y.type)
-    given = flatten_like(x, vjp(grad), "custom_gradient: what vjp returns")
+    values, variables = flatten(y), nodes_of(x, "custom_gradient: x")
+    _check_not_rewritten(values, variables)
+    exposed, held = expose_skipped("custom_gradient", values, variables)
+    cut = replace_nodes(exposed, {variable: StopGradient(variable) for variable in held})
+    trace, grads = Trace(), _seeds_like(values)
+    given = flatten_like(x, vjp(unflatten(y, grads)), "custom_gradient: what vjp returns")
     shares = [
         coerce(share, variable.type, f"custom_gradient: the gradient of {variable.name}")
         for share, variable in zip(given, variables, strict=True)
     ]
-    value, *stand_ins = arguments_like([y, *variables])
-    shares = replace_nodes(shares, {y: value, **dict(zip(variables, stand_ins, strict=True))})
-    (body,), captured = recording.close([grad, value, *stand_ins], shares)
-    return CustomGradient(cut, *variables, *captured, body=body)
+    stand_ins = arguments_like(known := [*values, *variables])
+    shares = replace_nodes(shares, dict(zip(known, stand_ins, strict=True)))
+    return unflatten(y, _attach(CustomVjp, cut, variables, trace.close(grads + stand_ins, shares)))
+
+
+def custom_jvp(fn: Callable[..., Any], rule: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    """`fn`, whose derivative by its arguments is `rule(primals, tangents)` in every mode and order.
+
+    Both are tuples with an entry for each argument. The rule gives `(result, tangent)`, where the
+    tangent is linear in `tangents`; it may call the function that this returns. Whatever else `fn`
+    uses is differentiated as usual.
+    """
+    if not callable(fn) or not callable(rule):
+        raise ArgumentError("custom_jvp takes a function, and a rule(primals, tangents).")
+
+    @functools.wraps(fn)
+    def custom(*args: Any) -> Any:
+        leaves, active = flatten(args), [own for own in _RULES.get() if own.fn is fn]
+        if active and _are_same(leaves, active[-1].primals):
+            return active[-1].result
+        places = [i for i, leaf in enumerate(leaves) if is_dynamic(leaf)]
+        variables = [as_weak_node(leaves[i]) for i in places]
+        if active and _reads(variables, active[-1].tangents):
+            return fn(*args)  # it is linear here, so it is its own derivative
+
+        def arrange(nodes: Sequence[Node], others: Sequence[Any] = leaves) -> Any:
+            found = dict(zip(places, nodes, strict=True))
+            return unflatten(args, (found.get(i, other) for i, other in enumerate(others)))
+
+        result = fn(*arrange([StopGradient(x) for x in variables]))
+        values, trace, tangents = node_leaves(result), Trace(), _seeds_like(variables)
+        results, primals = arguments_like(values), arguments_like(variables, keep_weak=True)
+        outputs: list[Node] = []
+        if len(active) < MOST_ORDERS:
+            own = _Rule(fn, flatten(arrange(primals)), tangents, unflatten(result, results))
+            token = _RULES.set((*_RULES.get(), own))
+            try:
+                pair = rule(arrange(primals), arrange(tangents, [None] * len(leaves)))
+            finally:
+                _RULES.reset(token)
+            outputs = _tangents_in(pair, result, values)
+        closed = trace.close([*tangents, *results, *primals], outputs)
+        return unflatten(result, _attach(CustomJvp, values, variables, closed))
+
+    return custom
+
+
+def _are_same(leaves: Sequence[Any], others: Sequence[Any]) -> bool:
+    return [*map(id, leaves)] == [*map(id, others)]
+
+
+def _reads(nodes: Sequence[Node], tangents: Sequence[Node]) -> bool:
+    oldest = min((x.serial for x in tangents), default=0)
+    return not set(tangents).isdisjoint(toposort(nodes, lambda node: node.serial <= oldest))
+
+
+def _tangents_in(pair: Any, result: Any, values: Sequence[Node]) -> list[Node]:
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise ArgumentError("custom_jvp: the rule must return a pair (result, tangent).")
+    given = flatten_like(result, pair[1], what := "custom_jvp: the tangent that the rule returns")
+    return [
+        coerce(tangent, y.type, what) if y.dtype.kind in "fc" else filled(y.type, 0)
+        for tangent, y in zip(given, values, strict=True)
+    ]

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence, Set
-from typing import Any
+from typing import Any, cast
 
 from gorgo.autodiff.activity import SINGULAR, Activity, Context, may_hold, source_of
 from gorgo.autodiff.forward import push_forward
 from gorgo.autodiff.masks import Masked, total, uniform
 from gorgo.autodiff.reverse import backpropagate
-from gorgo.autodiff.vmap import batch_graph, with_batch
+from gorgo.autodiff.vmap import with_batch
+from gorgo.control.call import Call
 from gorgo.control.carries import (
     live_positions,
     node_leaves,
@@ -23,19 +24,21 @@ from gorgo.control.carries import (
     without_effects,
 )
 from gorgo.control.mask_layouts import CarriedMasks, MaskLayout, layouts_of, pack, unpack
+from gorgo.control.speculation import batch_outputs, updates_conditionally
 from gorgo.errors import ArgumentError, ShapeError
-from gorgo.graph.dims import Size, SizeLike, as_shape
+from gorgo.graph.dims import Shape, Size, SizeLike, as_shape, product, size_root, substitute
 from gorgo.graph.dtypes import BOOL, INDEX
-from gorgo.graph.function import Function, HigherOrderOp, Trace, arguments_like
+from gorgo.graph.function import Evaluator, Function, HigherOrderOp, Trace, arguments_like
 from gorgo.graph.leaves import Argument, Constant, Iota
 from gorgo.graph.node import Node, Requirement, Type
 from gorgo.graph.trace_context import iteration_scope
 from gorgo.graph.traversal import bind_arguments, toposort
 from gorgo.graph.tree import unflatten
+from gorgo.ops.assembly import Concatenate
 from gorgo.ops.moving_average import moves_statistics
 from gorgo.ops.operands import common_size
 from gorgo.ops.shapes import swapaxes
-from gorgo.ops.views import filled, reshaped, stretched
+from gorgo.ops.views import Region, Slice, filled, reshaped, stretched
 
 Step = Callable[[list[Node], list[Node]], tuple[Sequence[Node], Sequence[Node]]]
 DerivativeStep = Callable[
@@ -55,6 +58,7 @@ class Scan(HigherOrderOp):
     sequences: int
     length: Size
     reverse: bool
+    repeats = True
 
     def __init__(
         self,
@@ -87,6 +91,21 @@ class Scan(HigherOrderOp):
     @property
     def captures(self) -> int:
         return len(self.inputs) - self.carries - self.sequences
+
+    def execute(self, values: Sequence[Any], evaluator: Evaluator) -> list[Any]:
+        count, end = self.carries, self.carries + self.sequences
+        carry, steps = values[:count], range(int(substitute(self.length, evaluator.sizes)))
+        stacks = [evaluator.empty(type_) for type_ in self.types[count:]]
+        for t in reversed(steps) if self.reverse else steps:
+            elements = (evaluator.row(x, t) for x in values[count:end])
+            outputs = evaluator.run(0, [*carry, *elements, *values[end:]], t)
+            carry = outputs[:count]
+            for stack, y in zip(stacks, outputs[count:], strict=True):
+                stack[t] = y
+        return [*carry, *stacks]
+
+    def locate(self, body: int, step: int) -> str:
+        return f"in step {step} of scan ({self.origin})"
 
     def _split(self, positions: Set[int]) -> tuple[list[int], list[int], list[int]]:
         """Positions among the inputs: those of carries, of sequences and of captured values."""
@@ -265,19 +284,15 @@ class Scan(HigherOrderOp):
         self, inputs: Sequence[Node], mapped: Sequence[bool]
     ) -> tuple[list[Node], list[bool]]:
         body, count, end = self.body, self.carries, self.carries + self.sequences
+        if updates_conditionally(self):
+            return map_items(self, inputs, mapped)
         given = [i for i, flag in enumerate(mapped) if flag]
         size, batched = inputs[given[0]].shape[0], reachable_arguments(body, count, given)
         flags: list[bool] = []
 
         def step(carry: list[Node], xs: list[Node]) -> tuple[list[Node], list[Node]]:
             values = [*carry, *xs, *inputs[end:]]
-            arguments = [
-                Argument(x.type) if i in batched else values[i]
-                for i, x in enumerate(body.arguments)
-            ]
-            outputs, found = batch_graph(
-                body(*arguments), {arguments[i]: values[i] for i in batched}
-            )
+            outputs, found = batch_outputs(body, values, [i in batched for i in range(len(values))])
             flags.extend([i in batched for i in range(count)] + found[count:])
             new = [with_batch(outputs[i], found[i] or not flags[i], size) for i in range(count)]
             return new, outputs[count:]
@@ -294,7 +309,7 @@ def _element(sequence: Node) -> Node:
     return Argument(Type(sequence.shape[1:], sequence.dtype))
 
 
-def _built(
+def _build(
     recording: Trace,
     first: Sequence[Node],
     xs: Sequence[Node],
@@ -319,7 +334,60 @@ def loop(
     recording = Trace()
     carry, elements = arguments_like(first), [_element(x) for x in xs]
     new, ys = step(carry, elements)
-    return _built(recording, first, xs, carry + elements, [*new, *ys], length, reverse)
+    return _build(recording, first, xs, carry + elements, [*new, *ys], length, reverse)
+
+
+def map_items(
+    op: HigherOrderOp, inputs: Sequence[Node], mapped: Sequence[bool]
+) -> tuple[list[Node], list[bool]]:
+    """An op's results for each item of a batch by itself, in a scan that threads can share."""
+
+    def step(_: list[Node], elements: list[Node]) -> tuple[list[Node], Sequence[Node]]:
+        items = iter(elements)
+        own = (next(items) if flag else x for x, flag in zip(inputs, mapped, strict=True))
+        return [], op.clone(own).results
+
+    xs = [x for x, flag in zip(inputs, mapped, strict=True) if flag]
+    return loop(step, [], xs, xs[0].shape[0], reverse=False), [True] * len(op.types)
+
+
+def _checkpointed(op: Scan, count: int) -> list[Node]:
+    """A scan's first `count` results, by segments whose steps a gradient runs again.
+
+    The gradient keeps the carry at the start of each segment, and a few arrays for each step of one
+    segment. So a segment has about sqrt(length / 2) steps.
+    """
+    carries, end, body = op.carries, op.carries + op.sequences, op.body
+    span = size_root(op.length // 2) + 1
+    segments = op.length // span
+
+    def part(x: Node, start: Size, shape: Shape) -> Node:
+        corner = Region.box([start, *[0] * (x.ndim - 1)])
+        return reshaped(Slice(x, (product(shape), *x.shape[1:]), *corner), shape + x.shape[1:])
+
+    def segment(carry: list[Node], xs: list[Node]) -> tuple[list[Node], list[Node]]:
+        inputs = [*carry, *xs, *op.inputs[end:]]
+        arguments = arguments_like(inputs)
+        inner = op.replace(arguments, [body], length=xs[0].shape[0]).results[:count]
+        callee = Function(tuple(arguments), inner)
+        results = Call(*inputs, bodies=(callee,), label="scan", recompute=True).results
+        return list(results[:carries]), list(results[carries:])
+
+    whole, rest = segments * span, op.length - segments * span
+    sequences = op.inputs[carries:end]
+    xs = [part(x, rest if op.reverse else 0, (segments, span)) for x in sequences]
+    results = loop(segment, op.inputs[:carries], xs, segments, op.reverse)
+    carry, stacks = (
+        results[:carries],
+        [reshaped(y, (whole, *y.shape[2:])) for y in results[carries:]],
+    )
+    if rest != 0:
+        carry, more = segment(
+            carry, [part(x, 0 if op.reverse else whole, (rest,)) for x in sequences]
+        )
+        pairs = zip(more, stacks, strict=True) if op.reverse else zip(stacks, more, strict=True)
+        stacks = [Concatenate(*pair) for pair in pairs]
+    return [*carry, *stacks]
 
 
 def scan(
@@ -329,11 +397,13 @@ def scan(
     length: SizeLike | None = None,
     *,
     reverse: bool = False,
+    checkpoint: bool = False,
 ) -> tuple[Any, Any]:
     """Run `carry, y = step(carry, x)` for each `x` along the first axis of `xs`.
 
-    Returns the last carry and the stacked `y`s. All may be nests, and `y` may be None. Without
-    `xs`, give `length`; `x` is then None. With `reverse`, the loop starts from the end.
+    Returns the last carry and the stacked `y`s. All may be trees, and `y` may be None. Without
+    `xs`, give `length`; `x` is then None. With `reverse`, the loop starts from the end. With
+    `checkpoint`, a gradient runs the steps again, and its memory grows as the root of their number.
     """
     sequences = node_leaves(xs)
     count = _length(sequences, length)
@@ -354,7 +424,9 @@ def scan(
         first, carry = [Constant(0)], [Argument(Type((), INDEX))]
         outputs[:0] = carry
     sequences.append(Iota(count))
-    results = _built(recording, first, sequences, carry + elements, outputs, count, bool(reverse))
+    results = _build(recording, first, sequences, carry + elements, outputs, count, bool(reverse))
+    if checkpoint and first:
+        results = _checkpointed(cast(Scan, results[0].inputs[0]), len(results))
     return unflatten(init, results), unflatten(y, results[len(first) :])
 
 
@@ -362,7 +434,7 @@ def _length(sequences: Sequence[Node], length: SizeLike | None) -> Size:
     if any(x.ndim == 0 for x in sequences):
         raise ShapeError(
             "scan: each of xs needs a first axis to step along, but one is a scalar. "
-            "A list is a nest of sequences: make one sequence an array."
+            "A list is a tree of sequences: make one sequence an array."
         )
     lengths = [*(() if length is None else as_shape([length])), *(x.shape[0] for x in sequences)]
     if not lengths:

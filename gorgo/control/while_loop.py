@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence, Set
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from gorgo.autodiff.activity import Context
-from gorgo.autodiff.derivatives import NoReverseMode
 from gorgo.autodiff.forward import push_forward
-from gorgo.autodiff.masks import Masked
+from gorgo.autodiff.masks import Masked, total
+from gorgo.autodiff.reverse import backpropagate
 from gorgo.autodiff.vmap import with_batch
 from gorgo.control.carries import (
     live_positions,
@@ -20,16 +21,25 @@ from gorgo.control.carries import (
     trace_carry,
     without_effects,
 )
-from gorgo.control.cond import as_condition, batch_function, select_items
+from gorgo.control.cond import as_condition
 from gorgo.control.mask_layouts import CarriedMasks, pack, unpack
+from gorgo.control.revolve import reverse_sweep
+from gorgo.control.scan import map_items
+from gorgo.control.speculation import (
+    batch_outputs,
+    can_speculate,
+    select_items,
+    updates_conditionally,
+)
 from gorgo.graph.dtypes import BOOL, INDEX
-from gorgo.graph.function import Function, HigherOrderOp, Trace, arguments_like
+from gorgo.graph.function import Evaluator, Function, HigherOrderOp, Trace, arguments_like
 from gorgo.graph.leaves import Argument, Constant
 from gorgo.graph.node import Node, Requirement, Type
-from gorgo.graph.trace_context import iteration_scope
+from gorgo.graph.trace_context import guard_scope, iteration_scope
 from gorgo.graph.traversal import bind_arguments
 from gorgo.graph.tree import unflatten
-from gorgo.ops.moving_average import guard_scope, moves_statistics
+from gorgo.ops.arithmetic import Add
+from gorgo.ops.moving_average import moves_statistics
 
 if TYPE_CHECKING:
     from gorgo.ops.operands import Operand
@@ -40,6 +50,8 @@ class While(HigherOrderOp):
 
     The inputs are the first carries and the captured values; the body gives the next carries.
     """
+
+    repeats = True
 
     def __init__(self, *inputs: Node, bodies: tuple[Function, ...]) -> None:
         super().__init__(inputs, [y.type for y in bodies[0].outputs], bodies=bodies)
@@ -55,19 +67,24 @@ class While(HigherOrderOp):
         return self.bodies[0]
 
     @property
-    def carries(self) -> int:
+    def carries(self) -> int:  # type: ignore[override]
         return len(self.types)
 
-    @property
-    def captures(self) -> int:
-        return len(self.inputs) - self.carries
+    def execute(self, values: Sequence[Any], evaluator: Evaluator) -> list[Any]:
+        carry, step = list(values[: self.carries]), 0
+        while evaluator.test(carry[0]):
+            carry, step = evaluator.run(0, [*carry, *values[self.carries :]], step), step + 1
+        return carry
+
+    def locate(self, body: int, step: int) -> str:
+        return f"in step {step} of while_loop ({self.origin})"
 
     def prune(self, used: Set[int]) -> tuple[HigherOrderOp, dict[int, int]]:
         arguments, outputs = live_positions(self.body, self.carries, {0, *used})
         new = self.replace(pick(self.inputs, arguments), [restrict(self.body, arguments, outputs)])
         return new, {old: i for i, old in enumerate(outputs)}
 
-    def _derived(self, step: Callable[[list[Node]], list[Node]], first: list[Node]) -> list[Node]:
+    def _derive(self, step: Callable[[list[Node]], list[Node]], first: list[Node]) -> list[Node]:
         """A derivative's loop, which runs this one's body again.
 
         An idle carry keeps this loop in the graph if it moves statistics, so that its steps count,
@@ -79,17 +96,47 @@ class While(HigherOrderOp):
     def cotangents(
         self, given: Sequence[Masked | None], wanted: Sequence[bool], context: Context
     ) -> list[Masked | None]:
-        active = (i for i, flag in enumerate(wanted) if flag)
-        if all(
-            given[i] is None
-            for i in reachable_arguments(self.body, self.carries, active, slopes=True)
-            if i < self.carries
-        ):
-            return [None] * len(self.inputs)
-        raise NoReverseMode(
-            f"while_loop (at {self.origin}) has no reverse-mode gradient, as its length is not "
-            "known beforehand. Use scan with a fixed length, or jvp or jacobian."
+        body, count, captured = (
+            without_effects(self.body),
+            self.carries,
+            self.inputs[self.carries :],
         )
+        seeded = {i for i, cotangent in enumerate(given) if cotangent is not None}
+        varying = reachable_arguments(
+            body, count, (i for i, w in enumerate(wanted) if w), slopes=True
+        )
+        positions = sorted(varying & set(live_positions(body, count, seeded)[0]))
+        carried = [i for i in positions if i < count]
+        if seeded.isdisjoint(carried):
+            return [None] * len(self.inputs)
+        first = [or_zeros(given[i] if i < count else None, self.inputs[i].type) for i in positions]
+        masks = CarriedMasks(first)
+
+        def retreat(state: list[Node], old: list[Node]) -> list[Node]:
+            arguments, carry = arguments_like(self.inputs), unpack(iter(old), masks.layouts)
+            seeds = zip(pick(body(*arguments), carried), carry, strict=False)
+            inner = context.given(arguments[count:], captured)
+            found = backpropagate(seeds, pick(arguments, positions), inner)
+            new = [or_zeros(g, arguments[i].type) for g, i in zip(found, positions, strict=True)]
+            for k in range(len(carried), len(carry)):  # captured values' cotangents add up
+                new[k] = carry[k] if found[k] is None else total([carry[k], new[k]])
+            return bind_arguments(masks.next_carry(new, old), arguments, [*state, *captured])
+
+        def sweep() -> list[Node]:
+            run = partial(reverse_sweep, _loop, lambda state: body(*state, *captured), retreat)
+            return run(list(self.inputs[:count]), pack(first, masks.layouts), self._count_steps())
+
+        results = masks.settled(sweep)
+        return spread(len(self.inputs), positions, unpack(iter(results), masks.layouts))
+
+    def _count_steps(self) -> Node:
+        """How many steps the loop takes, from this very loop if it counts them."""
+        for i, (x, y) in enumerate(zip(self.body.arguments, self.body.outputs, strict=False)):
+            match self.inputs[i], y:
+                case Constant(0), Add(old, Constant(1)) if old is x and x.type == Type((), INDEX):
+                    return self.results[i]
+        step = lambda body, state: (without_effects(body).outputs, [state[0] + 1])  # noqa: E731
+        return self.with_state(self.inputs, [Constant(0)], step)[1][0]
 
     def tangents(self, given: Sequence[Masked | None], context: Context) -> list[Masked | None]:
         count = self.carries
@@ -115,7 +162,7 @@ class While(HigherOrderOp):
             return bind_arguments(outputs, arguments[count:], self.inputs[count:])
 
         results = masks.settled(
-            lambda: self._derived(step, [*self.inputs[:count], *pack(first, masks.layouts)])
+            lambda: self._derive(step, [*self.inputs[:count], *pack(first, masks.layouts)])
         )
         return spread(count, carried, unpack(iter(results[count:]), masks.layouts))
 
@@ -123,18 +170,30 @@ class While(HigherOrderOp):
         self, inputs: Sequence[Node], mapped: Sequence[bool]
     ) -> tuple[list[Node], list[bool]]:
         count, size = self.carries, inputs[list(mapped).index(True)].shape[0]
+        batched = reachable_arguments(self.body, count, (i for i, m in enumerate(mapped) if m))
+        diverges = 0 in batched  # the items may take different numbers of steps
+        if updates_conditionally(self) or (diverges and not can_speculate(self)):
+            return map_items(self, inputs, mapped)
+        flags = [diverges or i in batched for i in range(count)]
+        first = [with_batch(inputs[i], mapped[i] or not flags[i], size) for i in range(count)]
 
-        def step(carry: list[Node]) -> list[Node]:
-            old, flags = carry[1:], [True] * count + list(mapped[count:])
-            outputs = batch_function(self.body, [*old, *inputs[count:]], flags, size)
-            new = [select_items(old[0], a, b) for a, b in zip(outputs, old, strict=True)]
+        def step(old: list[Node]) -> list[Node]:
+            new, found = batch_outputs(
+                self.body, [*old, *inputs[count:]], [*flags, *mapped[count:]]
+            )
+            return [with_batch(new[i], found[i] or not flags[i], size) for i in range(count)]
+
+        def in_lockstep(carry: list[Node]) -> list[Node]:
+            old = carry[1:]
+            new = [select_items(old[0], a, b) for a, b in zip(step(old), old, strict=True)]
             return [new[0].any(), *new]  # those that have finished wait for the rest
 
-        first = [with_batch(inputs[i], mapped[i], size) for i in range(count)]
-        return _loop(step, [first[0].any(), *first])[1:], [True] * count
+        if diverges:
+            return _loop(in_lockstep, [first[0].any(), *first])[1:], flags
+        return _loop(step, first), flags
 
 
-def _built(
+def _build(
     recording: Trace, first: Sequence[Node], carry: Sequence[Node], new: Sequence[Node]
 ) -> list[Node]:
     bodies, captured = recording.close(carry, new)
@@ -144,13 +203,13 @@ def _built(
 def _loop(step: Callable[[list[Node]], list[Node]], first: Sequence[Node]) -> list[Node]:
     recording = Trace()
     carry = arguments_like(first)
-    return _built(recording, first, carry, step(carry))
+    return _build(recording, first, carry, step(carry))
 
 
 def while_loop(keep_going: Callable[[Any], Operand], body: Callable[[Any], Any], init: Any) -> Any:
     """Run `carry = body(carry)` for as long as `keep_going(carry)` is true; return the last carry.
 
-    It differentiates in forward mode only (`jvp`, `jacobian`); for `grad`, use `scan`.
+    Its gradient needs no bound on the steps: it keeps a few dozen carries, and runs steps again.
     """
 
     def run(carry: Any) -> tuple[Any, tuple[Node, Node]]:
@@ -163,5 +222,5 @@ def while_loop(keep_going: Callable[[Any], Operand], body: Callable[[Any], Any],
         again = as_condition("while_loop", keep_going(unflatten(init, new)))
     arguments, outputs = [running, step, *carry], [again, step + 1, *new]
     start = as_condition("while_loop", keep_going(unflatten(init, first)))
-    results = _built(recording, [start, Constant(0), *first], arguments, outputs)
+    results = _build(recording, [start, Constant(0), *first], arguments, outputs)
     return unflatten(init, results[2:])

@@ -16,7 +16,7 @@ from gorgo.graph.node import MultiOutputOp, Node
 from gorgo.graph.tree import flatten
 from gorgo.ops.views import View
 from gorgo.profiler import Profile
-from gorgo.rewrite.licm import dce
+from gorgo.rewrite.dce import dce
 from gorgo.tape import Tape
 from gorgo.vm import VM
 
@@ -32,7 +32,7 @@ def draw(
     profile: Profile | None = None,
     max_nodes: int = 400,
 ) -> str:
-    """A picture of a node, a nest of nodes, a tape, a VM or a profile, as SVG text.
+    """A picture of a node, a tree of nodes, a tape, a VM or a profile, as SVG text.
 
     It is also written to `path`, if one is given. `profile` shades a VM's instructions by their
     time. Above half of `max_nodes` boxes, scopes and loops are folded; if more than `max_nodes`
@@ -74,16 +74,16 @@ def _check_options(path: object, profile: object, max_nodes: object) -> None:
         raise GraphError(f"draw: max_nodes must be a positive integer, not {max_nodes!r:.60}.")
 
 
-def _of_nodes(nest: Any) -> Sketch:
-    nest = nest.results if isinstance(nest, MultiOutputOp) else nest
-    nodes = flatten(nest)
-    for leaf in nodes or [nest]:
+def _of_nodes(tree: Any) -> Sketch:
+    tree = tree.results if isinstance(tree, MultiOutputOp) else tree
+    nodes = flatten(tree)
+    for leaf in nodes or [tree]:
         if not isinstance(leaf, Node) or isinstance(leaf, MultiOutputOp):
             raise ArgumentError(
-                f"draw takes a node, a nest of nodes, a tape, a VM or a profile, not {leaf!r:.60}."
+                f"draw takes a node, a tree of nodes, a tape, a VM or a profile, not {leaf!r:.60}."
             )
     sketch = Sketch({}, None, {})
-    sketch.add_results(dce(nodes), list(_titles(nest)))
+    sketch.add_results(dce(nodes), list(_titles(tree)))
     return sketch
 
 
@@ -120,13 +120,13 @@ def _instructions(items: Iterable[Any], results: list[Node]) -> dict[Node, Group
     return owners
 
 
-def _titles(nest: Any, title: str = "") -> Iterator[str]:
-    """A name for each leaf of a nest, from the keys and positions that lead to it."""
-    if isinstance(nest, dict) or hasattr(nest, "_asdict"):
-        for key, item in (nest if isinstance(nest, dict) else nest._asdict()).items():
+def _titles(tree: Any, title: str = "") -> Iterator[str]:
+    """A name for each leaf of a tree, from the keys and positions that lead to it."""
+    if isinstance(tree, dict) or hasattr(tree, "_asdict"):
+        for key, item in (tree if isinstance(tree, dict) else tree._asdict()).items():
             yield from _titles(item, f"{title}.{key}" if title else str(key))
-    elif isinstance(nest, Iterable) and not isinstance(nest, Node):
-        for i, item in enumerate(nest):
+    elif isinstance(tree, Iterable) and not isinstance(tree, Node):
+        for i, item in enumerate(tree):
             yield from _titles(item, f"{title}[{i}]" if title else f"output {i}")
-    elif nest is not None:
+    elif tree is not None:
         yield title or "output"

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from string import ascii_letters
 from typing import NamedTuple
 
+from gorgo.control.call import Call
 from gorgo.control.cond import Cond
+from gorgo.control.custom_ops import CustomDerivative
 from gorgo.control.scan import Scan
 from gorgo.control.while_loop import While
 from gorgo.drawing.picture import Arrow, Box, Group, Kind, Path, Picture
@@ -26,7 +29,9 @@ SYMMETRIC = (Add, Mul, Maximum, Minimum, Equal, NotEqual, Logical)
 CHOICE = ("if", "then", "else")
 MOST_CELLS = 8
 # Settings that the type already shows, or that mean nothing to a reader.
-UNSHOWN = frozenset({"shape", "dtype", "name", "body", "needs", "moves", "regions", "keepdims"})
+UNSHOWN = frozenset(
+    {"shape", "dtype", "name", "body", "bodies", "needs", "moves", "regions", "keepdims"}
+)
 
 
 class Source(NamedTuple):
@@ -64,6 +69,8 @@ class Sketch:
         self.picture = Picture()
         self._names = names  # of Params, by the id of their storage
         self._instructions, self._seconds = instructions, seconds
+        self._titles: dict[Function, str] = {}
+        self._counts: Counter[str] = Counter()
         self._scopes: dict[tuple[Path, str, bool], Group] = {}
 
     def add_results(self, results: Sequence[Node], titles: Sequence[str]) -> None:
@@ -99,7 +106,10 @@ class Sketch:
             else:
                 known[node] = Source(box := self._op(node, operands, place))
                 if isinstance(node, MultiOutputOp):
-                    results[node] = [Source(box, f"[{i}]") for i in range(len(node.types))]
+                    results[node] = [
+                        Source(box, f"[{i}]" if len(node.types) > 1 else "")
+                        for i in range(len(node.types))
+                    ]
                 elif isinstance(node, Constant):
                     fixed.add(node)
         return [known[node] for node in outputs]
@@ -125,7 +135,7 @@ class Sketch:
         return box
 
     def _op(self, node: Node, operands: Sequence[Source], place: Place) -> Box:
-        title = node.name
+        title = self._define(node) if isinstance(node, HigherOrderOp) else node.name
         kind: Kind = "gradient" if node.origin.gradient else "forward"
         if isinstance(node, Param):
             title, kind = self._names.get(id(node.storage), title), "param"
@@ -151,6 +161,26 @@ class Sketch:
 
     def _body(self, body: Function, arguments: Sequence[Source], place: Place) -> list[Source]:
         return self._graph(body.outputs, dict(zip(body.arguments, arguments, strict=True)), place)
+
+    def _define(self, op: HigherOrderOp) -> str:
+        """Draw the bodies of an op that is one box, such as a call, once. Gives the box's title."""
+        for body in op.bodies:
+            if body not in self._titles:
+                title = op.attrs.get("label", op.name) + (
+                    " (gradient)" if op.origin.gradient else ""
+                )
+                self._counts[title] += 1
+                title += f" #{self._counts[title]}" if self._counts[title] > 1 else ""
+                self._titles[body] = title
+                group = Group(f"function {title}", "control", op.origin.gradient, where_from([op]))
+                place = Place((group,), op.origin.scope)
+                ports = [
+                    Source(self._terminal(f"argument {i}", "port", x, place.path))
+                    for i, x in enumerate(body.arguments)
+                ]
+                for i, source in enumerate(self._body(body, ports, place)):
+                    self._terminal(f"result {i}", "port", body.outputs[i], place.path, source)
+        return ", ".join(self._titles[body] for body in op.bodies)
 
     def _loop(self, node: Scan | While, operands: Sequence[Source], place: Place) -> list[Source]:
         body, count = node.body, node.carries
@@ -206,7 +236,10 @@ def _settings(node: Node) -> list[str]:
     shown = [
         f"{key}={value[0] if isinstance(value, tuple) and len(value) == 1 else value}"
         for key, value in node.attrs.items()
-        if key not in UNSHOWN and value is not None and value is not False
+        if key not in UNSHOWN
+        and not isinstance(node, Call | CustomDerivative)
+        and value is not None
+        and value is not False
     ]
     return [", ".join(shown)] if shown else []
 

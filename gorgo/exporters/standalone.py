@@ -3,30 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from gorgo.autodiff.derivatives import replace as with_nodes_replaced
 from gorgo.backends.native.assembler import Assembly
 from gorgo.backends.native.processor import Processor
-from gorgo.backends.native.runner import RULES
 from gorgo.backends.registry import kernel_for
 from gorgo.errors import UnsupportedError
-from gorgo.graph.dims import Dim, Shape, names_in, product
+from gorgo.graph.dims import Dim, Shape, estimate_scope, names_in, product
 from gorgo.graph.dtypes import DType
 from gorgo.graph.leaves import Constant
 from gorgo.graph.node import Node
 from gorgo.graph.random_state import RandomState
 from gorgo.graph.tree import leaf_names
 from gorgo.loopir.extern_kernel import ExternKernel
-from gorgo.loopir.ir import Call, Program
+from gorgo.loopir.ir import Extern, Program
 from gorgo.ops.arithmetic import Add, Mul, Neg, SquaredDifference, Sub
 from gorgo.ops.contraction import Contract
 from gorgo.ops.cumulative import Cumprod, Cumsum
 from gorgo.ops.gather_scatter import ScatterAdd
 from gorgo.ops.reductions import Prod, Sum
-from gorgo.pipeline import build_program
-from gorgo.rewrite import rewrite
+from gorgo.rewrite import Rule, rewrite
 from gorgo.tape import Tape
 from gorgo_native.machine import Op
 from gorgo_native.target import Target
@@ -50,6 +47,9 @@ def unsigned_arithmetic(node: Node) -> Node | None:
 class _Alone(Processor):
     """A processor that prefers the kernels registered for `"export"`."""
 
+    rules: Sequence[Rule] = (*Processor.rules, unsigned_arithmetic)
+    reads_tables = False
+
     def extern_kernel(self, node: Node) -> ExternKernel | None:
         return kernel_for(node, "export") or super().extern_kernel(node)
 
@@ -69,12 +69,14 @@ class Standalone:
 
     def __init__(self, tape: Tape, target: Target) -> None:
         _refuse(list(_updates(tape)))
+        with estimate_scope(tape.signature.estimates):
+            self._compile(tape, target)
+
+    def _compile(self, tape: Tape, target: Target) -> None:
         values: dict[Node, Node] = {p: Constant(p.value) for p in tape.params.values()}
         outputs = with_nodes_replaced(tape.outputs, values)  # so that weights are packed now
-        frozen = replace(tape, outputs=outputs, params={})
-        plan = build_program(frozen, [*RULES, unsigned_arithmetic], _Alone(target)).plan
+        _, plan = tape.with_graph(outputs, (), {}).build_program(_Alone(target))
         _refuse(list(dict.fromkeys(_foreign(plan))))
-
         self.signature, self.target = tape.signature, target
         self.names = names_in(tuple(x.shape for x in tape.inputs))
         self.program = program = Assembly({}, target)
@@ -91,7 +93,7 @@ class Standalone:
             for label, x, buffer in zip(labels, nodes, buffers, strict=True)
         ]
         self.inputs, self.outputs = ports[: len(tape.inputs)], ports[len(tape.inputs) :]
-        program.add(plan)
+        program.add(plan.statements)
         self.working_bytes = program.code.sized(Op.ADD, program.scratch, program.place())
 
     def _bytes(self, node: Node) -> int:
@@ -123,13 +125,13 @@ def _updates(tape: Tape) -> Iterator[str]:
 
 
 def _foreign(plan: Program) -> Iterator[str]:
-    for step in plan.all_steps():
-        if isinstance(step, Call) and not step.plans:
+    for step in plan.all_statements():
+        if isinstance(step, Extern):
             what = f"{step.node.name} (at {step.node.origin})"
-            if step.extern_kernel is None:
+            if step.kernel is None:
                 yield f"{what} has no C kernel, so it runs only in Python."
-            elif step.extern_kernel.addresses:
-                called = ", ".join(step.extern_kernel.addresses)
+            elif step.kernel.addresses:
+                called = ", ".join(step.kernel.addresses)
                 yield f"{what} calls {called} in this Python process."
 
 

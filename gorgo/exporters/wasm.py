@@ -13,7 +13,7 @@ from gorgo.errors import BackendError, GraphError
 from gorgo.exporters.literals import template
 from gorgo.exporters.source import c_source
 from gorgo.exporters.standalone import Port, Standalone
-from gorgo.graph.dims import Factor, Positive, Size, names_in
+from gorgo.graph.dims import Factor, Quotient, Size, names_in
 from gorgo.graph.signature import axis_name
 from gorgo.tape import Tape
 from gorgo_native import toolchain
@@ -90,8 +90,8 @@ def _encode_size(size: Size, variables: Sequence[str]) -> Any:
     def factor(part: Factor) -> list[Any]:
         if isinstance(part, str):
             return ["at", variables.index(part)]
-        operands = (_encode_size(operand, variables) for operand in part)
-        return ["positive" if isinstance(part, Positive) else "quotient", *operands]
+        operands = part if isinstance(part, Quotient) else [part.of]
+        return [type(part).__name__.lower(), *(_encode_size(x, variables) for x in operands)]
 
     if isinstance(size, int):
         return size

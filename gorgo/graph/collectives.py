@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gorgo.graph.function import HigherOrderOp, all_nodes
+from gorgo.graph.function import nodes_within
 from gorgo.graph.node import MultiOutputOp, Node
 
 
@@ -27,7 +27,4 @@ class Collective(MultiOutputOp):
 
 def collectives_in(node: Node) -> list[Collective]:
     """The node if it is a collective, or else those in its bodies."""
-    if not isinstance(node, HigherOrderOp):
-        return [node] if isinstance(node, Collective) else []
-    inner = all_nodes(y for body in node.bodies for y in body.outputs)
-    return [x for x in inner if isinstance(x, Collective)]
+    return [x for x in (node, *nodes_within(node)) if isinstance(x, Collective)]

@@ -1,7 +1,8 @@
 """Dimensions: integers, or expressions in names that are bound at each call.
 
-An expression is kept as a polynomial whose factors are names, floor quotients and positive parts
-(`max(e, 0)`). Minima and maxima are written with positive parts, so that sizes which are equal in
+An expression is kept as a polynomial whose factors are names, floor quotients, positive parts
+(`max(e, 0)`), unit steps and square roots.
+Minima and maxima are written with positive parts, so that sizes which are equal in
 the usual ways are also equal as Python values: `min(n, 1) + max(n - 1, 0)` is `n`.
 """
 
@@ -10,7 +11,10 @@ from __future__ import annotations
 import ast
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias
 
@@ -42,7 +46,21 @@ class Positive(NamedTuple):
     of: Size
 
 
-Factor: TypeAlias = "str | Quotient | Positive"
+@dataclass(frozen=True)
+class Heaviside:
+    """1 if `of` is above 0, and otherwise 0."""
+
+    of: Size
+
+
+@dataclass(frozen=True)
+class Root:
+    """The integer square root of `max(of, 0)`."""
+
+    of: Size
+
+
+Factor: TypeAlias = "str | Quotient | Positive | Heaviside | Root"
 Terms: TypeAlias = "dict[tuple[Factor, ...], int]"
 
 
@@ -52,16 +70,22 @@ class Dim(DimOperators):
     `+ - * // %` with integers and Dims give sizes; other arithmetic gives a node. In `cond`,
     `where` or arithmetic, `==` and `!=` compare the values at the call. To Python's `if`, and
     within shapes and dict keys, they compare the expressions.
+
+    `estimate` is a typical value. In an Input's shape it tunes the kernels, and limits nothing.
     """
 
-    __slots__ = ("_hash", "_names", "_text", "terms")
+    __slots__ = ("_hash", "_names", "_text", "estimate", "terms")
+    estimate: int | None
     terms: Terms
     _hash: int
     # Expressions nest, and each product sorts its factors by their text, so both are kept.
     _names: tuple[str, ...] | None
     _text: str | None
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, estimate: int | None = None) -> None:
+        if estimate is not None and not (isinstance(estimate, int | np.integer) and estimate > 0):
+            raise ShapeError(f"Dim: the estimate must be a positive integer, not {estimate!r:.60}.")
+        self.estimate = None if estimate is None else int(estimate)
         self.terms, self._hash = {(name,): 1}, hash(name)
         self._names, self._text = (name,), name
 
@@ -96,6 +120,8 @@ class Dim(DimOperators):
         return self._compared(other, False)  # type: ignore[no-any-return]
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self.estimate:
+            return Dim, (self.name, self.estimate)
         return _polynomial, (self.terms,)  # string hashes differ between processes
 
     def __add__(self, other: Size) -> Size:
@@ -201,6 +227,8 @@ def _factor_text(factor: Factor) -> str:
         return factor
     if isinstance(factor, Positive):
         return f"max({factor.of}, 0)"
+    if isinstance(factor, Heaviside | Root):
+        return f"{'isqrt' if isinstance(factor, Root) else 'step'}({factor.of})"
     top, bottom = (f"({side})" if " " in str(side) else str(side) for side in factor)
     return f"({top} // {bottom})"
 
@@ -210,7 +238,7 @@ def _polynomial(terms: Terms) -> Size:
     if not any(terms):
         return terms.get((), 0)
     dim = object.__new__(Dim)
-    dim.terms, dim._names, dim._text = terms, None, None
+    dim.terms, dim._names, dim._text, dim.estimate = terms, None, None, None
     name = dim.name
     dim._hash = hash(frozenset(terms.items()) if name is None else name)
     return dim
@@ -300,6 +328,18 @@ def size_min(a: Size, b: Size) -> Size:
     return a - _positive(a - b)
 
 
+def size_step(size: Size) -> Size:
+    """1 if a size is above 0, and otherwise 0."""
+    if never_negative(size - 1) or never_negative(-size):
+        return int(never_negative(size - 1))
+    return _polynomial({(Heaviside(size),): 1})
+
+
+def size_root(size: Size) -> Size:
+    """The integer square root of a size."""
+    return math.isqrt(max(size, 0)) if isinstance(size, int) else _polynomial({(Root(size),): 1})
+
+
 @lru_cache(maxsize=4096)
 def never_negative(size: Size) -> bool:
     """Whether `size >= 0` can be shown from the names being at least 0."""
@@ -311,7 +351,7 @@ def never_negative(size: Size) -> bool:
     ):
         return True
     for factors, weight in _ordered(size):
-        if len(factors) != 1 or isinstance(factor := factors[0], str):
+        if len(factors) != 1 or not isinstance(factor := factors[0], Positive | Quotient):
             continue
         rest = size - _polynomial({factors: weight})
         if isinstance(factor, Positive):
@@ -351,6 +391,10 @@ def substitute(size: Size, values: Mapping[str, Size]) -> Size:
             return values[factor] if factor in values else Dim(factor)
         if isinstance(factor, Positive):
             return size_max(substitute(factor.of, values), 0)
+        if isinstance(factor, Heaviside | Root):
+            return (size_root if isinstance(factor, Root) else size_step)(
+                substitute(factor.of, values)
+            )
         return _quotient(*(substitute(side, values) for side in factor))
 
     return sum(weight * product(map(value, factors)) for factors, weight in size.terms.items())
@@ -366,7 +410,7 @@ def names_in(value: object) -> list[str]:
     if isinstance(value, tuple):
         return list(dict.fromkeys(name for item in value for name in names_in(item)))
     if not isinstance(value, Dim):
-        return []
+        return names_in(value.of) if isinstance(value, Heaviside | Root) else []
     if value._names is None:
         factors = (factor for factors, _ in _ordered(value) for factor in factors)
         names = (name for f in factors for name in ([f] if isinstance(f, str) else names_in(f)))
@@ -382,20 +426,39 @@ def product(sizes: Iterable[Size]) -> Size:
     return result
 
 
-class _Guess(dict[str, int]):
-    def __contains__(self, name: object) -> bool:
-        return True
+DEFAULT_ESTIMATE = 256
+_ESTIMATES: ContextVar[tuple[tuple[str, int], ...]] = ContextVar("estimates", default=())
 
-    def __missing__(self, name: str) -> int:
-        return 256
+
+@contextmanager
+def estimate_scope(estimates: Mapping[str, int]) -> Iterator[None]:
+    """Within this block, `guess` takes some names to have these values."""
+    token = _ESTIMATES.set(tuple(estimates.items()))
+    try:
+        yield
+    finally:
+        _ESTIMATES.reset(token)
+
+
+def guess(size: Size) -> int:
+    """A typical value, for choices that change the speed by no more than a constant factor."""
+    return size if isinstance(size, int) else size.estimate or _guess(size, _ESTIMATES.get())
 
 
 @lru_cache(maxsize=4096)
-def guess(size: Size) -> int:
-    """A typical value, for choices that affect speed alone."""
-    value = substitute(size, _Guess())
-    assert isinstance(value, int)
-    return value if isinstance(size, int) else max(value, 2)
+def _guess(size: Dim, estimates: tuple[tuple[str, int], ...]) -> int:
+    # Work that a step may switch off is planned for when it is on.
+    steps_on = sum(
+        weight * product(_polynomial({(f,): 1}) for f in factors if not isinstance(f, Heaviside))
+        for factors, weight in size.terms.items()
+    )
+    values = dict.fromkeys(names_in(size), DEFAULT_ESTIMATE) | dict(estimates)
+    return max(int(substitute(steps_on, values)), 2)
+
+
+def growth(size: Size) -> tuple[int, int]:
+    """A key by which the least of some sizes is the one that grows slowest with the names."""
+    return max(map(len, _terms(size))), guess(size)
 
 
 _SYNTAX: dict[object, Callable[[Size, Size], Size]] = {

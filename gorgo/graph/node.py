@@ -275,7 +275,7 @@ class MultiOutputOp(Node):
         raise UnsupportedError(f"{self.name} (at {self.origin}) has no gradient.")
 
     def pushforward(self, tangents: Sequence[Node | None]) -> Sequence[Node | None] | None:
-        """The results' tangents, or None if they are to come from transposing `pullback`."""
+        """The results' tangents, given the inputs'. None means the transpose of `pullback`."""
         return None
 
     def __repr__(self) -> str:

@@ -20,6 +20,8 @@ def axis_name(position: int, axis: int) -> str:
 class Signature:
     """The inputs of a function, and what must hold of their sizes."""
 
+    estimates: Mapping[str, int] = {}  # typical values of some names
+
     def __init__(self, inputs: Sequence[Input], requirements: Sequence[Requirement]) -> None:
         self.inputs, self.requirements = tuple(inputs), tuple(requirements)
         self.named_axes = [
@@ -28,12 +30,13 @@ class Signature:
             for axis, size in enumerate(x.shape)
             if isinstance(size, Dim)
         ]
-        self.bindings = self._solved()
+        self.estimates = {str(n): n.estimate for _, _, n in self.named_axes if n.estimate}
+        self.bindings = self._solve()
         for name in self.bindings:
             if name.startswith(("#", "@")):  # the compiler's own names start so
                 raise ShapeError(f"the name of the dimension {name!r} must not start with # or @.")
 
-    def _solved(self) -> dict[str, Size]:
+    def _solve(self) -> dict[str, Size]:
         """Each name in terms of the arguments' axes: from a size `n`, or else from `2 * n + 1`."""
         bindings: dict[str, Size] = {}
         axes = sorted(self.named_axes, key=lambda item: item[2].name is None)
@@ -50,6 +53,14 @@ class Signature:
 
     def arrays(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Array]:
         """The arguments of a call as C-ordered arrays of the inputs' dtypes."""
+        pairs = list(zip(self.inputs, self.in_order(args, kwargs), strict=True))
+        for x, value in pairs:
+            if isinstance(value, Node):
+                raise DTypeError(f"the input {x.name!r} takes an array, not the node {value!r}.")
+        return [cast_safely(value, x.dtype, f"the input {x.name!r}") for x, value in pairs]
+
+    def in_order(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """The arguments of a call, one for each input."""
         names = [x.name for x in self.inputs]
         takes = f"the function takes {len(names)} argument(s) ({', '.join(names)})"
         if len(args) > len(names):
@@ -62,10 +73,7 @@ class Signature:
             given[name] = value
         if missing := [name for name in names if name not in given]:
             raise ArgumentError(f"{takes}; missing: {', '.join(missing)}.")
-        for name, value in given.items():
-            if isinstance(value, Node):
-                raise DTypeError(f"the input {name!r} takes an array, not the node {value!r}.")
-        return [cast_safely(given[x.name], x.dtype, f"the input {x.name!r}") for x in self.inputs]
+        return [given[name] for name in names]
 
     def sizes(self, arrays: Sequence[Array]) -> dict[str, int]:
         """The named sizes that the arrays' shapes give, once everything about them is checked."""
@@ -82,14 +90,14 @@ class Signature:
             if substitute(size, sizes) != shape[axis] or any(sizes[n] < 0 for n in names_in(size)):
                 raise ShapeError(
                     f"the input {x.name!r} must have shape {x.shape}, but has {shape}, "
-                    f"where {self._explained(size, sizes)}."
+                    f"where {self._explain(size, sizes)}."
                 )
         for margin, error, message in self.requirements:
             if int(substitute(margin, sizes)) < 0:
-                raise error(f"{message}, where {self._explained(margin, sizes)}.")
+                raise error(f"{message}, where {self._explain(margin, sizes)}.")
         return sizes
 
-    def _explained(self, size: Size, sizes: Mapping[str, int]) -> str:
+    def _explain(self, size: Size, sizes: Mapping[str, int]) -> str:
         def source(name: str) -> str:
             return next(x.name for x in self.inputs if name in names_in(x.shape))
 

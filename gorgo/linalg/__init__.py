@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from gorgo.errors import ArgumentError, AxisError, DTypeError, GraphError, ShapeError
-from gorgo.graph.dims import guess, size_max
+from gorgo.graph.dims import growth, size_max
 from gorgo.graph.node import Node
 from gorgo.linalg.determinant import Det, LogAbsDet
 from gorgo.linalg.eigen import Eigh
@@ -251,7 +251,7 @@ def _vector_norm(x: Node, order: object, axes: tuple[int, ...]) -> Node:
 
 def _spectral_norm(a: Node) -> Node:
     def root(a: Node) -> Node:
-        gram = a.mT @ a if guess(a.shape[-1]) <= guess(a.shape[-2]) else a @ a.mT
+        gram = a.mT @ a if growth(a.shape[-1]) <= growth(a.shape[-2]) else a @ a.mT
         return Sqrt(_largest(eigvalsh(gram), -1))[..., None]
 
     return _with_scaling(a, _largest(abs(a), (-2, -1)), root)

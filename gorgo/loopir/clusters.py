@@ -2,24 +2,35 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from gorgo.loopir.ir import Step
+from gorgo.loopir.ir import Copy, Statement
 from gorgo.loopir.loop_nest import Buffer, distinct
 
 State = TypeVar("State")
 MAX_SEARCHED = 400  # a merge whose check would visit more is given up, so the whole stays linear
 
-Link = tuple[Step, Step, Buffer]  # the second step reads or rewrites what the first one wrote
+Link = tuple[
+    Statement, Statement, Buffer
+]  # the second step reads or rewrites what the first one wrote
 
 
-def links_between(steps: Iterable[Step]) -> list[Link]:
-    """What orders the steps. A buffer's writers all come before its readers, and form a chain."""
+def links_between(steps: Iterable[Statement]) -> list[Link]:
+    """What orders the steps. A buffer's writers all come before its readers, and form a chain.
+
+    A copy stays after the earlier readers of its source, so that it may yet be removed.
+    """
     links: list[Link] = []
-    writer: dict[Buffer, Step] = {}
+    writer: dict[Buffer, Statement] = {}
+    readers: dict[Buffer, list[Statement]] = defaultdict(list)
     for step in steps:
+        if isinstance(step, Copy):
+            links += [(reader, step, step.source) for reader in readers.pop(step.source, ())]
+        for buffer in step.reads:
+            readers[buffer].append(step)
         used = distinct([*step.reads, *step.writes])
         links += [(writer[buffer], step, buffer) for buffer in used if buffer in writer]
         writer.update(dict.fromkeys(step.writes, step))
@@ -32,7 +43,7 @@ class Group(Generic[State]):
 
     state: State
     position: int  # in a topological order of the groups
-    members: list[Step]
+    members: list[Statement]
     after: dict[Group[State], list[Link]] = field(default_factory=dict)
     before: dict[Group[State], list[Link]] = field(default_factory=dict)
 
@@ -40,7 +51,7 @@ class Group(Generic[State]):
 class Clusters(Generic[State]):
     """Groups of steps. The order is repaired after each merge, as in Pearce and Kelly's method."""
 
-    def __init__(self, steps: Sequence[Step], state: Callable[[Step], State]) -> None:
+    def __init__(self, steps: Sequence[Statement], state: Callable[[Statement], State]) -> None:
         self._first = {step: i for i, step in enumerate(steps)}
         self._group = {step: Group(state(step), i, [step]) for i, step in enumerate(steps)}
         self.links = links_between(steps)
@@ -49,13 +60,13 @@ class Clusters(Generic[State]):
             b.before[a] = a.after.setdefault(b, [])
             b.before[a].append(link)
 
-    def groups(self) -> list[tuple[State, list[Step]]]:
+    def groups(self) -> list[tuple[State, list[Statement]]]:
         """The groups, in an order in which they can run, each with its members in order."""
         ordered = sorted(dict.fromkeys(self._group.values()), key=lambda group: group.position)
         return [(g.state, sorted(g.members, key=self._first.__getitem__)) for g in ordered]
 
     def merge(
-        self, x: Step, y: Step, join: Callable[[State, State, list[Link]], State | None]
+        self, x: Statement, y: Statement, join: Callable[[State, State, list[Link]], State | None]
     ) -> bool:
         """Merge two steps' groups, if `join` gives them a state and nothing lies between."""
         a, b = sorted((self._group[x], self._group[y]), key=lambda group: group.position)

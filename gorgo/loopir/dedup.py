@@ -1,7 +1,7 @@
-"""Kernels that differ only in numbers read them from tables, and so have one text.
+"""Deduplication of kernels, before any text is written.
 
-A loop that Python has unrolled gives thousands of such kernels: each step reads its own row of the
-data and has its own constants. The C compiler would otherwise take most of the time.
+A loop that Python has unrolled gives thousands of kernels that differ only in offsets and literals.
+They read those from tables, and so have one `structure`, for which C is written once.
 """
 
 from __future__ import annotations
@@ -13,16 +13,19 @@ from dataclasses import replace
 import numpy as np
 
 from gorgo.graph.dims import constant_term
-from gorgo.graph.dtypes import DType
+from gorgo.graph.dtypes import INDEX, DType
+from gorgo.loopir.device import Device
 from gorgo.loopir.ir import Launch, Program
 from gorgo.loopir.loop_nest import Affine, Buffer, Value
 
 MANY = 16  # fewer kernels than this keep their numbers, which the C compiler can then fold
 
 
-def tabulate_repeats(plan: Program) -> None:
+def tabulate_repeats(program: Program, device: Device) -> None:
     """Change the launches of each large family so that their code is the same."""
-    launches = [step for step in plan.all_steps() if isinstance(step, Launch)]
+    if not device.reads_tables:
+        return
+    launches = [step for step in program.all_statements() if isinstance(step, Launch)]
     families: dict[Hashable, list[Launch]] = defaultdict(list)
     for launch in launches if len(launches) >= MANY else ():
         families[_outline(launch)].append(launch)
@@ -30,6 +33,29 @@ def tabulate_repeats(plan: Program) -> None:
         if len(family) >= MANY:
             _tabulate_literals(family)
             _tabulate_offsets(family)
+
+
+def structure(launch: Launch) -> tuple[Hashable, list[Buffer]]:
+    """All that a launch's text depends on, and the buffers that it names, in a canonical order."""
+    numbers: dict[Buffer, int] = {}
+
+    def place(buffer: Buffer, at: Affine | None) -> Hashable:
+        number = numbers.setdefault(buffer, len(numbers))
+        return number, at and (at.offset - launch.bases.get(buffer, 0), at.strides)
+
+    parts: list[Hashable] = [launch.rows, launch.block, launch.step, launch.chunk]
+    for nests in (launch.before, launch.nests, launch.after):
+        for nest in nests:
+            parts += [nest.shape, nest.roles, nest.vector, len(nest.values)]
+            for value in nest.values:
+                is_access = isinstance(value.what, Buffer)
+                parts.append(place(value.what, value.at) if is_access else (value.what, value.at))
+                parts += [value.kind, value.dtype, value.args, value.scales, value.cost]
+            parts += [(place(s.buffer, s.at), s.buffer.dtype, *s[2:]) for s in nest.stores]
+        parts.append(None)
+    parts += [(place(buffer, None), buffer.dtype, buffer.size) for buffer in launch.local]
+    parts += [place(buffer, None) for buffer in (*launch.bases, launch.table) if buffer]
+    return tuple(parts), list(numbers)
 
 
 def _outline(launch: Launch) -> Hashable:
@@ -66,6 +92,9 @@ def _tabulate_offsets(family: Sequence[Launch]) -> None:
     for launch, own in zip(family, starts, strict=True):
         pairs = zip(own.items(), varying, strict=False)
         launch.bases = dict(pair for pair, varies in pairs if varies)
+        if launch.bases:
+            offsets = np.array([*launch.bases.values()], INDEX)
+            launch.table = Buffer(INDEX, len(offsets), offsets)
 
 
 def _starts(launch: Launch) -> dict[Buffer, int]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from typing import Protocol
 
 from gorgo.graph.node import Node
@@ -10,6 +10,7 @@ from gorgo.loopir.extern_kernel import ExternKernel
 from gorgo.loopir.ir import Kernel, Launch
 from gorgo.loopir.loop_nest import Buffer, LoopNest
 from gorgo.ops.elementwise import Elementwise
+from gorgo.rewrite import Rule
 
 
 class Device(Protocol):
@@ -17,6 +18,10 @@ class Device(Protocol):
 
     vector_bytes: int  # adjacent memory that is read at once
     most_buffers: float  # that one kernel can be given
+
+    copies_by_kernel: bool  # whether a Copy must become a kernel
+    reads_tables: bool  # whether its kernels can take their offsets and literals from tables
+    rules: Sequence[Rule]  # the rewrites that it needs, such as expanding composite ops
 
     def extern_kernel(self, node: Node) -> ExternKernel | None:
         """The hand-written kernel for a node, if there is one."""

@@ -6,7 +6,6 @@ between them then never leaves the cache.
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -14,10 +13,8 @@ from typing import NamedTuple
 from gorgo.graph.dims import Shape, Size, exact_quotient, guess, never_negative, product
 from gorgo.loopir.clusters import Clusters, Link
 from gorgo.loopir.device import Device
-from gorgo.loopir.fuse_loops import fuse_loops
-from gorgo.loopir.ir import Call, Kernel, Program, Step
-from gorgo.loopir.loop_nest import Affine, Buffer, LoopNest, distinct
-from gorgo.loopir.scalarize import scalarize, worth_scalarizing
+from gorgo.loopir.ir import Kernel, Program, Statement
+from gorgo.loopir.loop_nest import Affine, Buffer, LoopNest
 
 SMALL = 1024  # points; nests this small share a kernel whatever their shapes
 MAX_VALUES = 640  # in one kernel, which bounds the C compiler's time
@@ -83,7 +80,7 @@ def distinct_places(shape: Sequence[Size], strides: Sequence[Size]) -> bool:
     return True
 
 
-def _rows_for(nest: Step, buffer: Buffer) -> Shape:
+def _rows_for(nest: Statement, buffer: Buffer) -> Shape:
     """The rows along which all of a nest's uses of a buffer are aligned."""
     assert isinstance(nest, LoopNest)
     rows = [aligned_rows(nest.shape, at, buffer) for used, at in nest.accesses() if used is buffer]
@@ -99,7 +96,7 @@ class _State(NamedTuple):
     small: bool
 
 
-def _state(device: Device, step: Step) -> _State:
+def _state(device: Device, step: Statement) -> _State:
     if not isinstance(step, LoopNest):
         return _State((), 0, 0, 0, room=-1, small=False)
     values, buffers = len(step.values) + len(step.stores), len(step.reads) + len(step.writes)
@@ -135,11 +132,9 @@ def _join_small(a: _State, b: _State, links: list[Link]) -> _State | None:
     return _together(a, b, (), links) if a.small and b.small else None
 
 
-def fuse_kernels(plan: Program, device: Device) -> Program:
-    """The plan with its nests, and those of its bodies, gathered into kernels."""
-    steps = [
-        scalarize(s) if isinstance(s, LoopNest) and worth_scalarizing(s) else s for s in plan.steps
-    ]
+def fuse_kernels(program: Program, device: Device) -> None:
+    """Gather a program's nests into kernels."""
+    steps = program.statements
     clusters = Clusters(steps, partial(_state, device))
     loops = [step for step in steps if isinstance(step, LoopNest) and step.shape]
     pairs = [(buffer, first, second) for first, second, buffer in clusters.links]
@@ -155,16 +150,12 @@ def fuse_kernels(plan: Program, device: Device) -> Program:
             if previous:
                 clusters.merge(previous, members[0], _join_small)
             previous = members[0]
-    result: list[Step] = []
+    program.statements = []
     for state, members in clusters.groups():
-        if isinstance(call := members[0], Call):
-            call.plans = [fuse_kernels(body, device) for body in call.plans]
-            result.append(call)
-        else:
-            nests = [nest for nest in members if isinstance(nest, LoopNest)]
+        if nests := [nest for nest in members if isinstance(nest, LoopNest)]:
             rows = () if state.small else state.rows
-            result.append(Kernel(rows, fuse_loops([split_into(nest, rows) for nest in nests])))
-    return Program(plan.arguments, _without_dead_stores(result, plan.results), plan.results)
+            members = [Kernel(rows, [split_into(nest, rows) for nest in nests])]
+        program.statements += members
 
 
 def _siblings(nests: Iterable[LoopNest]) -> list[tuple[LoopNest, LoopNest]]:
@@ -185,26 +176,3 @@ def split_into(nest: LoopNest, rows: Shape) -> LoopNest:
         if nest.shape[axis] != size:
             nest = nest.split(axis, size)
     return nest
-
-
-def _without_dead_stores(steps: Sequence[Step], results: Iterable[Buffer]) -> list[Step]:
-    needed = set(results)
-    kept: list[Step] = []
-    for step in reversed(steps):
-        if isinstance(step, Kernel):
-            nests = []
-            for nest in reversed(step.nests):
-                nest = nest.with_stores(store for store in nest.stores if store.buffer in needed)
-                needed.update(nest.reads)
-                nests += [nest] if nest.values else []
-            step.nests = nests[::-1]
-        needed.update(step.reads)
-        kept += [step] if not isinstance(step, Kernel) or step.nests else []
-    return kept[::-1]
-
-
-def private_buffers(plan: Program) -> set[Buffer]:
-    """The buffers that only one of a plan's steps touches."""
-    counts = Counter(b for step in plan.steps for b in distinct([*step.reads, *step.writes]))
-    written = {buffer for step in plan.steps for buffer in step.writes}
-    return {b for b in written if counts[b] == 1} - {*plan.arguments, *plan.results}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gorgo.graph.dims import Shape, product
 from gorgo.loopir.clusters import Clusters, Link, links_between
-from gorgo.loopir.ir import Step
+from gorgo.loopir.ir import Kernel, Program, Statement
 from gorgo.loopir.layout import CACHED
 from gorgo.loopir.loop_nest import Affine, Buffer, LoopNest, Store, Value, Values, renumber
 from gorgo.loopir.vectorize import transpose_axes
@@ -22,7 +22,7 @@ class _Loop(NamedTuple):
     open: bool
 
 
-def _loop(nest: Step) -> _Loop:
+def _loop(nest: Statement) -> _Loop:
     assert isinstance(nest, LoopNest)
     roles = nest.roles if any(store.combine for store in nest.stores) else None
     scatters = any(store.args for store in nest.stores)
@@ -59,13 +59,20 @@ def _join(a: _Loop, b: _Loop, links: list[Link]) -> _Loop | None:
     return _Loop(a.shape, a.roles or b.roles, a.values + b.values, True)
 
 
-def fuse_loops(nests: Sequence[LoopNest]) -> list[LoopNest]:
+def fuse_loops(program: Program) -> None:
+    """Within each kernel, merge the nests that can run as one."""
+    for kernel in program.statements:
+        if isinstance(kernel, Kernel):
+            kernel.nests = _fuse(kernel.nests)
+
+
+def _fuse(nests: Sequence[LoopNest]) -> list[LoopNest]:
     """The same work in fewer nests. Stores that nobody reads any more are left to the caller."""
     if len(nests) == 1 and not any(store.onto for store in nests[0].stores):
         return list(nests)
     straight = all(not nest.shape and _loop(nest).open for nest in nests)
     if straight and all(map(_pointwise, links_between(nests))):
-        return [_concatenated(nests, None)]
+        return [_concatenate(nests, None)]
     clusters = Clusters(nests, _loop)
     for first, second, _ in clusters.links:
         clusters.merge(first, second, _join)
@@ -80,10 +87,10 @@ def fuse_loops(nests: Sequence[LoopNest]) -> list[LoopNest]:
             if key in last:
                 clusters.merge(last[key], nest, _join)
             last[key] = nest
-    return [_concatenated(members, loop.roles) for loop, members in clusters.groups()]
+    return [_concatenate(members, loop.roles) for loop, members in clusters.groups()]
 
 
-def _concatenated(steps: Sequence[Step], roles: str | None) -> LoopNest:
+def _concatenate(steps: Sequence[Statement], roles: str | None) -> LoopNest:
     nests = [step for step in steps if isinstance(step, LoopNest)]
     if len(nests) == 1 and (nests[0].shape or not _loop(nests[0]).open):
         return nests[0]
@@ -97,13 +104,13 @@ def _concatenated(steps: Sequence[Step], roles: str | None) -> LoopNest:
         for store in nest.stores:
             store = store._replace(value=new[store.value])
             if not nest.shape and store.combine:
-                store = _settled(store, stores.get((store.buffer, store.at)), values)
+                store = _as_plain_store(store, stores.get((store.buffer, store.at)), values)
             stores[store.buffer, store.at] = store
         nodes += nest.nodes
     return LoopNest(nest.shape, roles or nest.roles, values.items, list(stores.values()), nodes)
 
 
-def _settled(store: Store, earlier: Store | None, values: Values) -> Store:
+def _as_plain_store(store: Store, earlier: Store | None, values: Values) -> Store:
     """A store of one element that merges it with another, as a plain store."""
     assert store.combine is not None
     buffer, value = store.buffer, store.value

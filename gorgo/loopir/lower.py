@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
+from gorgo.control.call import Call as CallOp
+from gorgo.control.cond import Cond
+from gorgo.control.indexed_updates import in_place_results, is_indexed_update, permuted_from
+from gorgo.control.scan import Scan
+from gorgo.control.while_loop import While
 from gorgo.graph.dims import Shape, guess, product
-from gorgo.graph.function import HigherOrderOp
-from gorgo.graph.leaves import Constant, Iota, SizeValue
+from gorgo.graph.function import Function, HigherOrderOp, nodes_within
+from gorgo.graph.leaves import Argument, Constant, Iota, Param, SizeValue
 from gorgo.graph.node import MultiOutputOp, Node, Result
 from gorgo.graph.traversal import toposort
+from gorgo.lazy import lazy
 from gorgo.loopir.device import Device
 from gorgo.loopir.extern_kernel import ExternKernel
-from gorgo.loopir.ir import Call, Program, Step
+from gorgo.loopir.ir import Call, Compound, Copy, Extern, If, Loop, ParallelFor, Program, Statement
 from gorgo.loopir.layout import Layout, natural_order, reducing_order, split_axes
 from gorgo.loopir.loop_nest import Affine, Buffer, LoopNest, Store, Value, fill_nest, literal
 from gorgo.loopir.lower_contract import product_nest, suits_tiles
@@ -25,27 +32,37 @@ from gorgo.ops.reductions import Reduce, Sum
 from gorgo.ops.views import Region, Reshape, Strided, View
 
 
-def lower_function(arguments: Sequence[Node], outputs: Sequence[Node], device: Device) -> Program:
-    """The unfused plan that computes the outputs, each into a buffer of its own."""
-    return _Lowering(arguments, outputs, device).plan
+def lower_function(function: Function, device: Device, updates: dict[int, int]) -> Program:
+    """The unfused program that computes each output into a buffer of its own.
+
+    `updates` has, for the position of an output, that of the argument which it replaces.
+    """
+    return _Lowering(function, device, updates, {}).program
 
 
 class _Lowering:
-    def __init__(self, arguments: Sequence[Node], outputs: Sequence[Node], device: Device) -> None:
-        self._device = device
-        self._steps: list[Step] = []
+    def __init__(
+        self,
+        function: Function,
+        device: Device,
+        updates: dict[int, int],
+        callees: dict[Function, Program],
+    ) -> None:
+        arguments, outputs, order = function.arguments, function.outputs, function.nodes
+        self._function, self._device, self._callees = function, device, callees
+        self._steps: list[Statement] = []
         self._layouts = {x: Layout.of(Buffer(x.dtype, x.size), x.shape) for x in arguments}
+        given = [layout.buffer for layout in self._layouts.values()]
         self._results: dict[Node, list[Buffer]] = {}
-        order = toposort(outputs)
+        self._done = set(arguments)
         self._inlining = Materialization(order, outputs)
+        self._read_only = set(arguments) - {arguments[i] for i in updates.values()}
+        self._looking_ahead = False
         self._c_ordered = set(outputs)
         for node in reversed(order):
             if isinstance(node, Reshape) and node in self._c_ordered:
                 self._c_ordered.add(node.inputs[0])
-        for node in order:
-            if node not in self._layouts:
-                self._lower(node)
-        given = [self._layouts[x].buffer for x in arguments]
+        self._lower_all(order)
         taken, results = set(given), []
         for y in outputs:
             buffer = self._whole(y)
@@ -53,15 +70,23 @@ class _Lowering:
                 buffer = self._copy(y).buffer
             taken.add(buffer)
             results.append(buffer)
-        self.plan = Program(given, self._steps, results)
+        self.program = Program(given, self._steps, results, updates)
+
+    def _lower_all(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            if node not in self._done:
+                self._lower(node)
+                self._done.add(node)
 
     def _lower(self, node: Node) -> None:
         if isinstance(node, Constant):
             self._layouts[node] = Layout.of(Buffer(node.dtype, node.size, node.value), node.shape)
         elif isinstance(node, Result):
             self._layouts[node] = Layout.of(self._results[node.inputs[0]][node.index], node.shape)
-        elif routine := self._device.extern_kernel(node):
-            self._call(node, routine)
+        elif isinstance(node, HigherOrderOp):
+            self._compound(node)
+        elif kernel := self._device.extern_kernel(node):
+            self._extern(node, kernel)
         elif isinstance(node, View):
             self._view(node)
         elif isinstance(node, Iota | SizeValue | Gather) or (
@@ -78,12 +103,12 @@ class _Lowering:
         elif isinstance(node, Assembly):
             self._assemble(node)
         elif isinstance(node, Overwrite):
-            self._layouts[node] = layout = self._copy(node.inputs[0])
+            self._layouts[node] = layout = self._writable(node)
             self._put(node, node.inputs[1], layout, node.region, onto=False)
         elif isinstance(node, Scatter) and self._device.can_scatter(node):
             self._scatter(node)
         else:
-            self._call(node, None)
+            self._extern(node, None)
 
     def _builder(self, shape: Shape) -> Builder:
         return Builder(len(shape), self._layouts.get)
@@ -231,8 +256,8 @@ class _Lowering:
             self._put(node, piece, layout, region, onto)
 
     def _scatter(self, node: Scatter) -> None:
-        base, values, *indices = node.inputs
-        self._layouts[node] = layout = self._copy(base)
+        _, values, *indices = node.inputs
+        self._layouts[node] = layout = self._writable(node)
         builder = self._builder(values.shape)
         at, args, scales = builder.indexed(layout, indices, builder.index)
         combine = combiner(Sum, node.dtype) if isinstance(node, ScatterAdd) else None
@@ -240,14 +265,84 @@ class _Lowering:
         store = Store(layout.buffer, at, value, combine, combine is not None, args, scales)
         self._emit(node, builder, values.shape, "p" * values.ndim, store, range(values.ndim))
 
-    def _call(self, node: Node, routine: ExternKernel | None) -> None:
-        types = node.types if isinstance(node, MultiOutputOp) else (node.type,)
-        results = [Buffer(type_.dtype, product(type_.shape)) for type_ in types]
-        call = Call(node, [self._whole(x) for x in node.inputs], results, routine)
-        if isinstance(node, HigherOrderOp):
-            call.plans = [lower_function(b.arguments, b.outputs, self._device) for b in node.bodies]
-        self._steps.append(call)
-        if isinstance(node, MultiOutputOp):
-            self._results[node] = results
-        else:
-            self._layouts[node] = Layout.of(results[0], node.shape)
+    def _writable(self, node: Node) -> Layout:
+        """A copy of the first input of an indexed update, which may turn out to need no copying."""
+        base = node.inputs[0]
+        root, layout = permuted_from(base), self._layouts.get(base)
+        owned = isinstance(root, Argument | Param | Result) or is_indexed_update(root)
+        if not (owned and layout and is_indexed_update(node)) or root in self._read_only:
+            return self._copy(base)
+        return layout._replace(buffer=self._donate(node, base, layout.buffer))
+
+    def _donate(self, node: Node, operand: Node, buffer: Buffer) -> Buffer:
+        """Copy an operand's buffer after its other readers, so that the copy may be removed."""
+        views, readers = [permuted_from(operand)], dict[Node, None]()
+        whole = {*self._function.outputs, *node.inputs}
+        for view in views:  # grows as it goes
+            for reader in self._readers[view]:
+                views += [reader] if isinstance(reader, View) else []
+                needed = reader in whole
+                if not isinstance(reader, View) or (needed and reader is not operand):
+                    readers[reader] = None
+        readers.pop(node, None)
+        early = toposort(readers, self._done.__contains__)
+        if self._done.issuperset(readers) or not (self._looking_ahead or node in set(early)):
+            outer, self._looking_ahead = self._looking_ahead, True
+            self._lower_all(early)
+            self._looking_ahead = outer
+            for reader in readers:
+                if isinstance(reader, View):
+                    self._layouts[reader] = self._copy(reader)
+                elif not isinstance(reader, MultiOutputOp):
+                    self._stored(reader)
+        self._steps.append(Copy(buffer, target := Buffer(buffer.dtype, buffer.size), [node]))
+        return target
+
+    @lazy
+    def _readers(self) -> dict[Node, list[Node]]:
+        readers = defaultdict(list)
+        for node in self._function.nodes:
+            for x in dict.fromkeys(node.inputs):
+                readers[x].append(node)
+        return readers
+
+    def _result_buffers(self, node: Node) -> list[Buffer]:
+        if not isinstance(node, MultiOutputOp):
+            self._layouts[node] = Layout.of(Buffer(node.dtype, node.size), node.shape)
+            return [self._layouts[node].buffer]
+        self._results[node] = [Buffer(dtype, product(shape)) for shape, dtype in node.types]
+        return self._results[node]
+
+    def _extern(self, node: Node, kernel: ExternKernel | None) -> None:
+        operands = [self._whole(x) for x in node.inputs]
+        self._steps.append(Extern(node, operands, self._result_buffers(node), kernel))
+
+    def _compound(self, node: HigherOrderOp) -> None:
+        operands, results = [self._whole(x) for x in node.inputs], self._result_buffers(node)
+        ties = in_place_results(node)
+        for result, i in ties.items():
+            operands[i] = results[result] = self._donate(node, node.inputs[i], operands[i])
+        skipped = len(node.inputs) - len(node.bodies[0].arguments)
+        updates = {result: i - skipped for result, i in ties.items()}
+        updates |= {i: i for i in range(node.carries)}
+        known = self._callees if isinstance(node, CallOp) else {}
+        for body in node.bodies:
+            if body not in known:
+                known[body] = _Lowering(body, self._device, updates, self._callees).program
+                known[body].writes_back = not node.repeats
+        self._steps.append(_statement(node, operands, results, [known[b] for b in node.bodies]))
+
+
+def _statement(
+    node: HigherOrderOp, operands: list[Buffer], results: list[Buffer], bodies: list[Program]
+) -> Compound:
+    """The statement that a higher-order op becomes."""
+    parts = node, operands, results, bodies
+    if isinstance(node, Scan):
+        is_serial = node.carries or not all(x.pure for x in nodes_within(node))
+        kind = Loop if is_serial else ParallelFor
+        return kind(*parts, node.carries, node.sequences, node.length, node.reverse)
+    if isinstance(node, While):
+        return Loop(*parts, node.carries)
+    kinds: dict[type, type[Compound]] = {Cond: If, CallOp: Call}
+    return kinds[type(node)](*parts)

@@ -77,17 +77,23 @@ class Builder:
     ) -> tuple[Affine, tuple[int, ...], tuple[Size, ...]]:
         """Where `array[indices]` has an element: the affine part, and the values that add to it."""
         own, rest = index[: indices[0].ndim], index[indices[0].ndim :]
-        parts, args, scales = [], [], []
+        parts, args, scales = [], list[int](), []
         for node, stride in zip(indices, layout.strides, strict=False):
-            position = self.value(node, own)
-            value = self.values.items[position]
-            if value.kind == "index" and value.at:
-                parts.append(value.at)
-            else:
-                parts.append(self._fixed(0))
-                args.append(position)
-                scales.append(stride)
+            affine = self._fixed(0)
+            for position in (self.value(term, own) for term in self._terms(node)):
+                value = self.values.items[position]
+                if value.kind == "index" and value.at:
+                    affine = Affine.sum(0, [(1, affine), (1, value.at)], self.ndim)
+                else:
+                    args.append(position)
+                    scales.append(stride)
+            parts.append(affine)
         return layout.at((*parts, *rest), self.ndim), tuple(args), tuple(scales)
+
+    def _terms(self, index: Node) -> Sequence[Node]:
+        """An index as a sum, so that a window at `start + arange(n)` is read in vectors."""
+        is_window = isinstance(index, Add) and any(isinstance(x, Iota) for x in index.inputs)
+        return index.inputs if is_window and self._layout_of(index) is None else [index]
 
     def _fixed(self, number: Size) -> Affine:
         return Affine(number, (0,) * self.ndim)
@@ -111,9 +117,7 @@ class Builder:
         if isinstance(node, CheckIndex):
             length = self._fixed(node.length)
             lowest = (-node.length if node.wraps else 0,)
-            return add(
-                Value("check", node.dtype, str(node.origin), args, length, lowest, node.cost)
-            )
+            return add(Value("check", node.dtype, node.site, args, length, lowest, node.cost))
         if (text := node.expression()) == "{0}":
             same = node.dtype == node.inputs[0].dtype
             return args[0] if same else add(Value("cast", node.dtype, args=args[:1]))

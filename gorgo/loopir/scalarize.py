@@ -6,6 +6,7 @@ import itertools
 import math
 from dataclasses import replace
 
+from gorgo.loopir.ir import Program
 from gorgo.loopir.loop_nest import Affine, LoopNest, Store, Value, Values, renumber
 
 ALWAYS = 2  # points; so few never fill a vector
@@ -13,7 +14,15 @@ MAX_POINTS = 64
 MAX_COST = 220
 
 
-def worth_scalarizing(nest: LoopNest) -> bool:
+def scalarize(program: Program) -> None:
+    """Unroll each of a program's nests that is quicker as scalar code."""
+    program.statements = [
+        _unroll(nest) if isinstance(nest, LoopNest) and _is_worth_unrolling(nest) else nest
+        for nest in program.statements
+    ]
+
+
+def _is_worth_unrolling(nest: LoopNest) -> bool:
     """Whether scalar code, with its values in registers, should beat a loop over vectors."""
     sizes = [size for size in nest.shape if isinstance(size, int)]
     if len(sizes) < len(nest.shape) or nest.is_product:
@@ -32,7 +41,7 @@ def worth_scalarizing(nest: LoopNest) -> bool:
     )
 
 
-def scalarize(nest: LoopNest) -> LoopNest:
+def _unroll(nest: LoopNest) -> LoopNest:
     """The nest with each point's values listed in turn, and reductions as pairwise trees."""
     (store,) = nest.stores
     values = Values()

@@ -10,10 +10,9 @@ import numpy as np
 
 from gorgo.errors import ShapeError
 from gorgo.graph.dims import Shape, Size, product
-from gorgo.graph.dtypes import BOOL, Array
+from gorgo.graph.dtypes import Array
 from gorgo.graph.node import Node, Requirement, Type
 from gorgo.graph.regularity import Regularity
-from gorgo.ops.elementwise import Where
 from gorgo.ops.operands import common_size, one_axis, promote_all
 from gorgo.ops.views import Move, Rearrangement, Region, Slice, filled, reshaped
 
@@ -184,12 +183,8 @@ class Overwrite(Node):
 
     def vjp(self, grad: Node) -> tuple[Node, Node]:
         piece = self.inputs[1]
-        kept = Overwrite(
-            filled(Type(self.shape, BOOL), True),
-            filled(Type(piece.shape, BOOL), False),
-            *self.region,
-        )
-        return Where(kept, grad, 0), Slice(grad, piece.shape, *self.region)
+        kept = Overwrite(grad, filled(Type(piece.shape, grad.dtype), 0), *self.region)
+        return kept, Slice(grad, piece.shape, *self.region)
 
     def batched(self, *inputs: Node) -> Node:
         return Overwrite(inputs[0], inputs[1], *self.region.batched(), self.attrs["needs"])

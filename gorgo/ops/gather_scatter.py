@@ -2,29 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gorgo.errors import IndexingError
-from gorgo.graph.dims import Size, product
-from gorgo.graph.dtypes import INDEX, Array
+from gorgo.errors import GorgoError, IndexingError, ShapeError
+from gorgo.graph.dims import Shape, Size, never_negative, product
+from gorgo.graph.dtypes import BOOL, INDEX, Array
 from gorgo.graph.leaves import Constant, Iota
 from gorgo.graph.node import Node, Requirement, Type
 from gorgo.graph.regularity import Regularity
 from gorgo.ops.arithmetic import Minimum
 from gorgo.ops.elementwise import Where, ZeroGradient
 from gorgo.ops.operands import as_node
-from gorgo.ops.views import Rearrangement, filled, reshaped, stretched
+from gorgo.ops.views import Rearrangement, Reshape, filled, reshaped, stretched, unstretched
 
 if TYPE_CHECKING:
     from gorgo.ops.operands import Operand
+
+SPARSE_WRITES = 16  # with at most so many elements to a write, a table of the writers is quickest
+FEW_WRITES = 32  # so few are compared in pairs; more are sorted
 
 
 def out_of_range(index: int, length: int) -> IndexingError:
     """The error for an index that an axis does not have."""
     return IndexingError(f"the index {index} is out of range for an axis of length {length}.")
+
+
+class SizeSite(str):
+    """The message of a size check, which stands where an index check has its source line."""
+
+    error: type[GorgoError] = ShapeError
+
+
+def fault_error(site: str, index: int, length: int) -> GorgoError:
+    """The error for a check that failed within a kernel."""
+    if isinstance(site, SizeSite):
+        return site.error(f"{site}, in a branch that was taken.")
+    return IndexingError(f"indexing at {site}: {out_of_range(index, length)}")
 
 
 class CheckIndex(ZeroGradient):
@@ -50,6 +66,11 @@ class CheckIndex(ZeroGradient):
             index = Minimum(index, 2**63 - 1)
         Node.__init__(self, [index.astype(INDEX)], Type(index.shape, INDEX), length=length)
 
+    @property
+    def site(self) -> str:
+        """What a kernel reports if the check fails."""
+        return str(self.origin)
+
     @classmethod
     def numpy(cls, index: Array, length: int) -> Array:
         outside = (index < -length * cls.wraps) | (index >= length)
@@ -62,6 +83,31 @@ class CheckLabel(CheckIndex):
     """An index that may not be negative."""
 
     wraps = False
+
+
+class CheckSize(CheckIndex):
+    """Gives 0, but makes the call fail with a message about sizes if its operand is not 0."""
+
+    length = 1
+    wraps = False
+
+    def __init__(self, fails: Node, error: str, message: str) -> None:
+        Node.__init__(self, [fails], Type(fails.shape, INDEX), error=error, message=message)
+
+    def verify(self) -> Iterable[Requirement]:
+        self.insist(self.inputs[0].dtype == INDEX, "its operand is no index")
+        return ()
+
+    @property
+    def site(self) -> str:
+        site = SizeSite(self.attrs["message"])
+        site.error = IndexingError if self.attrs["error"] == "IndexingError" else ShapeError
+        return site
+
+    def evaluate(self, arrays: Sequence[Array], sizes: Mapping[str, int]) -> Array:
+        if arrays[0].any():
+            raise fault_error(self.site, 1, 1)
+        return arrays[0]
 
 
 def _with_batch_index(indices: Sequence[Node]) -> list[Node]:
@@ -144,10 +190,43 @@ class ScatterSet(Scatter):
 
     def vjp(self, grad: Node) -> list[Node | None]:
         indices = self.inputs[2:]
-        shape, rest = indices[0].shape, [1] * (self.ndim - len(indices))
-        turn = reshaped(Iota(product(shape)), shape)
-        writer = ScatterSet(filled(Type(self.shape[: len(indices)], INDEX), -1), turn, *indices)
-        untouched = reshaped(writer < 0, (*writer.shape, *rest))
-        last = reshaped(Gather(writer, *indices) == turn, (*shape, *rest))
-        shares = [Where(untouched, grad, 0), Where(last, Gather(grad, *indices), 0)]
-        return [*shares, *[None] * len(indices)]
+        unwritten = ScatterSet(grad, filled(Type(self.inputs[1].shape, grad.dtype), 0), *indices)
+        share: Node = Gather(grad, *indices)
+        if (last := _last_writes(self.shape, indices)) is not None:
+            share = Where(reshaped(last, last.shape + (1,) * (share.ndim - last.ndim)), share, 0)
+        return [unwritten, share, *[None] * len(indices)]
+
+
+def _counts_along(index: Node, axis: int) -> bool:
+    """Whether an index is the position along one of its own axes, as that of a batch is."""
+    source = unstretched(index)
+    if isinstance(counter := source.inputs[0] if isinstance(source, Reshape) else source, Iota):
+        return bool(source.shape[axis] == counter.size == index.shape[axis])
+    return False
+
+
+def _last_writes(shape: Shape, indices: Sequence[Node]) -> Node | None:
+    """Which of some writes no later one overwrites; None if all. It costs little for a few."""
+    own = indices[0].shape
+    apart = [n == 1 or any(_counts_along(x, i) for x in indices) for i, n in enumerate(own)]
+    if all(apart):
+        return None
+    count, room = product(own), shape[: len(indices)]
+    if never_negative(SPARSE_WRITES * count - product(room)):
+        turn = reshaped(Iota(count), own)
+        return Gather(ScatterSet(filled(Type(room, INDEX), -1), turn, *indices), *indices) == turn
+    lead = apart.index(False)  # writes that differ along the axes before this one never meet
+    places: Node = indices[0]
+    for size, index in zip(room[1:], indices[1:], strict=True):
+        places = places * size + index
+    places = reshaped(places, (*own[:lead], length := product(own[lead:])))
+    if isinstance(length, int) and length <= FEW_WRITES:
+        later = reshaped(Iota(length), (length, 1)) < Iota(length)
+        return reshaped(~((places[..., None] == places[..., None, :]) & later).any(-1), own)
+    places = reshaped(places, (count,))
+    order = places.argsort()  # it is stable, so the last of equals is the last to write
+    ranked = Gather(places, order)
+    is_last = (Gather(ranked, Minimum(Iota(count) + 1, count - 1)) != ranked) | (
+        Iota(count) == count - 1
+    )
+    return reshaped(ScatterSet(filled(Type((count,), BOOL), False), is_last, order), own)

@@ -144,6 +144,11 @@ class Selection:
 def select(x: Node, key: Any) -> Selection:
     """What `key` picks out of `x`."""
     items = _items(key, x.shape)
+    if {item.ndim for item in items if isinstance(item, Node)} == {0}:
+        # One gather then does it all, so that a loop's x[0, i] touches one element, not a row.
+        items = [
+            Constant(item) if type(item) is int and abs(item) < 2**63 else item for item in items
+        ]
     shape: list[Size] = []
     starts: list[Size] = []
     moves: list[Move] = []

@@ -5,24 +5,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from gorgo.errors import ShapeError
 from gorgo.graph.dtypes import BOOL
-from gorgo.graph.function import HigherOrderOp, all_nodes
+from gorgo.graph.function import nodes_within
 from gorgo.graph.leaves import Constant, Param
 from gorgo.graph.node import Composite, Node, Type
 from gorgo.graph.regularity import Regularity
+from gorgo.graph.trace_context import read_context
 from gorgo.ops.cumulative import Cumsum
 from gorgo.ops.elementwise import Where
 from gorgo.ops.operands import with_dtype
 from gorgo.ops.reductions import Sum
 from gorgo.ops.views import Broadcast, reshaped
-
-_GUARDS: ContextVar[tuple[tuple[Node, bool], ...]] = ContextVar("guards", default=())
 
 
 class RunningStatistic(Param):
@@ -31,19 +28,9 @@ class RunningStatistic(Param):
     trainable = False
 
 
-@contextmanager
-def guard_scope(condition: Node, holds: bool = True) -> Iterator[None]:
-    """Build a body that counts only where `condition == holds`, though `vmap` may run it anyway."""
-    token = _GUARDS.set((*_GUARDS.get(), (condition, holds)))
-    try:
-        yield
-    finally:
-        _GUARDS.reset(token)
-
-
 def within_guards(active: Node) -> Node:
     """Whether `active` holds, and so do the conditions of the bodies that are being built."""
-    for condition, holds in _GUARDS.get():
+    for condition, holds in read_context().guards:
         active = active & (condition if holds else ~condition)
     return active
 
@@ -130,11 +117,4 @@ class MovingAverage(Composite):
 
 def moves_statistics(nodes: Iterable[Node]) -> bool:
     """Whether any of these nodes is a `MovingAverage`, or has one in a body."""
-    for node in nodes:
-        if isinstance(node, MovingAverage):
-            return True
-        if isinstance(node, HigherOrderOp):
-            inner = all_nodes(y for body in node.bodies for y in body.outputs)
-            if any(isinstance(x, MovingAverage) for x in inner):
-                return True
-    return False
+    return any(isinstance(x, MovingAverage) for node in nodes for x in (node, *nodes_within(node)))

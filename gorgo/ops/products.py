@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import itertools
-import math
 import string
 from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gorgo.errors import ArgumentError, AxisError, ShapeError
-from gorgo.graph.dims import Size, guess
+from gorgo.graph.dims import Size, growth, product
 from gorgo.graph.node import Node
 from gorgo.ops.contraction import Contract, Labels
 from gorgo.ops.diagonals import diagonal
@@ -180,12 +179,10 @@ def einsum(*arguments: Any, dtype: DTypeLike | None = None, optimize: object = T
         both = dict.fromkeys(terms[i].labels + terms[j].labels)
         return tuple(label for label in both if label in kept) if len(terms) > 2 else output
 
-    def cost(pair: tuple[int, int]) -> tuple[bool, int]:
+    def cost(pair: tuple[int, int]) -> tuple[bool, tuple[int, int]]:
         """Outer products come last, and large results late."""
         a, b = (terms[i].labels for i in pair)
-        return set(a).isdisjoint(b), math.prod(
-            guess(sizes[label]) for label in result_labels(*pair)
-        )
+        return set(a).isdisjoint(b), growth(product(sizes[label] for label in result_labels(*pair)))
 
     terms = [term.sum_to(live_labels(i)) for i, term in enumerate(terms)]
     while len(terms) > 1:

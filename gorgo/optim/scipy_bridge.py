@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from gorgo.autodiff.derivatives import (
-    NoReverseMode,
     grad,
     jacobian,
     jvp,
@@ -82,10 +81,7 @@ def _flatten_bounds(bounds: Any, tree: Any, params: Sequence[Param]) -> Any:
 
 
 def _gradient(loss: Node, params: list[Param]) -> Node:
-    try:
-        parts = grad(loss, params)
-    except NoReverseMode:
-        parts = jacobian(loss, params)
+    parts = grad(loss, params)
     return concatenate([ravel(part).astype(FLOAT) for part in parts])
 
 

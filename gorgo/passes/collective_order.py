@@ -11,14 +11,11 @@ import heapq
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from gorgo.control.cond import Cond
-from gorgo.control.scan import Scan
-from gorgo.control.while_loop import While
 from gorgo.graph.collectives import Collective, collectives_in
 from gorgo.graph.dims import guess
-from gorgo.graph.function import Function, all_nodes, arguments_like
+from gorgo.graph.function import Function, HigherOrderOp, all_nodes, map_graph
 from gorgo.graph.leaves import Constant
-from gorgo.graph.node import MultiOutputOp, Node, Result
+from gorgo.graph.node import MultiOutputOp, Node
 from gorgo.graph.origins import OriginScope
 from gorgo.graph.traversal import toposort
 from gorgo.ops.elementwise import Where
@@ -71,34 +68,23 @@ class _Chain:
 
     def through(self, outputs: Sequence[Node], token: Node) -> list[Node]:
         """The outputs with a token passed through their collectives, and then the last token."""
-        new: dict[Node, Node] = {}
-        results: dict[Node, list[Node]] = {}
-        for node, communicates in _by_priority(outputs):
-            if isinstance(node, Result) and node.inputs[0] in results:
-                new[node] = results[node.inputs[0]][node.index]
-            elif communicates:
-                with OriginScope(node.origin):
-                    token, results[node] = self._step(node, [new[x] for x in node.inputs], token)
-            else:
-                new[node] = node.with_inputs(new[x] for x in node.inputs)
-        return [*(new[y] for y in outputs), token]
+        order = dict(_by_priority(outputs))
 
-    def _step(self, node: Node, inputs: list[Node], token: Node) -> tuple[Node, list[Node]]:
-        """The token after a collective, a loop or a branch, and its results."""
-        if isinstance(node, Collective):
+        def visit(node: Node, inputs: list[Node]) -> Sequence[Node] | None:
+            nonlocal token
+            if not order[node]:
+                return None
+            if isinstance(node, HigherOrderOp):
+                results, (token,) = node.with_state(inputs, [token], self._through_body)
+                return results
+            assert isinstance(node, Collective)
             op: Callable[..., MultiOutputOp] = type(node)
             place = {"number": self._numbers[node.number], "total": self._total}
-            results = list(op(token, *inputs[1:], **{**node.attrs, **place}).results)
-            return results[0], results
-        assert isinstance(node, Cond | Scan | While)
-        # The token is a loop's last carry, or a branch's first argument and first result.
-        at = 0 if isinstance(node, Cond) else node.carries
-        arguments, bodies = list(node.bodies[0].arguments), []
-        arguments[at:at] = arguments_like([token])
-        for body in node.bodies:
-            *outputs, last = self.through(body.outputs, arguments[at])
-            bodies.append(Function(tuple(arguments), (*outputs[:at], last, *outputs[at:])))
-        inputs.insert(at + isinstance(node, Cond), token)
-        counts = {"carries": at + 1} if isinstance(node, Scan) else {}
-        results = list(node.replace(inputs, bodies, **counts).results)
-        return results.pop(at), results
+            token, *others = op(token, *inputs[1:], **{**node.attrs, **place}).results
+            return [token, *others]
+
+        return [*map_graph(outputs, visit, order), token]
+
+    def _through_body(self, body: Function, state: list[Node]) -> tuple[list[Node], list[Node]]:
+        *outputs, token = self.through(body.outputs, state[0])
+        return outputs, [token]

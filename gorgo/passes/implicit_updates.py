@@ -11,17 +11,14 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from fractions import Fraction
 
-from gorgo.control.cond import Cond
-from gorgo.control.scan import Scan
-from gorgo.control.while_loop import While
-from gorgo.graph.function import Function, HigherOrderOp, arguments_like
+from gorgo.graph.function import Function, HigherOrderOp, map_graph
 from gorgo.graph.leaves import Param
-from gorgo.graph.node import Node, Result
+from gorgo.graph.node import Node
 from gorgo.graph.origins import OriginScope
 from gorgo.graph.traversal import toposort
 from gorgo.ops.elementwise import StopGradient
 from gorgo.ops.moving_average import AffineUpdate, MovingAverage, moves_statistics
-from gorgo.rewrite.licm import dce
+from gorgo.rewrite.dce import dce
 from gorgo.rewrite.rewriter import identity
 
 Scope = Mapping[Node, Param]  # the statistic that each of some leaves stands for
@@ -80,7 +77,11 @@ def _calls(outputs: Iterable[Node], scope: Scope) -> Iterator[tuple[Call, Moving
     for node in toposort(outputs):
         if isinstance(node, MovingAverage) and node.inputs[1] in scope:
             yield (scope[node.inputs[1]], node.number), node
-        elif isinstance(node, HigherOrderOp) and (inner := _inner_scope(node, scope)):
+        elif (
+            isinstance(node, HigherOrderOp)
+            and moves_statistics([node])
+            and (inner := _inner_scope(node, scope))
+        ):
             yield from _calls((y for body in node.bodies for y in body.outputs), inner)
 
 
@@ -110,57 +111,51 @@ class _Collector:
     def through(self, outputs: Sequence[Node], scope: Scope) -> tuple[list[Node], Updates]:
         order = toposort(outputs)
         distinct = _distinct(order) if scope else set()
-        new: dict[Node, Node] = {}
-        results: dict[Node, list[Node]] = {}
         found: dict[Param, list[tuple[Turn, AffineUpdate]]] = defaultdict(list)
-        for node in order:
-            if isinstance(node, Result) and node.inputs[0] in results:
-                new[node] = results[node.inputs[0]][node.index]
-                continue
-            inputs, own = [new[x] for x in node.inputs], scope if node in distinct else {}
-            with OriginScope(node.origin):
-                if isinstance(node, MovingAverage):
-                    new[node], param = inputs[0], own.get(node.inputs[1])
-                    if param is not None and self._counts((param, node.number), node):
-                        turn = node.number, node.serial
-                        found[param].append((turn, node.with_inputs(inputs).update()))
-                elif isinstance(node, HigherOrderOp):
-                    results[node], updates = self._control(node, inputs, _inner_scope(node, own))
-                    for param, update in updates.items():
-                        found[param].append(update)
-                else:
-                    new[node] = node.with_inputs(inputs)
-        return [new[y] for y in outputs], {p: _composed(steps) for p, steps in found.items()}
 
-    def _control(
+        def visit(node: Node, inputs: list[Node]) -> Node | list[Node] | None:
+            own = scope if node in distinct else {}
+            if isinstance(node, MovingAverage):
+                param = own.get(node.inputs[1])
+                if param is not None and self._counts((param, node.number), node):
+                    turn = node.number, node.serial
+                    found[param].append((turn, node.with_inputs(inputs).update()))
+                return inputs[0]
+            if not isinstance(node, HigherOrderOp) or not moves_statistics([node]):
+                return None
+            results, updates = self._through_op(node, inputs, _inner_scope(node, own))
+            for param, update in updates.items():
+                found[param].append(update)
+            return results
+
+        new = map_graph(outputs, visit, order)
+        return new, {param: _compose(steps) for param, steps in found.items()}
+
+    def _through_op(
         self, node: HigherOrderOp, inputs: list[Node], scope: Scope
     ) -> tuple[list[Node], Updates]:
-        """The results of a loop or a branch, and the updates of all its runs."""
-        assert isinstance(node, Cond | Scan | While)
-        parts = [self.through(body.outputs, scope) for body in node.bodies]
-        turns = {param: turn for _, own in parts for param, (turn, _) in own.items()}
+        """The results of a loop, a branch or a call, and the updates of all its runs."""
+        parts = {body: self.through(body.outputs, scope) for body in node.bodies}
+        turns = {param: turn for _, own in parts.values() for param, (turn, _) in own.items()}
+
+        def step(body: Function, state: list[Node]) -> tuple[list[Node], list[Node]]:
+            (outputs, own), new = parts[body], list[Node]()
+            for param, before in zip(turns, _pairs(state), strict=True):
+                new += before.then(own[param][1]) if param in own else before
+            return outputs, new
+
         first = [x for param in turns for x in AffineUpdate.identity(param.type)]
-        # A loop's updates are its last carries, and a branch's are its first results.
-        at, carried = (0, []) if isinstance(node, Cond) else (node.carries, arguments_like(first))
-        old = node.bodies[0].arguments
-        arguments, bodies = (*old[:at], *carried, *old[at:]), []
-        for outputs, own in parts:
-            more: list[Node] = []
-            for param, before in zip(turns, _pairs(carried or first), strict=True):
-                more += before.then(own[param][1]) if param in own else before
-            bodies.append(Function(arguments, (*outputs[:at], *more, *outputs[at:])))
-        inputs[at:at] = first if carried else []
-        counts = {"carries": at + len(first)} if isinstance(node, Scan) else {}
-        results, end = node.replace(inputs, bodies, **counts).results, at + len(first)
-        updates = zip(turns.values(), _pairs(results[at:end]), strict=True)
-        return [*results[:at], *results[end:]], dict(zip(turns, updates, strict=True))
+        results, last = node.with_state(inputs, first, step)
+        return results, dict(
+            zip(turns, zip(turns.values(), _pairs(last), strict=True), strict=True)
+        )
 
 
 def _pairs(nodes: Sequence[Node]) -> Iterator[AffineUpdate]:
     return map(AffineUpdate, nodes[::2], nodes[1::2])
 
 
-def _composed(steps: Iterable[tuple[Turn, AffineUpdate]]) -> tuple[Turn, AffineUpdate]:
+def _compose(steps: Iterable[tuple[Turn, AffineUpdate]]) -> tuple[Turn, AffineUpdate]:
     turns, updates = zip(*sorted(steps, key=lambda step: step[0]), strict=True)
     with OriginScope(updates[0].added.origin):
         return turns[0], functools.reduce(AffineUpdate.then, updates)

@@ -1,4 +1,4 @@
-"""Takes costly work out of a scan, to do it for all steps at once, in vectors and on threads.
+"""Loop fission: move costly work out of each scan, and batch it over all the steps.
 
 Work that needs no carry moves before the loop. Work that no carry needs moves after it, as do sums
 over the steps: a weight's gradient is then one matrix product.
@@ -12,34 +12,35 @@ from collections.abc import Sequence
 from gorgo.autodiff.vmap import batch_graph, with_batch
 from gorgo.control.scan import Scan
 from gorgo.graph.dims import guess
-from gorgo.graph.function import Function, all_nodes, arguments_like
+from gorgo.graph.function import Function, all_nodes, arguments_like, map_ops, nodes_within
 from gorgo.graph.node import Node, Result
 from gorgo.graph.traversal import dependents, replace_nodes, toposort
 from gorgo.ops.arithmetic import Add
 from gorgo.ops.contraction import Contract
+from gorgo.ops.elementwise import Elementwise
+from gorgo.ops.reductions import Reduce
 from gorgo.ops.views import View
 from gorgo.passes.loop_residuals import (
-    affordable,
+    GROWTH,
     choose_residuals,
-    costly,
+    is_affordable,
+    is_costly,
     pinned_nodes,
     read_from_sequences,
-    save_residuals,
-    with_scans_changed,
 )
-from gorgo.passes.mask_propagation import constant_masks
-from gorgo.rewrite import simplify
 
 
-def optimize_scans(outputs: Sequence[Node]) -> list[Node]:
-    """The outputs, with their scans doing only what has to be done step by step."""
-    if not any(isinstance(node, Scan) for node in all_nodes(outputs)):
-        return list(outputs)
-    return simplify(_hoisted(simplify(save_residuals(outputs), [constant_masks])))
+def split_loops(outputs: Sequence[Node]) -> list[Node]:
+    """The outputs, with only the work that needs a carry left in each scan."""
 
+    calls = (node for node in all_nodes(outputs) if node.attrs.get("recompute"))
+    frugal = {node for call in calls for node in nodes_within(call)}  # checkpoints save memory
 
-def _hoisted(outputs: Sequence[Node]) -> list[Node]:
-    return with_scans_changed(outputs, _hoisted, lambda _, scan: _after(_before(_turned(scan))))
+    def split(old: Node, op: Node) -> list[Node] | None:
+        growth = 0 if old in frugal else GROWTH
+        return _sink(_hoist(_pretranspose(op), growth), growth) if isinstance(op, Scan) else None
+
+    return map_ops(outputs, split)
 
 
 def _for_all_steps(scan: Scan, nodes: Sequence[Node], stacks: dict[Node, Node]) -> list[Node]:
@@ -53,21 +54,21 @@ def _for_all_steps(scan: Scan, nodes: Sequence[Node], stacks: dict[Node, Node]) 
     return [with_batch(node, flag, scan.length) for node, flag in zip(found, flags, strict=True)]
 
 
-def _before(scan: Scan) -> Scan:
+def _hoist(scan: Scan, growth: int) -> Scan:
     """The loop, given as sequences the costly values that depend on its sequences alone."""
-    stored = choose_residuals(scan, set(scan.body.arguments[scan.carries :]), chains=False)
+    stored = choose_residuals(scan, set(scan.body.arguments[scan.carries :]), growth=growth)
     return read_from_sequences(scan, stored, _for_all_steps(scan, stored, {}))
 
 
-def _turned(scan: Scan) -> Scan:
+def _pretranspose(scan: Scan) -> Scan:
     """The loop, given a transposed copy of each fixed matrix that its products would transpose."""
     body, end = scan.body, scan.carries + scan.sequences
     captured = dict(zip(body.arguments[end:], scan.inputs[end:], strict=True))
     added: dict[Node, Node] = {}
     new: dict[Node, Node] = {}
-    for node in toposort(body.outputs):
+    for node in body.nodes:
         inputs = [new[x] for x in node.inputs]
-        if isinstance(node, Contract) and costly(node) and node.ndim:
+        if isinstance(node, Contract) and is_costly(node) and node.ndim:
             for i, x in enumerate(inputs):
                 if x in captured and x.ndim == 2 and node.labels[i][0] == node.labels[2][-1]:
                     (argument,) = arguments_like([value := captured[x].T])
@@ -81,7 +82,7 @@ def _turned(scan: Scan) -> Scan:
 def _terms(scan: Scan) -> dict[int, Node]:
     """For each carry that only adds something up, what it adds at each step."""
     body = scan.body
-    uses = Counter([*(x for node in toposort(body.outputs) for x in node.inputs), *body.outputs])
+    uses = Counter([*(x for node in body.nodes for x in node.inputs), *body.outputs])
     found: dict[int, Node] = {}
     for i, (carry, new) in enumerate(
         zip(body.arguments[: scan.carries], body.outputs, strict=False)
@@ -97,18 +98,18 @@ def _is_outer_product(node: Node) -> bool:
     return isinstance(node, Contract) and guess(node.size) > 4 * factors
 
 
-def _after(scan: Scan) -> list[Node]:
+def _sink(scan: Scan, growth: int) -> list[Node]:
     """The loop's results, with the costly ones that no carry needs computed afterwards."""
     body, terms = scan.body, _terms(scan)
     ends = terms | dict(list(enumerate(body.outputs))[scan.carries :])
-    order = toposort(body.outputs)
+    order = body.nodes
     needed = [y for i, y in enumerate(body.outputs) if i not in ends]
     fixed = pinned_nodes(scan, order)
     core = set(toposort([*needed, *fixed, *body.arguments[: scan.carries]]))
     core |= {node for node in order if isinstance(node, Result) and node.inputs[0] in core}
     varying = dependents(order, body.arguments[: scan.carries + scan.sequences])
     varying |= dependents(order, fixed)
-    slow = [x for x in order if x not in core and x in varying and costly(x)]
+    slow = [x for x in order if x not in core and x in varying and is_costly(x)]
     worth = dependents(order, [*slow, *filter(_is_outer_product, terms.values())])
     late = {i: y for i, y in ends.items() if y in worth and y not in core}
 
@@ -119,7 +120,14 @@ def _after(scan: Scan) -> list[Node]:
     read = [x for x in toposort(late.values(), stored) if stored(x) and x not in sequences]
     stacked = {y: i for i, y in enumerate(body.outputs) if i >= scan.carries}
     extra = [x for x in read if x not in stacked]
-    if not late or not affordable(scan, extra):
+    # What does not fuse into a sum over the steps takes memory for all of them.
+    fusing = Elementwise | View | Reduce | Contract
+    whole = [
+        x
+        for x in toposort(late.values(), stored)
+        if x in varying and x not in core and not isinstance(x, fusing)
+    ]
+    if not late or not is_affordable(scan, [*extra, *(x for x in whole if x.inputs)], growth):
         return list(scan.results)
     results = scan.replace(scan.inputs, [Function(body.arguments, (*body.outputs, *extra))]).results
     stacked |= {x: i for i, x in enumerate(extra, len(body.outputs))}

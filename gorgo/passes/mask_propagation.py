@@ -11,15 +11,22 @@ from collections.abc import Sequence
 from gorgo.control.scan import Scan
 from gorgo.graph.dims import names_in
 from gorgo.graph.dtypes import BOOL, Array
-from gorgo.graph.function import Function
+from gorgo.graph.function import Function, all_nodes
 from gorgo.graph.leaves import Constant
 from gorgo.graph.node import Composite, Node
 from gorgo.graph.traversal import dependents, replace_nodes, toposort
-from gorgo.rewrite import rewrite
+from gorgo.rewrite import rewrite, simplify
 from gorgo.rewrite.const_fold import SMALL, constant_value
 
 MOST_STEPS = 1 << 16  # each takes about a microsecond to look up
 MOST_STATES = 16  # distinct values of the known masks; each takes a run of them on NumPy
+
+
+def propagate_masks(outputs: Sequence[Node]) -> list[Node]:
+    """The outputs, simplified, with the masks that follow from constants folded in each scan."""
+    if not any(isinstance(node, Scan) for node in all_nodes(outputs)):
+        return list(outputs)
+    return simplify(outputs, [constant_masks])
 
 
 @rewrite(Scan)

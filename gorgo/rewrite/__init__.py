@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from gorgo.graph.gc_pause import pause_gc
 from gorgo.graph.node import Node
 from gorgo.rewrite import algebra, const_fold, licm, stabilize, views
+from gorgo.rewrite.dce import dce
 from gorgo.rewrite.rewriter import Rule, apply_rules, rewrite
 
 __all__ = ["Rule", "apply_rules", "optimize_graph", "rewrite", "simplify"]
@@ -18,7 +19,7 @@ EXACT: list[Rule] = [*views.RULES, *const_fold.RULES, *algebra.RULES, *licm.RULE
 @pause_gc()
 def simplify(outputs: Iterable[Node], extra: Sequence[Rule] = ()) -> list[Node]:
     """The outputs under the rules that keep every value, and any extra ones."""
-    return licm.dce(apply_rules(licm.dce(outputs), [*EXACT, *extra]))
+    return dce(apply_rules(dce(outputs), [*EXACT, *extra]))
 
 
 @pause_gc()

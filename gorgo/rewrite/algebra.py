@@ -8,7 +8,7 @@ from gorgo.graph.leaves import Constant
 from gorgo.graph.node import Node
 from gorgo.ops.arithmetic import Add, Div, Mul, Neg, Pow, Sqrt, Sub
 from gorgo.ops.bitwise import BitwiseAnd, BitwiseOr
-from gorgo.ops.elementwise import Cast, StopGradient, Where
+from gorgo.ops.elementwise import Cast, Where
 from gorgo.ops.logic import NotEqual
 from gorgo.ops.reductions import Any, Sum
 from gorgo.ops.views import Broadcast, Reshape, filled, reshaped, stretched
@@ -18,9 +18,9 @@ MAX_MULTIPLIED_POWER = 8
 _HAS_CONSTANT = any_input(Constant, Broadcast)  # patterns see through a broadcast
 
 
-@rewrite(StopGradient, Cast)
+@rewrite(Cast)
 def no_change(node: Node) -> Node | None:
-    """An op that passes its operand on -> the operand."""
+    """A cast to the same dtype -> its operand."""
     return node.inputs[0] if node.inputs[0].dtype == node.dtype else None
 
 

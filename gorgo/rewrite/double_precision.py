@@ -63,10 +63,14 @@ def _single(node: Node) -> bool:
     return any(double_type(type_) != type_ for type_ in types)
 
 
+def _double_function(body: Function) -> Function:
+    arguments: dict[Node, Node] = {x: Argument(double_type(x.type)) for x in body.arguments}
+    return Function(tuple(arguments.values()), tuple(in_double(body.outputs, given=arguments)))
+
+
 def _setting(value: Any) -> Any:
     if isinstance(value, Function):
-        arguments: dict[Node, Node] = {x: Argument(double_type(x.type)) for x in value.arguments}
-        return Function(tuple(arguments.values()), tuple(in_double(value.outputs, given=arguments)))
+        return value.cached(in_double, lambda: _double_function(value))
     if isinstance(value, np.dtype):
         return double_type(Type((), value)).dtype
     return tuple(map(_setting, value)) if type(value) is tuple else value

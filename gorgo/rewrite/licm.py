@@ -1,20 +1,17 @@
-"""Rules for ops with bodies: move work out of loops, and drop results that nobody reads."""
+"""Loop-invariant code motion, and moving captured constants into bodies."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 from gorgo.graph.function import Function, HigherOrderOp, arguments_like
 from gorgo.graph.leaves import Constant
-from gorgo.graph.node import MultiOutputOp, Node, Result
-from gorgo.graph.origins import OriginScope
-from gorgo.graph.traversal import dependents, replace_nodes, toposort
+from gorgo.graph.node import MultiOutputOp, Node
+from gorgo.graph.traversal import dependents, replace_nodes
 from gorgo.ops.gather_scatter import CheckIndex
 from gorgo.ops.views import Broadcast, View
 from gorgo.rewrite.rewriter import rewrite
 
 
-def _recaptured(
+def _recapture(
     node: HigherOrderOp, inner: dict[Node, Node], new: dict[Node, Node]
 ) -> HigherOrderOp:
     """`node` with some nodes of its bodies replaced, and more arguments for `new` outer values."""
@@ -33,9 +30,11 @@ def _captured(node: HigherOrderOp) -> dict[Node, Node]:
 
 
 @rewrite(HigherOrderOp)
-def see_captured(node: HigherOrderOp) -> Node | None:
+def sink_captures(node: HigherOrderOp) -> Node | None:
     """A captured constant or broadcast moves into the body, and one value is captured once."""
-    used = set(toposort(out for body in node.bodies for out in body.outputs))
+    if node.shared:
+        return None
+    used = {x for body in node.bodies for x in body.nodes}
     inner: dict[Node, Node] = {}
     new: dict[Node, Node] = {}
     first: dict[Node, Node] = {}
@@ -49,7 +48,7 @@ def see_captured(node: HigherOrderOp) -> Node | None:
             new[source], inner[argument] = value.inputs[0], value.with_inputs([source])
         elif first.setdefault(value, argument) is not argument:
             inner[argument] = first[value]
-    return _recaptured(node, inner, new) if inner else None
+    return _recapture(node, inner, new) if inner else None
 
 
 @rewrite(HigherOrderOp)
@@ -58,7 +57,7 @@ def hoist_invariants(node: HigherOrderOp) -> Node | None:
     if not node.repeats:
         return None
     (body,), captured = node.bodies, _captured(node)
-    order = toposort(body.outputs)
+    order = body.nodes
     stays = [
         x for x in order if not x.pure or isinstance(x, CheckIndex | HigherOrderOp)
     ]  # may not run
@@ -74,47 +73,9 @@ def hoist_invariants(node: HigherOrderOp) -> Node | None:
         return None
     arguments = arguments_like(hoisted)
     values = replace_nodes(hoisted, captured)
-    return _recaptured(
+    return _recapture(
         node, dict(zip(hoisted, arguments, strict=True)), dict(zip(arguments, values, strict=True))
     )
 
 
-RULES = [see_captured, hoist_invariants]
-
-
-def dce(outputs: Iterable[Node]) -> list[Node]:
-    """The outputs, with each loop or branch computing only the results that are read."""
-    outputs = list(outputs)
-    order = toposort(outputs)
-    if not any(isinstance(node, HigherOrderOp) for node in order):
-        return outputs
-    live, used = set(outputs), dict[Node, set[int]]()
-    smaller: dict[Node, tuple[Node, dict[int, int]]] = {}
-    for node in reversed(order):
-        if node not in live:
-            continue
-        if isinstance(node, Result):
-            used.setdefault(node.inputs[0], set()).add(node.index)
-        elif isinstance(node, HigherOrderOp):
-            with OriginScope(node.origin):
-                smaller[node] = _pruned_within(node, used[node])
-            node = smaller[node][0]
-        live.update(node.inputs)
-    new: dict[Node, Node] = {}
-    for node in filter(live.__contains__, order):
-        if isinstance(node, Result) and node.inputs[0] in smaller:
-            op, positions = new[node.inputs[0]], smaller[node.inputs[0]][1]
-            assert isinstance(op, MultiOutputOp)
-            with OriginScope(node.origin):
-                new[node] = Result(op, positions[node.index])
-        else:
-            op = smaller[node][0] if node in smaller else node
-            new[node] = op.with_inputs(new[x] for x in op.inputs)
-    return [new[node] for node in outputs]
-
-
-def _pruned_within(node: HigherOrderOp, used: set[int]) -> tuple[HigherOrderOp, dict[int, int]]:
-    node, positions = node.prune(used)
-    bodies = [Function(body.arguments, tuple(dce(body.outputs))) for body in node.bodies]
-    node, again = node.replace(node.inputs, bodies).prune({positions[i] for i in used})
-    return node, {i: again[positions[i]] for i in used}
+RULES = [sink_captures, hoist_invariants]

@@ -86,12 +86,19 @@ def identity(node: Node) -> Hashable:
     return type(node), *settings
 
 
+def _likeness(body: Function) -> Hashable:
+    """Bodies are merged if they have one structure and come from the same lines, as errors name."""
+    lines = lambda: frozenset(x.origin[:2] for x in body.nodes if x.inputs)  # noqa: E731
+    return body.digest, body.cached(_likeness, lines)
+
+
 class _Rewriter:
     def __init__(self, rules: Sequence[Rule]) -> None:
         self._rules_for: Callable[..., list[Rule]] = functools.cache(
             lambda *ops: [rule for rule in rules if rule.accepts(*ops)]
         )
         self._bodies: dict[Function, Function] = {}
+        self._equal_bodies: dict[Hashable, tuple[Function, ...]] = {}
 
     def run(self, outputs: Iterable[Node]) -> list[Node]:
         outputs = list(outputs)
@@ -121,6 +128,7 @@ class _Rewriter:
     def _improve(self, node: Node) -> Node | None:
         if isinstance(node, HigherOrderOp):
             bodies = tuple(map(self._body, node.bodies))
+            bodies = self._equal_bodies.setdefault(tuple(map(_likeness, bodies)), bodies)
             if bodies != node.bodies:
                 OriginScope.switch(node.origin)
                 return node.replace(node.inputs, bodies)
@@ -134,7 +142,7 @@ class _Rewriter:
 
     def _body(self, body: Function) -> Function:
         if body not in self._bodies:
-            new = Function(body.arguments, tuple(self.run(body.outputs)))
+            new = body.with_outputs(self.run(body.outputs))
             self._bodies[body] = self._bodies[new] = new
         return self._bodies[body]
 

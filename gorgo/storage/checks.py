@@ -73,7 +73,7 @@ class IndexRanges:
         if source.dtype != INDEX:
             return False
         if isinstance(source, CheckIndex | Iota):
-            return never_negative(length - source.attrs["length"])
+            return never_negative(length - source.attrs.get("length", 1))
         if isinstance(source, Constant) and source.value.size:
             return source.value.min() >= 0 and never_negative(length - 1 - int(source.value.max()))
         return False

@@ -9,7 +9,6 @@ from typing import Any
 from gorgo.errors import FormatError, UnsupportedError
 from gorgo.graph.function import Function
 from gorgo.graph.node import Node
-from gorgo.graph.traversal import toposort
 from gorgo.storage.values import exactly
 from gorgo.tape import Tape
 
@@ -48,10 +47,13 @@ def op_named(name: Any, classes: Mapping[str, type[Node]]) -> type[Node]:
 def users_classes(tape: Tape) -> dict[str, type[Node]]:
     """The classes of a tape's nodes that are not gorgo's, by name."""
     nodes = [instruction.op for instruction in tape]
+    seen: set[Function] = set()
     for node in nodes:  # grows as it goes
         for value in node.attrs.values():
             for body in value if type(value) is tuple else (value,):
-                nodes += toposort(body.outputs) if isinstance(body, Function) else ()
+                if isinstance(body, Function) and body not in seen:
+                    seen.add(body)
+                    nodes += body.nodes
     found: dict[str, type[Node]] = {}
     for op in dict.fromkeys(map(type, nodes)):
         if not is_own(op) and found.setdefault(name_of(op), op) is not op:

@@ -8,7 +8,6 @@ A worker may be sent one function with every task, so the compiled ones go in a 
 
 from __future__ import annotations
 
-import dataclasses
 import hashlib
 import sys
 import threading
@@ -90,7 +89,7 @@ def unpickled(
         vm = found[0]
     else:
         tape = tape_on(params)
-        if tape.updates or _returns_nodes(tape):
+        if tape.updated or _returns_nodes(tape):
             return build(tape)
         vm = build(_copy_params(tape))
     _add_to_cache(key, vm, len(data) + sum(param.storage.nbytes for param in params))
@@ -106,9 +105,7 @@ def _copy_params(tape: Tape) -> Tape:
     for copy in copies.values():
         copy.__dict__.update(storage=aligned_copy(copy.storage), watchers=None)
     params = {name: copies[param] for name, param in tape.params.items()}
-    return dataclasses.replace(
-        tape, outputs=tuple(replace_nodes(tape.outputs, copies)), params=params
-    )
+    return tape.with_graph(replace_nodes(tape.outputs, copies), (), params)
 
 
 def _add_to_cache(key: object, vm: VM, size: int) -> None:

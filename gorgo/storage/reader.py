@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, cast
@@ -18,9 +19,12 @@ from gorgo.graph.leaves import Argument, Constant, Input, Param
 from gorgo.graph.node import Composite, MultiOutputOp, Node, Requirement, Result, Type
 from gorgo.graph.origins import Origin, OriginScope
 from gorgo.graph.random_state import RandomState
+from gorgo.graph.requirements import collect_requirements
 from gorgo.graph.signature import Signature
+from gorgo.graph.traversal import toposort
 from gorgo.graph.tree import flatten, unflatten
 from gorgo.storage import checks
+from gorgo.storage.migrations import upgrade_custom_gradient
 from gorgo.storage.op_names import op_named
 from gorgo.storage.values import (
     count,
@@ -33,7 +37,7 @@ from gorgo.storage.values import (
     item,
     listed,
 )
-from gorgo.tape import Tape, lower
+from gorgo.tape import Tape, build_tape
 
 MAX_NESTING = 32  # of bodies within bodies, which passes do recurse over
 _ERRORS: dict[str, type[GorgoError]] = {
@@ -87,7 +91,7 @@ def _record(name: str, fields: tuple[str, ...], items: Sequence[Any]) -> Any:
     return _record_type(name, fields)(*items)
 
 
-def _nest(data: Any, leaves: list[Node]) -> Any:
+def _tree(data: Any, leaves: list[Node]) -> Any:
     def key(data: Any) -> Any:
         is_leaf = isinstance(data, dict) and "slot" in data
         return item(leaves, data["slot"]) if is_leaf else decode(data)
@@ -96,22 +100,24 @@ def _nest(data: Any, leaves: list[Node]) -> Any:
         case None | 0:
             return data
         case list():
-            return [_nest(part, leaves) for part in data]
+            return [_tree(part, leaves) for part in data]
         case {"dict": list(pairs)}:
-            return {key(name): _nest(part, leaves) for name, part in map(listed, pairs)}
+            return {key(name): _tree(part, leaves) for name, part in map(listed, pairs)}
         case {"tuple": list(items), "name": str(name), "fields": list(fields)}:
             if len(items) == len(fields):
-                return _record(name, tuple(fields), _nest(items, leaves))
+                return _record(name, tuple(fields), _tree(items, leaves))
         case {"tuple": list(items)}:
-            return tuple(_nest(items, leaves))
-    raise FormatError(f"{data!r:.60} is not a nest.")
+            return tuple(_tree(items, leaves))
+    raise FormatError(f"{data!r:.60} is not a tree.")
 
 
 class _Reader:
     def __init__(
         self, origins: list[Origin], arrays: list[Array], classes: Mapping[str, type[Node]]
     ) -> None:
-        self.requirements: list[Requirement] = []
+        self.requirements: dict[Node, list[Requirement]] = {}
+        self._functions: list[tuple[tuple[Function, ...], int]] = []  # each with its depth
+        self._deepest = 0
         self._origins, self._arrays, self._classes = origins, arrays, classes
         self._constants: dict[int, Node] = {}
         self._stand_ins: dict[tuple[int, Type], Node] = {}
@@ -135,15 +141,31 @@ class _Reader:
             param.set_seeded(exactly(bool, entry.get("seeded", True)))
         return param
 
+    def _descend(self, depth: int) -> None:
+        if depth > MAX_NESTING:
+            raise FormatError(f"loops, branches and calls nest more than {MAX_NESTING} deep.")
+        self._deepest = max(self._deepest, depth)
+
+    def _bodies(self, block: Any, depth: int) -> tuple[Function, ...]:
+        self._descend(depth)
+        arguments = tuple(Argument(_type(entry)) for entry in listed(block["arguments"]))
+        return tuple(Function(arguments, (*ys,)) for ys in self.block(block, arguments, depth))
+
+    def add_function(self, block: Any) -> None:
+        """Read a function that calls share. It can call only those before it."""
+        self._deepest = 0
+        self._functions.append((self._bodies(block, 1), self._deepest))
+
     def _attr(self, data: Any, depth: int) -> Any:
         match data:
-            case {"body": block} | {"bodies": block}:
-                if depth >= MAX_NESTING:
-                    raise FormatError(f"loops and branches nest more than {MAX_NESTING} deep.")
-                arguments = tuple(Argument(_type(entry)) for entry in listed(block["arguments"]))
-                outputs = self.block(block, arguments, depth + 1)
-                bodies = tuple(Function(arguments, tuple(nodes)) for nodes in outputs)
-                return bodies[0] if "body" in data else bodies
+            case {"body": block}:
+                return self._bodies(block, depth + 1)[0]
+            case {"bodies": block}:
+                return self._bodies(block, depth + 1)
+            case {"function": number}:
+                bodies, own = item(self._functions, number)
+                self._descend(depth + own)
+                return bodies
         return decode(data)
 
     def _stand_in(self, position: int, x: Node) -> Node:
@@ -154,6 +176,8 @@ class _Reader:
         return self._stand_ins[position, x.type]
 
     def _node(self, entry: Any, slots: list[Node], depth: int) -> Node:
+        if entry["op"] == "CustomGradient":
+            return Result(self._node(upgrade_custom_gradient(entry), slots, depth), 0)  # type: ignore[arg-type]
         op = op_named(entry["op"], self._classes)
         if op is Constant:
             value = item(self._arrays, entry["array"])
@@ -175,7 +199,7 @@ class _Reader:
         if [*map(id, bare.inputs)] != [*map(id, stand_ins)] or not checks.same(bare.attrs, attrs):
             raise FormatError(f"{op.__name__}(*inputs, **attrs) gives other inputs or attrs.")
         node = bare.with_inputs(inputs)
-        self.requirements += checks.requirements(node)
+        self.requirements[node] = list(checks.requirements(node))
         self._indices.note(node)
         return node
 
@@ -226,17 +250,20 @@ def tape_from(
         leaves: list[Any] = [*inputs, *params.values()]
         if len({*params, *(x.name for x in inputs)}) != len(inputs) + len(entries):
             raise FormatError("two inputs or Params have one name.")
+        for block in listed(header.get("functions", [])):
+            reader.add_function(block)
         outputs, values = reader.block(header, leaves)
         updated = [item(leaves, slot) for slot in listed(header["updated"])]
-        structure = _nest(header["structure"], leaves)
+        structure = _tree(header["structure"], leaves)
         if len(flatten(structure)) != len(outputs) or len(set(updated)) != len(updated):
             raise FormatError("the outputs or the updates do not match their descriptions.")
         updates = dict(zip(updated, values, strict=True))
-        tape = lower(inputs, unflatten(structure, outputs), updates, optimize=False)
+        derived = defaultdict(list, reader.requirements).__getitem__
+        tape = build_tape(inputs, unflatten(structure, outputs), updates, False, derived)
         stored = [*map(_requirement, listed(header["requirements"]))]
-        return dataclasses.replace(
-            tape,
-            signature=_signature(inputs, [*stored, *reader.requirements]),
-            params=params,
-            optimize=exactly(bool, header["optimize"]),
-        )
+        everywhere = collect_requirements(toposort([*outputs, *values]), derived)
+        signature = _signature(inputs, [*stored, *everywhere])
+        signature.estimates = {k: count(n) for k, n in header.get("estimates", {}).items()}
+        tape = tape.with_graph(tape.results, tape.updated, params)
+        optimize = exactly(bool, header["optimize"])
+        return dataclasses.replace(tape, signature=signature, optimize=optimize)

@@ -12,7 +12,17 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gorgo.errors import FormatError, GorgoError, UnsupportedError
-from gorgo.graph.dims import Dim, Factor, Positive, Quotient, Shape, Size, _polynomial
+from gorgo.graph.dims import (
+    Dim,
+    Factor,
+    Heaviside,
+    Positive,
+    Quotient,
+    Root,
+    Shape,
+    Size,
+    _polynomial,
+)
 from gorgo.graph.dtypes import DTYPES, DType
 
 T = TypeVar("T")
@@ -71,7 +81,8 @@ def dtype_named(name: Any) -> DType:
 def _encoded_factor(factor: Factor) -> Any:
     if isinstance(factor, str):
         return factor
-    return {"positive" if isinstance(factor, Positive) else "quotient": [*map(encode, factor)]}
+    sides = factor if isinstance(factor, Quotient) else [factor.of]
+    return {type(factor).__name__.lower(): [*map(encode, sides)]}
 
 
 def encode(value: Any) -> Any:
@@ -104,6 +115,10 @@ def _factor(data: Any) -> Factor:
             return data
         case {"positive": [of]}:
             return Positive(decode_size(of))
+        case {"heaviside": [of]}:
+            return Heaviside(decode_size(of))
+        case {"root": [of]}:
+            return Root(decode_size(of))
         case {"quotient": [top, bottom]} if not isinstance(bottom, int) or bottom > 0:
             return Quotient(decode_size(top), decode_size(bottom))
     raise FormatError(f"{data!r:.60} is not a dimension. A name must be a Python identifier.")

@@ -11,14 +11,15 @@ import numpy as np
 from gorgo import errors
 from gorgo.errors import UnsupportedError
 from gorgo.graph.dtypes import Array
-from gorgo.graph.function import Function
+from gorgo.graph.function import Function, HigherOrderOp
 from gorgo.graph.leaves import Constant, Param
 from gorgo.graph.node import Node, Requirement
 from gorgo.graph.param_lock import read
+from gorgo.graph.printer import instructions_for
 from gorgo.graph.random_state import RandomState
 from gorgo.storage.op_names import name_of
 from gorgo.storage.values import encode
-from gorgo.tape import Tape, instructions_for
+from gorgo.tape import Tape
 
 
 def _typed(node: Node) -> dict[str, Any]:
@@ -36,6 +37,8 @@ class _Writer:
         self.leaves: list[Node] = [*tape.inputs, *tape.params.values()]
         self.origins: dict[tuple[Any, ...], int] = {}
         self.constants: dict[Constant, int] = {}  # by array number, which follows the Params'
+        self.functions: list[dict[str, Any]] = []  # each after those that it calls
+        self._numbers: dict[Function, int] = {}
         self._params = len(tape.params)
 
     def made(self, node: Node) -> dict[str, Any]:
@@ -59,6 +62,12 @@ class _Writer:
             return {"bodies": self._bodies(value)}
         return encode(value)
 
+    def _callee(self, function: Function) -> dict[str, int]:
+        if function not in self._numbers:
+            self.functions.append(self._bodies([function]))
+            self._numbers[function] = len(self._numbers)
+        return {"function": self._numbers[function]}
+
     def _bodies(self, bodies: Sequence[Function]) -> dict[str, Any]:
         arguments = bodies[0].arguments  # an op's bodies all have the same ones
         block = self.block(arguments, *(body.outputs for body in bodies))
@@ -69,7 +78,11 @@ class _Writer:
             array = self.constants.setdefault(node, self._params + len(self.constants))
             return {**self.made(node), "op": "Constant", "array": array}
         try:
-            attrs = {name: self._attr(value) for name, value in node.attrs.items()}
+            shared = isinstance(node, HigherOrderOp) and node.shared
+            attrs = {
+                name: self._callee(*value) if shared and name == "bodies" else self._attr(value)
+                for name, value in node.attrs.items()
+            }
         except UnsupportedError as error:
             raise UnsupportedError(f"{node.name} (at {node.origin}): {error}") from None
         return {**self.made(node), "inputs": slots, "attrs": attrs}
@@ -115,6 +128,8 @@ def described(tape: Tape, with_values: bool = True) -> tuple[dict[str, Any], lis
         "optimize": bool(tape.optimize),
         "origins": list(writer.origins),
     }
+    extras = {"functions": writer.functions, "estimates": tape.signature.estimates}
+    header |= {key: value for key, value in extras.items() if value}
     params = list(tape.params.values())
     values = read(params) if with_values else [np.empty(0)] * len(params)
     return header, [*values, *(constant.value for constant in writer.constants)]

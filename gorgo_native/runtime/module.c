@@ -287,8 +287,29 @@ static PyObject *call_timed(Function *self, PyObject *const *args, Py_ssize_t co
     return result;
 }
 
+/* Arguments that are no arrays may be nodes, of which the host builds a graph. If they are not, the
+   error that they caused stands. */
+static PyObject *call_on_nodes(Function *self, PyObject *const *args, Py_ssize_t count,
+                               PyObject *keywords) {
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyObject *values = tuple_of(args, count + (keywords ? PyTuple_GET_SIZE(keywords) : 0));
+    PyObject *result = PyObject_CallMethod(self->host, "call_on_nodes", "NO", values,
+                                           keywords ? keywords : Py_None);
+    if (result == Py_NotImplemented)
+        return Py_DECREF(result), PyErr_Restore(type, error, traceback), NULL;
+    Py_XDECREF(type);
+    Py_XDECREF(error);
+    Py_XDECREF(traceback);
+    return result;
+}
+
 static PyObject *call(PyObject *self, PyObject *const *args, size_t flags, PyObject *keywords) {
-    return call_timed((Function *)self, args, PyVectorcall_NARGS(flags), keywords, NULL);
+    const Py_ssize_t count = PyVectorcall_NARGS(flags);
+    PyObject *result = call_timed((Function *)self, args, count, keywords, NULL);
+    if (GG_UNLIKELY(!result) && PyErr_ExceptionMatches(PyExc_TypeError))
+        return call_on_nodes((Function *)self, args, count, keywords);
+    return result;
 }
 
 static PyObject *timed(PyObject *self, PyObject *const *args, Py_ssize_t count) {

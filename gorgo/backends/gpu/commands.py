@@ -13,19 +13,18 @@ from gorgo.backends.gpu.program import GpuProgram
 from gorgo.backends.gpu.transfers import raise_if_fault
 from gorgo.backends.numpy import prepare_op
 from gorgo.codegen.gpu.writer import FAULT, FIRST_SITE
-from gorgo.control.cond import Cond
-from gorgo.control.scan import Scan
-from gorgo.control.while_loop import While
 from gorgo.graph.dims import Dim, Size, substitute
 from gorgo.graph.dtypes import BOOL, Array
 from gorgo.graph.node import MultiOutputOp, Type
-from gorgo.loopir.ir import Call, Launch, Program, Step
+from gorgo.loopir.ir import Call, Compound, Extern, If, Launch, Loop, Program, Statement
 from gorgo.loopir.loop_nest import Affine, Buffer
 from gorgo.schedule.gpu import GemmLaunch
 
 MOST_KEPT_COMMANDS = 5000
 
-Commands: TypeAlias = "Iterator[tuple[Step | None, Command]]"  # each with any step that it runs
+Commands: TypeAlias = (
+    "Iterator[tuple[Statement | None, Command]]"  # each with any step that it runs
+)
 
 
 class CommandStream:
@@ -58,30 +57,33 @@ class CommandStream:
 
     def _count(self, plan: Program) -> float:
         total = 0.0
-        for step in plan.steps:
+        for step in plan.statements:
             if step in self._program.kernels:
                 total += 1
-            elif isinstance(step, Call) and isinstance(step.node, Scan):
-                total += max(self._size(step.node.length), 1) * (self._count(step.plans[0]) + 1)
+            elif isinstance(step, Loop) and step.length is not None:
+                total += max(self._size(step.length), 1) * (self._count(step.body) + 1)
+            elif isinstance(step, Call):
+                total += self._count(step.bodies[0])
             else:
                 return np.inf
         return total
 
     def commands(self, plan: Program | None = None) -> Commands:
-        for step in (plan or self._program.plan).steps:
+        for step in (plan or self._program.plan).statements:
             if step in self._program.kernels:
                 if command := self._launch(step):
                     yield step, command
-                continue
-            assert isinstance(step, Call)
-            if isinstance(step.node, Cond):
-                yield from self._branch(step)
-            elif isinstance(step.node, Scan | While):
-                yield from self._loop(step, step.node)
+            elif isinstance(step, Loop):
+                yield from self._loop(step)
+            elif isinstance(step, Compound):
+                otherwise = isinstance(step, If) and not self._is_true(step.operands[0])
+                self._bind(step, body := step.bodies[otherwise])
+                yield from self.commands(body)
             else:
+                assert isinstance(step, Extern)
                 yield step, partial(self._on_host, step)
 
-    def _launch(self, step: Step) -> Command | None:
+    def _launch(self, step: Statement) -> Command | None:
         source, threads = self._program.kernels[step]
         local = step.local if isinstance(step, Launch) else ()
         groups = self._size(step.tasks) if isinstance(step, Launch) else 1
@@ -140,37 +142,28 @@ class CommandStream:
         self._check()
         return bool(self._fetched(flag, Type((), BOOL)))
 
-    def _branch(self, call: Call) -> Commands:
-        condition, *captured = call.operands
-        plan = call.plans[0 if self._is_true(condition) else 1]
-        pairs = zip([*plan.arguments, *plan.results], [*captured, *call.results], strict=True)
-        self._places.update({inner: self._places[outer] for inner, outer in pairs})
-        yield from self.commands(plan)
+    def _bind(self, step: Compound, body: Program) -> None:
+        self._places.update({inner: self._places[outer] for inner, outer in step.bindings(body)})
 
-    def _loop(self, call: Call, node: Scan | While) -> Commands:
-        places, (plan,) = self._places, call.plans
-        count, end = node.carries, len(call.operands) - node.captures
-        carries = list(zip(plan.arguments[:count], plan.results, strict=False))
-        for (now, _), first in zip(carries, call.operands, strict=False):
-            yield from self._copy(now, first)
-        for inner, outer in zip(plan.arguments[end:], call.operands[end:], strict=True):
-            places[inner] = places[outer]
-        slices = [*plan.arguments[count:end], *plan.results[count:]]
-        wholes = [*call.operands[count:end], *call.results[count:]]
-        if isinstance(node, Scan):
-            turns: Any = range(self._size(node.length))[:: -1 if node.reverse else 1]
+    def _loop(self, loop: Loop) -> Commands:
+        places, carries, slices = self._places, loop.carries, loop.slices
+        for carry in carries:
+            yield from self._copy(carry.now, carry.first)
+        self._bind(loop, loop.body)
+        if loop.length is None:
+            steps: Any = iter(lambda: self._is_true(loop.body.arguments[0]), False)
         else:
-            turns = iter(lambda: self._is_true(plan.arguments[0]), False)
-        for t in turns:
-            for inner, outer in zip(slices, wholes, strict=True):
+            steps = range(self._size(loop.length))[:: -1 if loop.reverse else 1]
+        for t in steps:
+            for inner, outer in slices:
                 places[inner] = places[outer].after(t * self._size(inner.nbytes))
-            yield from self.commands(plan)
-            for now, then in carries:
-                places[now], places[then] = places[then], places[now]
-        for (now, _), last in zip(carries, call.results, strict=False):
-            yield from self._copy(last, now)
+            yield from self.commands(loop.body)
+            for carry in carries:
+                places[carry.now], places[carry.next] = places[carry.next], places[carry.now]
+        for carry in carries:
+            yield from self._copy(carry.last, carry.now)
 
-    def _on_host(self, call: Call) -> None:
+    def _on_host(self, call: Extern) -> None:
         node = call.node
         self._check()
         pairs = zip(call.operands, node.inputs, strict=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 
 import numpy as np
 
@@ -20,18 +20,16 @@ from gorgo.codegen.gpu.kernels import (
 )
 from gorgo.codegen.gpu.points import suits_gpus
 from gorgo.codegen.gpu.writer import FAULT
-from gorgo.control.scan import Scan
-from gorgo.control.while_loop import While
+from gorgo.control.custom_ops import drop_marker
 from gorgo.errors import UnsupportedError
 from gorgo.graph.dims import guess, substitute
 from gorgo.graph.node import MultiOutputOp, Node
-from gorgo.loopir.fuse_kernels import rows_of
-from gorgo.loopir.ir import Call, Kernel, Launch, Program, Step
-from gorgo.loopir.loop_nest import Affine, Buffer, LoopNest, copy_nest
+from gorgo.loopir.ir import Compound, Kernel, Launch, Loop, Program, Statement
+from gorgo.loopir.loop_nest import Buffer, LoopNest, distinct
 from gorgo.loopir.memory import assign_offsets
 from gorgo.ops.elementwise import Elementwise
 from gorgo.ops.special import Polygamma
-from gorgo.pipeline import build_program
+from gorgo.rewrite import Rule
 from gorgo.schedule.gpu import GpuScheduler, scatters
 from gorgo.tape import Tape
 
@@ -50,12 +48,16 @@ class _Gpu:
 
     vector_bytes = 128
     most_buffers: float = MOST_BUFFERS
+    copies_by_kernel = True
+    reads_tables = False
 
     def __init__(self, limits: Limits) -> None:
         threads = max(4**k for k in range(5) if 4**k <= min(limits.threads, MOST_THREADS))
         shared_bytes = min(limits.shared_bytes // 2, MOST_SHARED_BYTES)
         self.grouping = GpuScheduler(threads, shared_bytes, limits.multiplies)
         self._doubles = limits.doubles
+        self.rules: Sequence[Rule] = [expansion("gpu"), drop_marker]
+        self.rules = [*self.rules, wide_scatter] if limits.doubles else self.rules
 
     def extern_kernel(self, node: Node) -> None:
         return None
@@ -85,7 +87,7 @@ class _Gpu:
 
 
 def _refuse_doubles(plan: Program, device: str) -> None:
-    for step in plan.all_steps():
+    for step in plan.all_statements():
         if isinstance(step, Launch):
             dtypes = [value.dtype for nest in step.nests for value in nest.values]
         else:  # a small loop copies its carries in its kernel
@@ -104,24 +106,20 @@ class GpuProgram:
 
     def __init__(self, tape: Tape, limits: Limits) -> None:
         gpu, count = _Gpu(limits), len(tape.inputs)
-        rules = [expansion("gpu"), *[wide_scatter] * limits.doubles]
-        self.plan, results, copies = build_program(tape, rules, gpu)
-        plan = self.plan
-        for old, new in copies:
-            nest = copy_nest((old.size,), new, Affine(0, (1,)), old, Affine(0, (1,)))
-            plan.steps += gpu.schedule(Kernel(rows_of(nest), [nest]), set())
+        results, plan = tape.build_program(gpu)
+        self.plan = plan
         if not limits.doubles:
             _refuse_doubles(plan, limits.name)
         self.inputs, self.params = plan.arguments[:count], plan.arguments[count:]
-        self.outputs = plan.results[: len(tape.outputs)]
+        self.outputs = plan.results[: len(tape.output_types)]
 
-        self.steps = list(_instructions(plan))
+        self.steps = distinct(_instructions(plan))
         params = set(self.params)
         self.updating = {step for step in self.steps if not params.isdisjoint(step.writes)}
-        checks = any(isinstance(step, Launch) and step.may_fail for step in plan.all_steps())
-        self.kernels: dict[Step, GroupKernel] = {}
+        checks = any(isinstance(step, Launch) and step.may_fail for step in plan.all_statements())
+        self.kernels: dict[Statement, GroupKernel] = {}
         self.sites: list[str] = []  # the user's line of each check
-        self.first_sites: dict[Step, int] = {}
+        self.first_sites: dict[Statement, int] = {}
         for step in filter(is_one_kernel, self.steps):
             guarded = checks and step in self.updating
             self.kernels[step] = kernel = kernel_of(step, gpu.grouping.threads, guarded)
@@ -163,19 +161,21 @@ class GpuProgram:
                 if buffer not in outside and buffer.constant is None:
                     lives[buffer] = (lives.get(buffer, (now,))[0], now)
 
-        def walk(plan: Program) -> None:
-            for step in plan.steps:
+        def walk(program: Program) -> None:
+            for step in program.statements:
                 if kernel := self.kernels.get(step):
                     touch([b for b in kernel.source.operands if isinstance(b, Buffer)])
                     continue
-                assert isinstance(step, Call)
-                used = [*step.operands, *step.results]
-                for body in step.plans:
-                    count = step.node.carries if isinstance(step.node, Scan | While) else 0
-                    used += [*body.arguments[:count], *body.results[:count]]
-                    outside.update(body.arguments[count:], body.results[count:])
+                used = [*step.reads, *step.writes]
+                bodies = step.bodies if isinstance(step, Compound) else []
+                used += (
+                    [b for carry in step.carries for b in carry] if isinstance(step, Loop) else []
+                )
+                outside.update(
+                    {b for body in bodies for b in (*body.arguments, *body.results)} - {*used}
+                )
                 touch(used)
-                for body in step.plans:
+                for body in bodies:
                     walk(body)
                 touch(used)
 
@@ -191,7 +191,7 @@ class GpuProgram:
         ends: dict[Buffer, int] = {}
 
         def put(buffer: Buffer, start: int) -> int:
-            nbytes = int(substitute(buffer.nbytes, sizes))
+            nbytes = max(int(substitute(buffer.nbytes, sizes)), 0)  # as in an untaken branch
             starts[buffer], ends[buffer] = start, start + -(-nbytes // ALIGNMENT) * ALIGNMENT
             return ends[buffer]
 
@@ -203,11 +203,11 @@ class GpuProgram:
         return starts, max(ends.values())
 
 
-def _instructions(plan: Program) -> Iterator[Step]:
+def _instructions(plan: Program) -> Iterator[Statement]:
     """The kernels and the host's ops, in the bodies that the host steps through too."""
-    for step in plan.steps:
-        if isinstance(step, Call) and step.plans and not is_one_kernel(step):
-            for body in step.plans:
+    for step in plan.statements:
+        if isinstance(step, Compound) and not is_one_kernel(step):
+            for body in step.bodies:
                 yield from _instructions(body)
         else:
             yield step

@@ -20,6 +20,7 @@ from gorgo.errors import BackendError
 from gorgo.graph.tree import unflatten
 from gorgo.loopir.loop_nest import Buffer
 from gorgo.tape import Tape
+from gorgo.tape_call import call_tape, has_nodes
 
 MAX_CACHED_SIZES = 16  # sets of named sizes whose commands are cached
 
@@ -102,14 +103,14 @@ class GpuRunner:
         self._driver = driver = get_driver(backend)
         self._program = program = GpuProgram(tape, driver.limits)
         self.tape = program.tape
-        self._lock = DeviceLock(tape.params.values(), tape.updates, driver)
+        self._lock = DeviceLock(tape.params.values(), tape.updated, driver)
         self._idle: list[_Workspace] = []
         with driver.in_use():
             names = [f"kernel{i}" for i in range(len(program.sources))]
             kernels = driver.compile(program.text(), names) if names else []
             self._kernels = {s.text: k for s, k in zip(program.sources, kernels, strict=True)}
             self._device_params = [device_param(param, driver) for param in tape.params.values()]
-            self._updated = [device_param(param, driver) for param in tape.updates]
+            self._updated = [device_param(param, driver) for param in tape.updated]
             self._fixed = self._upload_constants()
         self._fixed |= {
             b: m.place for b, m in zip(program.params, self._device_params, strict=True)
@@ -117,7 +118,7 @@ class GpuRunner:
 
     def _upload_constants(self) -> dict[Buffer, Place]:
         places, by_array = {}, dict[int, Place]()
-        for step in self._program.plan.all_steps():
+        for step in self._program.plan.all_statements():
             for buffer in step.reads:
                 if (array := buffer.constant) is not None:
                     if id(array) not in by_array:
@@ -168,6 +169,8 @@ class GpuRunner:
             self._idle.append(space)
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        if has_nodes(args, kwargs):
+            return call_tape(self._portable, args, kwargs)
         with self._begin_call(args, kwargs) as plan:
             for copy in self._updated:
                 copy.dirty = True

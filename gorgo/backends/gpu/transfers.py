@@ -10,11 +10,10 @@ import numpy as np
 from gorgo.backends.gpu.driver import Driver, Place
 from gorgo.backends.gpu.program import GpuProgram
 from gorgo.codegen.gpu.writer import FAULT
-from gorgo.errors import IndexingError
 from gorgo.graph.dims import Shape, substitute
 from gorgo.graph.dtypes import Array
 from gorgo.loopir.loop_nest import Buffer
-from gorgo.ops.gather_scatter import out_of_range
+from gorgo.ops.gather_scatter import fault_error
 from gorgo.tape import Tape
 
 
@@ -22,7 +21,7 @@ def raise_if_fault(fault: Array, sites: Sequence[str]) -> None:
     """Raise the error that a kernel has recorded, if one has."""
     failed, site, index, length = map(int, fault)
     if failed:
-        raise IndexingError(f"indexing at {sites[site]}: {out_of_range(index, length)}")
+        raise fault_error(sites[site], index, length)
 
 
 def staging_bytes(

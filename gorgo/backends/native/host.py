@@ -10,12 +10,13 @@ import numpy as np
 
 from gorgo.backends.native.tiering import compile_in_background
 from gorgo.backends.numpy import Run
-from gorgo.errors import IndexingError, ShapeError
+from gorgo.errors import ShapeError
 from gorgo.graph.dims import substitute
 from gorgo.graph.dtypes import Array, cast_safely
 from gorgo.graph.node import MultiOutputOp, Node, Type
-from gorgo.graph.signature import Signature
-from gorgo.ops.gather_scatter import out_of_range
+from gorgo.ops.gather_scatter import fault_error
+from gorgo.tape import Tape
+from gorgo.tape_call import call_tape, has_nodes
 
 
 class Callback(NamedTuple):
@@ -32,13 +33,13 @@ class Host:
 
     def __init__(
         self,
-        signature: Signature,
+        tape: Tape,
         names: Mapping[str, int],
         callbacks: Mapping[int, Callback],
         sites: Mapping[int, Sequence[str]],
         owned: Sequence[object],
     ) -> None:
-        self._signature, self._names = signature, names
+        self._tape, self._signature, self._names = tape, tape.signature, names
         self._callbacks, self._sites, self._owned = callbacks, sites, owned
 
     def convert(self, position: int, value: object) -> Array:
@@ -69,10 +70,7 @@ class Host:
             view(register, type_)[...] = result
 
     def reject_call(self, values: tuple[Any, ...], keywords: tuple[str, ...] | None) -> NoReturn:
-        count = len(values) - len(keywords or ())
-        self._signature.arrays(
-            values[:count], dict(zip(keywords or (), values[count:], strict=True))
-        )
+        self._signature.arrays(*_split(values, keywords))
         raise AssertionError("the arguments were in order")
 
     def reject(self, arguments: tuple[Any, ...]) -> NoReturn:
@@ -81,8 +79,18 @@ class Host:
         raise ShapeError(f"this function's arrays are too large for any memory{where}.")
 
     def reject_index(self, instruction: int, site: int, index: int, length: int) -> NoReturn:
-        line = self._sites[instruction][site]
-        raise IndexingError(f"indexing at {line}: {out_of_range(index, length)}")
+        raise fault_error(self._sites[instruction][site], index, length)
+
+    def call_on_nodes(self, values: tuple[Any, ...], keywords: tuple[str, ...] | None) -> Any:
+        args, kwargs = _split(values, keywords)
+        return call_tape(self._tape, args, kwargs) if has_nodes(args, kwargs) else NotImplemented
 
     def warm(self) -> None:
         compile_in_background(self._owned)
+
+
+def _split(
+    values: tuple[Any, ...], keywords: tuple[str, ...] | None
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    count = len(values) - len(keywords or ())
+    return values[:count], dict(zip(keywords or (), values[count:], strict=True))

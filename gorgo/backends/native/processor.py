@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Set
+from collections.abc import Sequence, Set
 
 import numpy as np
 
-from gorgo.backends.registry import has_kernel, kernel_for
+from gorgo.backends.registry import expansion, has_kernel, kernel_for
+from gorgo.backends.rules import wide_scatter
 from gorgo.codegen.expr import unknown_calls
+from gorgo.control.custom_ops import drop_marker
 from gorgo.graph.node import Node
 from gorgo.loopir.extern_kernel import ExternKernel
 from gorgo.loopir.ir import Kernel, Launch
 from gorgo.loopir.layout import transpose_operands
 from gorgo.loopir.loop_nest import Buffer, LoopNest
 from gorgo.ops.elementwise import Elementwise
+from gorgo.rewrite import Rule
 from gorgo.schedule.cpu import schedule_kernel
 from gorgo.schedule.pack import Packer
 from gorgo_native.target import Target
@@ -24,14 +27,17 @@ class Processor:
     """See `gorgo.loopir.device.Device`."""
 
     most_buffers = math.inf
+    copies_by_kernel = False
+    reads_tables = True
+    rules: Sequence[Rule] = (expansion("native"), drop_marker, wide_scatter)
 
     def __init__(self, target: Target) -> None:
         self.vector_bytes = target.vector_bytes
         self._packer = Packer(target.vector_bytes, target.registers)
 
     def extern_kernel(self, node: Node) -> ExternKernel | None:
-        routine: ExternKernel | None = kernel_for(node, "native")
-        return routine
+        kernel: ExternKernel | None = kernel_for(node, "native")
+        return kernel
 
     def can_express(self, node: Elementwise) -> bool:
         expression, dtype = node.expression(), np.result_type(node.dtype, node.inputs[-1].dtype)

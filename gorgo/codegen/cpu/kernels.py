@@ -3,100 +3,109 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from gorgo.codegen.control import write_control
+from gorgo.codegen.control import write_compound
 from gorgo.codegen.cpu.gemm import write_product
 from gorgo.codegen.cpu.loops import write_nest
 from gorgo.codegen.writer import MAX_LOCAL_BYTES, Address, Outlined, Source, Writer, tag
-from gorgo.control.cond import Cond
-from gorgo.control.scan import Scan
-from gorgo.graph.dims import Size, names_in, product, substitute
-from gorgo.graph.dtypes import INDEX
+from gorgo.graph.dims import Size, guess, names_in, product, substitute
 from gorgo.graph.node import MultiOutputOp
-from gorgo.loopir.ir import COUNT, Call, Launch, Step
+from gorgo.loopir.dedup import structure
+from gorgo.loopir.ir import (
+    COUNT,
+    Call,
+    Compound,
+    Copy,
+    Extern,
+    Launch,
+    Loop,
+    ParallelFor,
+    Statement,
+)
 from gorgo.loopir.loop_nest import Affine, Buffer, LoopNest, retarget
 from gorgo_native import library
 
 SMALL_BODY_CYCLES = 2000  # beyond this, a turn of the tape loop costs nothing by comparison
 SMALL_BODY_VALUES = 4000
 OUTLINED_POINTS = 256  # a nest this large is a function of its own, which equal nests share
-POLL_CYCLES = 1 << 24  # a loop that may run longer than this checks for Ctrl-C
-POLL = "if (GG_UNLIKELY(++ticks % 4096 == 0) && gg_interrupted(r)) return GG_RAISED;"
+PARALLEL_BODY_VALUES = 16000  # a larger C function would take too long to compile
+FEWEST_PARALLEL_ITEMS = 4  # with fewer, the threads are better spent within each item
+POLL_CYCLES = 1 << 22  # between a loop's checks for Ctrl-C
 
 
-def tasks_of(step: Step) -> Size:
-    """Into how many parts, which threads may share, a step's kernel is cut."""
-    if isinstance(step, Launch):
-        return step.tasks
-    assert isinstance(step, Call)
-    return _items(step) if step.extern_kernel and step.extern_kernel.parallel else 1
+def count_tasks(step: Statement) -> Size:
+    """Into how many parts, which threads may share, a statement's kernel is cut."""
+    if isinstance(step, ParallelFor) and step.length is not None:
+        return step.length
+    return step.tasks if isinstance(step, Launch | Extern) else 1
 
 
-def _items(call: Call) -> Size:
-    assert call.extern_kernel is not None
-    return product(call.node.inputs[0].shape[: call.extern_kernel.batch])
-
-
-def cycles_of(step: Step) -> Size:
-    """A rough cost. A loop of unknown length, or a call into Python, counts as very long."""
-    if isinstance(step, Launch):
-        return step.cycles + 5
-    assert isinstance(step, Call)
-    if step.extern_kernel:
-        return _items(step) * (step.extern_kernel.work + 5)
-    bodies = sum(cycles_of(inner) for plan in step.plans for inner in plan.steps)
-    if isinstance(step.node, Scan):
-        return step.node.length * (bodies + 2)
-    return bodies if isinstance(step.node, Cond) else POLL_CYCLES
-
-
-def is_one_kernel(step: Step) -> bool:
-    """Whether a step is one C function. A loop or a branch is if its body is small."""
-    if not isinstance(step, Call) or step.extern_kernel:
-        return True
-    inner = [inner for plan in step.plans for inner in plan.all_steps()]
-    loops = [s for s in inner if isinstance(s, Call) and s.plans]
-    work = [s for s in inner if s not in loops]
-    if not step.plans or not all(map(is_one_kernel, work)):
+def is_one_kernel(step: Statement) -> bool:
+    """Whether a statement is one C function. A loop or a branch is if its body is small."""
+    if not isinstance(step, Compound):
+        return isinstance(step, Launch) or (isinstance(step, Extern) and step.kernel is not None)
+    sizes = [body.inline_size for body in step.bodies]
+    cycles, values = sum(size.cycles for size in sizes), sum(size.values for size in sizes)
+    if isinstance(step, Call) or any(size.calls_python for size in sizes):
         return False
-    cycles = sum(map(cycles_of, work))
-    values = sum(len(nest.values) for s in work if isinstance(s, Launch) for nest in s.nests)
+    if isinstance(step, ParallelFor) and guess(count_tasks(step)) >= FEWEST_PARALLEL_ITEMS:
+        externs = (s.kernel for s in step.body.all_statements() if isinstance(s, Extern))
+        if values <= PARALLEL_BODY_VALUES and all(k and k.parallel for k in externs):
+            return True
     return isinstance(cycles, int) and cycles <= SMALL_BODY_CYCLES and values <= SMALL_BODY_VALUES
 
 
-def source_of(step: Step, vector_bytes: int, registers: int) -> Source:
-    """The kernel that runs tasks `begin` to `end` of a step."""
-    w = Writer(vector_bytes, registers)
-    if isinstance(step, Call) and step.plans:
-        w.line("u64 ticks = 0;")
-    _write_step(w, step, "begin", "end")
-    return w.finished()
+class KernelWriter:
+    """Writes kernels for one target. Launches of the same structure are written once."""
+
+    def __init__(self, vector_bytes: int, registers: int) -> None:
+        self._target = vector_bytes, registers
+        self._written: dict[Hashable, tuple[Source, list[Buffer]]] = {}
+
+    def source(self, step: Statement) -> Source:
+        """The kernel that runs tasks `begin` to `end` of a statement."""
+        key, buffers = structure(step) if isinstance(step, Launch) else (step, [])
+        if key not in self._written:
+            w = Writer(*self._target)
+            if isinstance(step, Compound):
+                w.line("i64 ticks = 0;")
+            _write_step(w, step, "begin", "end")
+            self._written[key] = w.finished(), buffers
+        source, theirs = self._written[key]
+        ours: dict[Any, Buffer] = dict(zip(theirs, buffers, strict=True))
+        return replace(source, operands=[ours.get(x, x) for x in source.operands])
 
 
-def _write_step(w: Writer, step: Step, begin: str, end: str) -> None:
+def _write_step(w: Writer, step: Statement, begin: str, end: str) -> None:
     with w.block():
         if isinstance(step, Launch):
             _write_launch(w, step, begin, end)
-        elif isinstance(step, Call) and step.extern_kernel:
-            serial = not step.extern_kernel.parallel
-            _write_routine(
-                w, step, "0" if serial else begin, w.size(_items(step)) if serial else end
-            )
+        elif isinstance(step, Copy):
+            w.copy(step.target, step.source)
+        elif isinstance(step, Extern):
+            serial = step.kernel is not None and not step.kernel.parallel
+            _write_routine(w, step, "0" if serial else begin, w.size(step.items) if serial else end)
         else:
-            assert isinstance(step, Call)
-            short = isinstance(cycles := cycles_of(step), int) and cycles < POLL_CYCLES
-            write_control(
+            assert isinstance(step, Compound)
+            write_compound(
                 w,
                 step,
-                lambda inner: _write_step(w, inner, "0", w.size(tasks_of(inner))),
-                None if short else POLL,
+                lambda inner: _write_step(w, inner, "0", w.size(count_tasks(inner))),
+                _poll(w, step),
+                (begin, end) if isinstance(step, ParallelFor) else None,
             )
+
+
+def _poll(w: Writer, step: Compound) -> str | None:
+    """The statement with which a loop that may run for long checks for Ctrl-C."""
+    if not isinstance(step, Loop) or (isinstance(step.cycles, int) and step.cycles < POLL_CYCLES):
+        return None
+    due = f"(ticks += {w.size(step.body.inline_size.cycles + 5)}) > {POLL_CYCLES}"
+    return f"if (GG_UNLIKELY({due}) && (ticks = 0, gg_interrupted(r))) return GG_RAISED;"
 
 
 def _write_nests(w: Writer, nests: Sequence[LoopNest], known: dict[str, int]) -> None:
@@ -136,10 +145,10 @@ def _from_own_pointers(inner: Outlined, nest: LoopNest) -> LoopNest:
 
 def _from_bases(w: Writer, launch: Launch) -> Launch:
     """The launch in terms of pointers that a table of its `bases` has moved."""
-    table = Buffer(INDEX, len(launch.bases), np.array([*launch.bases.values()], INDEX))
+    assert launch.table is not None
     moved = {buffer: Buffer(buffer.dtype, buffer.size) for buffer in launch.bases}
     for entry, (buffer, own) in enumerate(moved.items()):
-        w.point(own, buffer, f"{w.operand(table)}[{entry}]")
+        w.point(own, buffer, f"{w.operand(launch.table)}[{entry}]")
 
     def change(access: Any, buffer: Buffer) -> Any:
         if buffer not in moved:
@@ -210,8 +219,8 @@ def _declare(w: Writer, launch: Launch) -> None:
             free.setdefault(buffer.nbytes, []).append(buffer)
 
 
-def _write_routine(w: Writer, call: Call, begin: str, end: str) -> None:
-    node, routine = call.node, call.extern_kernel
+def _write_routine(w: Writer, call: Extern, begin: str, end: str) -> None:
+    node, routine = call.node, call.kernel
     assert routine is not None
     results = node.types if isinstance(node, MultiOutputOp) else (node.type,)
     arrays = [(f"x{i}", x.type, "const ") for i, x in enumerate(node.inputs)]

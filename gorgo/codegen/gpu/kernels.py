@@ -7,15 +7,14 @@ from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
 
-from gorgo.codegen.control import write_control
+from gorgo.codegen.control import write_compound
 from gorgo.codegen.cpu.kernels import write_block_indices
 from gorgo.codegen.gpu.gemm import write_tile
 from gorgo.codegen.gpu.loops import write_nest_in_group, write_scatter
 from gorgo.codegen.gpu.writer import FAULT, GroupWriter
 from gorgo.codegen.writer import NAME, Source
-from gorgo.control.while_loop import While
-from gorgo.graph.dims import guess, product, substitute
-from gorgo.loopir.ir import COUNT, Call, Launch, Step
+from gorgo.graph.dims import guess, names_in, product, substitute
+from gorgo.loopir.ir import COUNT, Call, Compound, Extern, If, Launch, Loop, Statement
 from gorgo.schedule.gpu import ADJACENT, GemmLaunch, ScatterLaunch, power_of_two
 from gorgo_native import library
 
@@ -32,34 +31,40 @@ class GroupKernel(NamedTuple):
     threads: int
 
 
-def is_one_kernel(step: Step) -> bool:
+def is_one_kernel(step: Statement) -> bool:
     """Whether a step is one kernel. A `scan` or a `cond` is if its body is small.
 
     A `while_loop` never is, so that Ctrl-C can stop one that does not end.
     """
-    if not isinstance(step, Call):
-        return True
-    inner = [inner for plan in step.plans for inner in plan.all_steps()]
-    calls = [call for call in (step, *inner) if isinstance(call, Call)]
+    if not isinstance(step, Compound):
+        return isinstance(step, Launch)
+    if isinstance(step, Call) or sum(b.inline_size.values for b in step.bodies) > SERIAL_VALUES:
+        return False
+    inner = [inner for body in step.bodies for inner in body.all_statements()]
+    calls = [call for call in (step, *inner) if isinstance(call, Compound)]
     launches = [launch for launch in inner if isinstance(launch, Launch)]
-    if any(not call.plans or isinstance(call.node, While) for call in calls):
+    if any(
+        isinstance(s, Extern) or (isinstance(s, Loop) and s.length is None) for s in [step, *inner]
+    ):
+        return False
+    # A branch may hold only for some sizes, and the host must then see that its check has passed.
+    if any(isinstance(c, If) and names_in(tuple(b.size for b in c.operands)) for c in calls):
         return False
     if any(launch.blocks != 1 or isinstance(launch, GemmLaunch) for launch in launches):
         return False
     nests = [nest for launch in launches for nest in launch.nests]
-    plans = [plan for call in calls for plan in call.plans]
+    plans = [plan for call in calls for plan in call.bodies]
     buffers = {b for s in inner for b in s.writes} | {b for p in plans for b in p.results}
     constants = {b for s in inner for b in s.reads if b.constant is not None}
     totals = (
         (sum(product(nest.shape) for nest in nests), SERIAL_POINTS),
         (sum(buffer.nbytes for buffer in buffers), SERIAL_BYTES),
-        (sum(len(nest.values) for nest in nests), SERIAL_VALUES),
         (len(step.reads) + len(step.writes) + len(constants), MOST_BUFFERS),
     )
     return all(isinstance(total, int) and total <= most for total, most in totals)
 
 
-def kernel_of(step: Step, most_threads: int, guarded: bool) -> GroupKernel:
+def kernel_of(step: Statement, most_threads: int, guarded: bool) -> GroupKernel:
     """A step's kernel. If it is `guarded`, it does nothing once an index has been bad."""
     w = GroupWriter(_threads(step, most_threads))
     if guarded:
@@ -78,7 +83,7 @@ def gpu_file(sources: Iterable[Source]) -> str:
     return f"{library.with_headers(library.preamble(variants, body, gpu=True))}\n{body}"
 
 
-def _threads(step: Step, most: int) -> int:
+def _threads(step: Statement, most: int) -> int:
     if not isinstance(step, Launch):
         return 1
     if isinstance(step, GemmLaunch):
@@ -90,13 +95,13 @@ def _threads(step: Step, most: int) -> int:
     return 1 if points <= 1 else min(max(power_of_two(points), ADJACENT), most)
 
 
-def _write_step(w: GroupWriter, step: Step, task: str = "0") -> None:
+def _write_step(w: GroupWriter, step: Statement, task: str = "0") -> None:
     with w.block():
         if isinstance(step, Launch):
             _write_launch(w, step, task)
         else:
-            assert isinstance(step, Call)
-            write_control(w, step, partial(_write_step, w))
+            assert isinstance(step, Compound)
+            write_compound(w, step, partial(_write_step, w))
 
 
 def _write_launch(w: GroupWriter, launch: Launch, task: str) -> None:

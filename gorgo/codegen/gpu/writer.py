@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import cast
 
 from gorgo.codegen.writer import NAME, Address, Source, Writer, tag
-from gorgo.graph.dims import Dim, Factor, Positive, Size
+from gorgo.graph.dims import Dim, Factor, Heaviside, Positive, Root, Size, size_root
 from gorgo.graph.dtypes import INDEX, DType
 from gorgo.loopir.loop_nest import Buffer
 
@@ -61,6 +62,10 @@ class GroupWriter(Writer):
         variant = self.variant("i64", 1)
         if isinstance(factor, Positive):
             return f"gg_maximum_{variant}({self.size(factor.of)}, 0)"
+        if isinstance(factor, Heaviside):
+            return f"(i64)({self.size(factor.of)} > 0)"
+        if isinstance(factor, Root):  # the host works it out
+            return self.operand(cast(Dim, size_root(factor.of)))
         return f"gg_floor_divide_{variant}({self.size(factor.top)}, {self.size(factor.bottom)})"
 
     def declare(self, buffer: Buffer) -> None:

@@ -132,6 +132,8 @@ function evaluate(formula, variables) {
   if (formula[0] === "at") return variables[formula[1]];
   const values = formula.slice(1).map((operand) => evaluate(operand, variables));
   if (formula[0] === "positive") return Math.max(values[0], 0);
+  if (formula[0] === "heaviside") return Number(values[0] > 0);
+  if (formula[0] === "root") return Math.floor(Math.sqrt(Math.max(values[0], 0)));
   if (formula[0] === "quotient") return (values[1] && Math.floor(values[0] / values[1])) || 0;
   return values.reduce(formula[0] === "sum" ? (a, b) => a + b : (a, b) => a * b) || 0; // never -0
 }

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from onnx import GraphProto, ValueInfoProto, helper, numpy_helper
 
-from gorgo.graph.dims import Dim, Factor, Positive, Shape, Size, never_negative
+from gorgo.graph.dims import Dim, Factor, Heaviside, Positive, Root, Shape, Size, never_negative
 from gorgo.graph.dtypes import BOOL, INDEX, Array, DType
 
 if TYPE_CHECKING:
@@ -260,6 +260,11 @@ class Graph:
     def _factor(self, factor: Factor) -> Value:
         if isinstance(factor, Positive):
             return self._size(factor.of).apply("Max", 0)
+        if isinstance(factor, Heaviside | Root):
+            positive = self._size(factor.of).apply("Max", 0)
+            if isinstance(factor, Root):  # exact, as a double holds any length that memory can
+                return positive.cast("float64").apply("Sqrt").cast(INDEX)
+            return positive.apply("Min", 1)
         if not isinstance(factor, str):
             top, bottom = map(self._size, factor)
             divides = None

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from gorgo.control.call import Call
 from gorgo.control.cond import Cond
+from gorgo.control.custom_ops import CustomDerivative, CustomJvp, CustomVjp
 from gorgo.control.scan import Scan
 from gorgo.control.while_loop import While
 from gorgo.graph.dims import Shape, Size
@@ -81,6 +83,17 @@ def _cond(graph: Exporter, node: Cond, condition: Value, *inputs: Value) -> list
             for value, (shape, _) in zip(graph.call(body, inputs), node.types, strict=True):
                 graph.output(value, shape)
     return graph.several("If", [condition], [dtype for _, dtype in node.types], **branches)
+
+
+@converts(Call)
+def _call(graph: Exporter, node: Call, *inputs: Value) -> list[Value]:
+    """The body, written out at each call, as runtimes would inline a function anyway."""
+    return graph.call(node.body, inputs)
+
+
+@converts(CustomJvp, CustomVjp)
+def _custom(graph: Exporter, node: CustomDerivative, *inputs: Value) -> list[Value]:
+    return list(inputs[: node.count])
 
 
 def _wide(x: Value) -> Value:

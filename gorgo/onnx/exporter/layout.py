@@ -8,7 +8,15 @@ from gorgo.graph.dims import Shape, Size, product
 from gorgo.onnx.exporter.builder import Value, where
 from gorgo.onnx.exporter.converter import Exporter, converts
 from gorgo.ops.assembly import Concatenate, Overwrite, Place
-from gorgo.ops.gather_scatter import CheckIndex, CheckLabel, Gather, Scatter, ScatterAdd, ScatterSet
+from gorgo.ops.gather_scatter import (
+    CheckIndex,
+    CheckLabel,
+    CheckSize,
+    Gather,
+    Scatter,
+    ScatterAdd,
+    ScatterSet,
+)
 from gorgo.ops.views import Broadcast, Region, Reshape, Slice, Transpose
 
 
@@ -137,7 +145,7 @@ def _overwrite(graph: Exporter, node: Overwrite, base: Value, piece: Value) -> V
     return base.reshape([node.size]).apply("ScatterElements", index, values).reshape(node.shape)
 
 
-@converts(CheckIndex, CheckLabel)
+@converts(CheckIndex, CheckLabel, CheckSize)
 def _check_index(graph: Exporter, node: CheckIndex, index: Value) -> Value:
     """Gather counts a negative index from the end, and fails on one that is out of range."""
     if not node.wraps:
