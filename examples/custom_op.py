@@ -77,7 +77,7 @@ def kepler(mean, eccentricity):
         lambda angle: angle - miss(angle) / slope(angle),
         mean,
     )
-    # Reverse mode cannot pass through a while_loop, but the equation itself gives the derivative.
+    # The equation itself gives the derivative, so the loop need not be run again in reverse.
     return gg.custom_gradient(angle, mean, lambda grad: grad / slope(angle))
 
 
