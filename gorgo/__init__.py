@@ -123,5 +123,5 @@ def __dir__() -> list[str]:
 if not _typing.TYPE_CHECKING:  # type checkers read the imports above instead
     __all__ = [name for name in __dir__() if name[0] != "_" and name != "onnx"]  # it is an extra
 
-_bind()
+_bind(_importlib.import_module(__name__))
 _install_pickle_migration()

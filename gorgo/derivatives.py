@@ -19,7 +19,7 @@ Argnums = int | Sequence[int]
 
 @dataclass(frozen=True)
 class _Partial:
-    """A function's derivative by some arguments. While it is traced, each is a variable of its own."""
+    """A function's derivative by some arguments, each of which is traced as a new variable."""
 
     derive: Callable[..., Any]
     fn: Callable[..., Any]
@@ -117,5 +117,5 @@ def hessian(
     """
     if callable(loss):
         return _of_function(hessian, loss, x, argnums)
-    slope = grad(loss, x, argnums=argnums, allow_unused=allow_unused)
-    return of_graphs.jacobian(slope, x, allow_unused=True)
+    _check_no_argnums("hessian", argnums)
+    return of_graphs.hessian(loss, x, allow_unused=allow_unused)

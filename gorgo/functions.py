@@ -173,9 +173,9 @@ def function(
 ) -> Any:
     """`fn`, traced once for each kind of arguments. It is a decorator, with or without options.
 
-    On arrays it compiles for their shapes and dtypes, and gives arrays. On nodes it gives nodes, and
-    its body is differentiated and compiled once however often it is called. Arguments and results
-    are trees. Numbers are values; strings, None and other objects are fixed when it is traced, as
+    On arrays it compiles for their shapes and dtypes, and gives arrays. On nodes it gives nodes,
+    and its body is differentiated and compiled once for all its calls. Arguments and results are
+    trees. Numbers are values; strings, None and other objects are fixed when it is traced, as
     are the arrays that it closes over. Params stay live. The options are those of `compile`.
     """
     options: dict[str, Any] = {"backend": backend, "threads": threads, "check_finite": check_finite}

@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 class lazy(Generic[T]):
-    """As `functools.cached_property`, whose lock in Python 3.11 a fork could copy while it is held."""
+    """As `functools.cached_property`, without the lock that a fork could copy while it is held."""
 
     def __init__(self, compute: Callable[[Any], T]) -> None:
         self._compute, self.__doc__ = compute, compute.__doc__

@@ -1,17 +1,18 @@
-"""Gives Node and Dim their operators, methods and NumPy protocols.
+"""Gives Node, Dim and VM the operators and methods whose code is in the layers above them.
 
 They are declared, for editors and type checkers, in `gorgo.graph.declarations`.
 """
 
 from __future__ import annotations
 
+import importlib
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import ModuleType
 from typing import Any, NoReturn
 
 import numpy as np
 
-import gorgo as gg
 from gorgo.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from gorgo.graph.dims import Dim
 from gorgo.graph.feed import by_name, inputs_for
@@ -20,6 +21,9 @@ from gorgo.graph.size_conditions import SizeCondition
 from gorgo.ops.indexing import At, index
 from gorgo.ops.operands import as_node, is_number
 from gorgo.passes.implicit_updates import without_implicit_updates
+from gorgo.vm import VM
+
+gg: Any = None  # the package, whose public functions the methods call; `bind` is given it
 
 _BINARY = {
     "add": "add",
@@ -231,8 +235,21 @@ def _bind_conditions() -> None:
         setattr(SizeCondition, name, member)
 
 
-def bind() -> None:
+def _forward(module: str, name: str) -> Callable[[Any], Any]:
+    """A method whose function is in a module that is loaded on first use."""
+    return lambda self: getattr(importlib.import_module(f"gorgo.{module}"), name)(self)
+
+
+def bind(package: ModuleType) -> None:
     """Set the attributes."""
+    global gg
+    gg = package
+    for cls, name, member in [
+        (Node, "__reduce__", _forward("graph.pickling", "reduce_node")),
+        (VM, "__reduce__", _forward("storage", "reduce_vm")),
+        (VM, "_repr_svg_", _method("draw")),
+    ]:
+        setattr(cls, name, member)
     members: dict[str, Any] = {name: _method(name) for name in _METHODS.split()}
     members |= {name: _method(function) for name, function in _RENAMED.items()}
     members |= {name: property(_method(function)) for name, function in _PROPERTIES.items()}

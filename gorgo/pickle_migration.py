@@ -26,6 +26,7 @@ MOVED = {
     "graph.bodies": "graph.function",
     "nn.attending": "nn.dot_product_attention",
     "nn.dropping": "nn.dropout_mask",
+    "onnx.exporting": "onnx.exporter",
     "onnx.loading": "onnx.model",
     "ops.gathering": "ops.gather_scatter",
     "ops.linear": "linalg.determinant linalg",

@@ -26,7 +26,7 @@ SHORT_TABLE = 16  # up to this length, comparing with every entry is simpler tha
 
 
 def searchsorted(a: Operand, v: Operand, side: str = "left") -> Node:
-    """Where each of `v` would go in the sorted vector `a`: to the left of its equals, or the right."""
+    """Where each of `v` would go in the sorted vector `a`: to the left or right of its equals."""
     table, values = (as_ordered("searchsorted", x) for x in (a, v))
     if table.ndim != 1:
         raise ShapeError(f"searchsorted: {table.name} {table.shape} must be a vector.")

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from gorgo import pipeline
 from gorgo.errors import ArgumentError, GraphError
 from gorgo.graph.collectives import Collective
-from gorgo.graph.dims import estimate_scope, names_in
+from gorgo.graph.dims import names_in
+from gorgo.graph.estimates import estimate_scope
 from gorgo.graph.function import Function, HigherOrderOp, nodes_within
 from gorgo.graph.gc_pause import pause_gc
 from gorgo.graph.leaves import Argument, Input, Param
@@ -205,7 +206,7 @@ def _check_leaves(nodes: Iterable[Node], inputs: Sequence[Input]) -> None:
         if isinstance(node, Argument):
             raise GraphError(
                 f"compile: a value from inside the function given to scan, while_loop, vmap or "
-                f"gorgo.function (at {node.origin}) is used outside it. Return it from there instead."
+                f"function (at {node.origin}) is used outside it. Return it from there instead."
             )
 
 

@@ -26,7 +26,7 @@ def has_nodes(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
 
 
 def call_tape(tape: Tape, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """The outputs of a tape as nodes, given nodes or arrays for its inputs. Its Params stay live."""
+    """A tape's outputs as nodes, given nodes or arrays for its inputs. Its Params stay live."""
     if tape.updated:
         names = [name for name, param in tape.params.items() if param in tape.updated]
         raise UnsupportedError(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from gorgo.backends.numpy import NumpyRunner
 from gorgo.errors import ArgumentError, GraphError, MiscompilationError
-from gorgo.graph.dims import estimate_scope
+from gorgo.graph.estimates import estimate_scope
 from gorgo.graph.origins import warn_user
 from gorgo.tape import Tape, lower
 
@@ -147,18 +147,8 @@ class VM:
         arrays = self.portable_tape.signature.arrays(args, kwargs)
         return measure(self, lambda: self._runner.timings(*arrays))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        from gorgo.storage import reduce_vm
-
-        return reduce_vm(self)
-
     def __copy__(self) -> VM:
         return copy.deepcopy(self)
-
-    def _repr_svg_(self) -> str:
-        from gorgo.drawing import draw
-
-        return draw(self)
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{x.name}: {x.type}" for x in self.inputs)

@@ -320,3 +320,11 @@ def test_a_pickled_function_has_values_from_between_two_calls(backend):
         thread.join()
     for twin in map(pickle.loads, pickles):
         assert len({float(w.value[0]) for w in twin.params.values()}) == 1
+
+
+def test_a_custom_gradient_of_the_first_release_keeps_its_rule():
+    """The fixture has x, y = custom_gradient(round(x * w), x, lambda g: 3 * g * w), and its VM."""
+    x, y, f = pickle.loads((ROOT / "tests/fixtures/release1_custom_gradient.pickle").read_bytes())
+    assert y.eval(x=[1.2, 0.9]).tolist() == f([1.2, 0.9]).tolist() == [1, 2]
+    for value in (y, f(x)):
+        assert gg.grad(value.sum(), x).eval(x=[1.2, 0.9]).tolist() == [3, 6]

@@ -17,7 +17,7 @@ from random_graphs import generate
 
 import gorgo as gg
 from gorgo.backends import registry
-from gorgo.backends.native import tiering
+from gorgo.backends.native import tier_up
 from gorgo.codegen.cpu import straight_line
 from gorgo.graph.function import all_nodes
 from gorgo.loopir import lower_bytecode, scalar_blocks
@@ -36,8 +36,8 @@ def low_threshold(monkeypatch):
 @pytest.fixture
 def tiers(monkeypatch):
     """Every Tier that is made. Chunks and runs are short, so that values pass between parts."""
-    made, make = [], tiering.Tier.__init__
-    monkeypatch.setattr(tiering.Tier, "__init__", lambda *a: made.append(a[0]) or make(*a))
+    made, make = [], tier_up.Tier.__init__
+    monkeypatch.setattr(tier_up.Tier, "__init__", lambda *a: made.append(a[0]) or make(*a))
     monkeypatch.setattr(straight_line, "CHUNK_PACKS", 23)
     monkeypatch.setattr(straight_line, "LONG_RUN", 12)
     return made
@@ -194,8 +194,8 @@ def test_random_scalar_code(seed, tiers):
 def test_the_fuzzers_graphs(compiled, monkeypatch, tiers):
     monkeypatch.setattr(scalar_blocks, "MAX_MEAN_WORK", scalar_blocks.MAX_WORK)
     if compiled:
-        make = tiering.Tier.__init__
-        monkeypatch.setattr(tiering.Tier, "__init__", lambda *a: make(*a) or a[0].compile())
+        make = tier_up.Tier.__init__
+        monkeypatch.setattr(tier_up.Tier, "__init__", lambda *a: make(*a) or a[0].compile())
     scripts = {seed: generate(seed, []) for seed in range(6 * compiled, 6 * compiled + 6)}
     for seed, error in failures(scripts, [("native", True)]).items():
         pytest.fail(report(seed, scripts[seed], [("native", True)], error), pytrace=False)
@@ -297,7 +297,7 @@ def test_print_profile_and_draw():
 def test_the_kernel_can_be_pickled_but_no_file_can_name_the_op():
     x = gg.Input("x", 3)
     (block,) = blocks(gg.compile([x], recurrence(x), backend="native"))
-    symbol = pickle.loads(pickle.dumps(tiering.tiered_kernel(block))).addresses["cell"]
+    symbol = pickle.loads(pickle.dumps(tier_up.tiered_kernel(block))).addresses["cell"]
     assert_array_equal(symbol.resolve(*symbol.args).code.words, block.code.words)
     assert type(block) not in gg.Node.ops.values()
 
@@ -320,7 +320,7 @@ def test_export(target, monkeypatch):
 
 
 def test_calls_pay_for_compiling_while_other_threads_call(tiers, monkeypatch):
-    monkeypatch.setattr(tiering, "PAYING_RUNS", 20)
+    monkeypatch.setattr(tier_up, "PAYING_RUNS", 20)
     x, at = gg.Input("x", 3), np.ones(3)
     vm = gg.compile([x], recurrence(x), backend="native")
     results = {float(vm(at)) for _ in range(15)}
@@ -338,7 +338,7 @@ def test_calls_pay_for_compiling_while_other_threads_call(tiers, monkeypatch):
 
 
 def test_steps_of_a_loop_pay_too(tiers, monkeypatch):
-    monkeypatch.setattr(tiering, "PAYING_RUNS", 500)
+    monkeypatch.setattr(tier_up, "PAYING_RUNS", 500)
     x, rows = gg.Input("x", 3), gg.Input("rows", (1000, 3))
     last, _ = gg.scan(lambda c, row: (gg.sin(row * recurrence(c)), ()), x, rows)
     gg.compile([x, rows], last, backend="native")(np.ones(3), np.ones(rows.shape))
@@ -350,7 +350,7 @@ def test_a_failed_compile_warns_once(tiers, monkeypatch):
     def fail(sources):
         raise toolchain.ToolchainError("the disk is full")
 
-    monkeypatch.setattr(tiering, "PAYING_RUNS", 2)
+    monkeypatch.setattr(tier_up, "PAYING_RUNS", 2)
     x, at = gg.Input("x", 3), np.ones(3)
     vm = gg.compile([x], recurrence(x), backend="native")
     monkeypatch.setattr(cache, "load", fail)
@@ -365,13 +365,13 @@ def test_fork_and_exit_during_a_compile(tmp_path):
     """The first file's build holds until the main thread has ended, and no other may follow it."""
     script = """
         import os, threading, gorgo as gg
-        from gorgo.backends.native import tiering
+        from gorgo.backends.native import tier_up
         from gorgo_native import toolchain
 
         x = y = gg.Input("x")
         for k in range(1500):
             y = y * x + k
-        tiering.PAYING_RUNS, tiering.FILE_PARTS = 1, 1
+        tier_up.PAYING_RUNS, tier_up.FILE_PARTS = 1, 1
         vm, started, run = gg.compile([x], y, backend="native"), threading.Event(), toolchain._run
 
         def held(*arguments):

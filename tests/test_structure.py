@@ -1,6 +1,7 @@
 """The layers of the source, the public names, and what it takes to add an op."""
 
 import ast
+import graphlib
 import pkgutil
 from pathlib import Path
 
@@ -32,7 +33,6 @@ LAYERS = [  # a part imports only from its own layer and those before it
     "derivatives extend gradcheck linalg random nn optim drawing storage",
     "__init__ operators onnx exporters distributed cli __main__",  # these may use `gorgo` itself
 ]
-UPWARD = {("vm", "drawing"), ("vm", "storage")}  # a VM draws and pickles itself when it is asked to
 LEVELS = {part: level for level, layer in enumerate(LAYERS) for part in layer.split()}
 
 
@@ -59,9 +59,37 @@ def test_a_part_imports_only_from_below():
         own = path.relative_to(ROOT / "gorgo").parts[0].removesuffix(".py")
         assert own in LEVELS, f"give gorgo/{own} a place in LAYERS"
         for part in parts_imported(path.read_text("utf-8")):
-            if LEVELS[part] > LEVELS[own] and (own, part) not in UPWARD:
+            if LEVELS[part] > LEVELS[own]:
                 wrong.append(f"{path.relative_to(ROOT)} imports gorgo.{part}")
     assert wrong == []
+
+
+def modules_imported(tree, modules):
+    """The modules that some code imports when it runs, in functions too."""
+    for node in ast.iter_child_nodes(tree):
+        if isinstance(node, ast.ImportFrom):
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in modules else node.module for name in names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif not (isinstance(node, ast.If) and "TYPE_CHECKING" in ast.dump(node.test)):
+            yield from modules_imported(node, modules)
+
+
+def test_no_modules_import_each_other():
+    paths = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in (ROOT / "gorgo").rglob("*.py")
+    }
+    graph = {
+        name: set(modules_imported(ast.parse(path.read_text("utf-8")), paths)) - {name}
+        for name, path in paths.items()
+    }
+    # These ops are defined in terms of each other: a list of nodes is a stack, a number is a
+    # broadcast, and a slice's gradient places it.
+    graph["gorgo.ops.operands"] -= {"gorgo.ops.shapes", "gorgo.ops.views"}
+    graph["gorgo.ops.views"] -= {"gorgo.ops.assembly"}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) >= paths.keys()
 
 
 def test_the_native_package_knows_nothing_of_gorgo():

@@ -190,7 +190,7 @@ def jvp(y: Any, x: Any, tangent: Any, *, allow_unused: bool = False) -> Any:
 
 
 def _over_basis(like: Node, used: Size, derive: Callable[[Masked], list[Node]]) -> list[Node]:
-    """The results of `derive(seed)` for every unit seed, along a new axis, or for none if not `used`."""
+    """`derive(seed)` for every unit seed, along a new axis. That is empty if `used` is 0."""
     count = like.size * used
     with _differentiating():
         mask = Argument(Type(like.shape, BOOL))
@@ -230,7 +230,7 @@ def _jacobians(sources: Sequence[Node], protected: frozenset[Node]) -> list[Node
 
 
 def _in_reverse(rows: Size, columns: Size) -> Size:
-    """1 if a Jacobian is cheaper by rows, and 0 if by columns. Named sizes may decide at the call."""
+    """1 if a Jacobian is cheaper by rows, and 0 if by columns. The call's sizes may decide."""
     if isinstance(rows - columns, int):
         return size_step(columns - rows)
     if never_negative(FEW_SEEDS - rows) or never_negative(FEW_SEEDS - columns):
@@ -246,6 +246,11 @@ def jacobian(y: Any, x: Any, *, allow_unused: bool = False) -> Any:
     outputs, variables = _check_variables("jacobian", y, x, allow_unused)
     found = (record_derivatives(_jacobians, [output, *variables]) for output in outputs)
     return unflatten(y, [unflatten(x, own) for own in found])
+
+
+def hessian(loss: Node, x: Any, *, allow_unused: bool = False) -> Any:
+    """The second derivatives of a real scalar, of shape `x.shape + x.shape`."""
+    return jacobian(grad(loss, x, allow_unused=allow_unused), x, allow_unused=True)
 
 
 def hvp(loss: Node, x: Any, v: Any) -> Any:

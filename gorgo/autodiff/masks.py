@@ -13,8 +13,9 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from gorgo.graph.dims import Shape, growth
+from gorgo.graph.dims import Shape
 from gorgo.graph.dtypes import BOOL
+from gorgo.graph.estimates import growth
 from gorgo.graph.leaves import Argument, Constant
 from gorgo.graph.node import Node, Type
 from gorgo.ops.arithmetic import Add
@@ -120,7 +121,9 @@ def union(masks: Iterable[Node | None]) -> Node | None:
     if None in distinct or any(isinstance(x, Invert) and x.inputs[0] in distinct for x in distinct):
         return None
     present = [mask for mask in distinct if mask is not None]
-    return _summed([mask for mask in present if not _is_empty(mask)] or present[:1], operator.or_)
+    return _add_terms(
+        [mask for mask in present if not _is_empty(mask)] or present[:1], operator.or_
+    )
 
 
 def _is_empty(mask: Node) -> bool:
@@ -152,10 +155,10 @@ def total(parts: Sequence[Masked]) -> Masked:
     """The sum of one derivative or more."""
     if len(parts) == 1:
         return parts[0]
-    return combine(parts, lambda terms: _summed(terms, Add))
+    return combine(parts, lambda terms: _add_terms(terms, Add))
 
 
-def _summed(terms: list[Node], add: Callable[[Node, Node], Node]) -> Node:
+def _add_terms(terms: list[Node], add: Callable[[Node, Node], Node]) -> Node:
     """A sum, in which the terms that come from slices and gathers go into one array."""
     if {Place, ScatterAdd}.isdisjoint(map(type, terms)):
         return functools.reduce(add, terms)

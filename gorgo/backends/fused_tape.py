@@ -14,7 +14,7 @@ from gorgo.loopir.printer import describe, print_program
 from gorgo.loopir.scalar_blocks import ScalarBlock
 
 
-class Fused(NamedTuple):
+class FusedInstruction(NamedTuple):
     """One instruction of a fused tape, and the ops whose work it does."""
 
     label: str
@@ -42,10 +42,10 @@ class FusedTape:
     def __len__(self) -> int:
         return len(self.steps)
 
-    def __iter__(self) -> Iterator[Fused]:
-        return map(self._fused, self.steps)
+    def __iter__(self) -> Iterator[FusedInstruction]:
+        return map(self._describe, self.steps)
 
-    def _fused(self, step: Statement) -> Fused:
+    def _describe(self, step: Statement) -> FusedInstruction:
         label, nodes = describe(step), step.nodes
         if isinstance(step, Compound) and self.is_one_kernel(step):
             label, nodes = f"{label} as C code", [step.node, *nodes_within(step.node)]
@@ -53,8 +53,8 @@ class FusedTape:
             label, nodes = step.node.name, [step.node, *step.node.sources]
         elif isinstance(step, Extern) and self.device:
             label += " on the host"
-        return Fused(label, nodes)
+        return FusedInstruction(label, nodes)
 
     def __repr__(self) -> str:
-        text = print_program(self.program, self.names, lambda step: self._fused(step).label)
+        text = print_program(self.program, self.names, lambda step: self._describe(step).label)
         return f"on {self.device}\n{text}" if self.device else text

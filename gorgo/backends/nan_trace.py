@@ -35,7 +35,7 @@ CLEAN = np.iinfo(np.int64).max
 GRADIENT = 2**62  # where the gradient pass's numbers start, wherever its ops are on the tape
 
 
-class Traced(NamedTuple):
+class BlamedArray(NamedTuple):
     """A value and its blame, which is None if no element has any."""
 
     value: Array
@@ -49,12 +49,12 @@ class Traced(NamedTuple):
     def numbers(self) -> Array | int:
         return CLEAN if self.blame is None else self.blame
 
-    def with_blame(self, numbers: Array | int) -> Traced:
+    def with_blame(self, numbers: Array | int) -> BlamedArray:
         """The same value, with more blame."""
         if isinstance(numbers, int) and numbers == CLEAN:
             return self
         blame = np.broadcast_to(np.minimum(self.numbers, numbers), self.value.shape)
-        return Traced(self.value, blame if (blame != CLEAN).any() else None)
+        return BlamedArray(self.value, blame if (blame != CLEAN).any() else None)
 
 
 class _Ledger:
@@ -72,8 +72,13 @@ class _Ledger:
         self._within.pop()
 
     def charge(
-        self, y: Traced, made: Array, node: Node, operands: Sequence[Array] = (), name: str = ""
-    ) -> Traced:
+        self,
+        y: BlamedArray,
+        made: Array,
+        node: Node,
+        operands: Sequence[Array] = (),
+        name: str = "",
+    ) -> BlamedArray:
         """`y`, with the elements that `node` made bad blamed on it, unless they are blamed yet."""
         made = made & (y.numbers == CLEAN)
         if not made.any():
@@ -107,10 +112,10 @@ class Inspection:
         try:
             with quietly(), np.errstate(all="ignore"):
                 leaves = [
-                    ledger.charge(Traced(value), np.isnan(value), node, name=name)
+                    ledger.charge(BlamedArray(value), np.isnan(value), node, name=name)
                     for (name, node), value in zip(self._leaves.items(), values, strict=True)
                 ]
-                results: list[Traced] = self._program(leaves, sizes)
+                results: list[BlamedArray] = self._program(leaves, sizes)
         finally:
             _LEDGER.reset(token)
         firsts = [y.first for y in results]
@@ -127,7 +132,7 @@ def _result_names(tape: Tape) -> list[str]:
 
 
 def _prepare_traced(node: Node) -> Run:
-    """The function that computes a node from Traced values."""
+    """The function that computes a node from BlamedArray values."""
     match node:
         case HigherOrderOp():
             return functools.partial(_execute, node, interpreters(node, _prepare_traced))
@@ -141,13 +146,13 @@ def _prepare_traced(node: Node) -> Run:
     return functools.partial(rule, node, prepare_op(node))
 
 
-def _values(xs: Iterable[Traced]) -> list[Array]:
+def _values(xs: Iterable[BlamedArray]) -> list[Array]:
     return [x.value for x in xs]
 
 
-def _elementwise(node: Node, run: Run, xs: Sequence[Traced], sizes: Sizes) -> Traced:
+def _elementwise(node: Node, run: Run, xs: Sequence[BlamedArray], sizes: Sizes) -> BlamedArray:
     operands = _values(xs)
-    y = Traced(run(operands, sizes))
+    y = BlamedArray(run(operands, sizes))
     if isinstance(node, IsNan | IsInf | IsFinite):  # these exist to be given such values
         return y
     if isinstance(node, Where) and any(x.blame is not None for x in xs):
@@ -163,7 +168,9 @@ def _elementwise(node: Node, run: Run, xs: Sequence[Traced], sizes: Sizes) -> Tr
     return _LEDGER.get().charge(y, made, node, operands)
 
 
-def _whole(node: Node, run: Run, xs: Sequence[Traced], sizes: Sizes) -> Traced | list[Traced]:
+def _whole(
+    node: Node, run: Run, xs: Sequence[BlamedArray], sizes: Sizes
+) -> BlamedArray | list[BlamedArray]:
     """Any other op. Which of its elements read which operand's is known only if it picks them."""
 
     def results(arrays: Sequence[Array]) -> list[Array]:
@@ -173,7 +180,7 @@ def _whole(node: Node, run: Run, xs: Sequence[Traced], sizes: Sizes) -> Traced |
     first = min((x.first for x in xs), default=CLEAN)
     found = []
     for i, value in enumerate(results(operands)):
-        y, bad = Traced(value), ~np.isfinite(value)
+        y, bad = BlamedArray(value), ~np.isfinite(value)
         if first != CLEAN:
             if isinstance(node, View | Gather):
                 numbers = np.broadcast_to(xs[0].numbers, operands[0].shape)
@@ -199,18 +206,18 @@ class _Stack:
     """A scan's stacked values, and their blame."""
 
     def __init__(self, value: Array) -> None:
-        self.traced = Traced(value)
+        self.traced = BlamedArray(value)
 
-    def __setitem__(self, step: int, row: Traced) -> None:
+    def __setitem__(self, step: int, row: BlamedArray) -> None:
         if row.blame is not None and self.traced.blame is None:
-            self.traced = Traced(self.traced.value, np.full(self.traced.value.shape, CLEAN))
+            self.traced = BlamedArray(self.traced.value, np.full(self.traced.value.shape, CLEAN))
         self.traced.value[step] = row.value
         if self.traced.blame is not None:
             self.traced.blame[step] = row.numbers
 
 
-class _TracedRunner(BodyRunner):
-    """Runs the bodies of one op on Traced values. `decided` is the blame of its conditions."""
+class _BlameRunner(BodyRunner):
+    """Runs the bodies of one op on BlamedArray values. `decided` is the blame of its conditions."""
 
     def __init__(self, op: HigherOrderOp, bodies: Sequence[Run], sizes: Sizes) -> None:
         super().__init__(bodies, sizes)
@@ -220,20 +227,20 @@ class _TracedRunner(BodyRunner):
         with _LEDGER.get().inside(self._op.locate(body, step)):
             return super().run(body, values)
 
-    def test(self, value: Traced) -> bool:
+    def test(self, value: BlamedArray) -> bool:
         self.decided = min(self.decided, value.first)
         return bool(value.value)
 
-    def row(self, sequence: Traced, step: int) -> Traced:
+    def row(self, sequence: BlamedArray, step: int) -> BlamedArray:
         numbers = CLEAN if sequence.blame is None else sequence.blame[step, ...]
-        return Traced(sequence.value[step, ...]).with_blame(numbers)
+        return BlamedArray(sequence.value[step, ...]).with_blame(numbers)
 
     def empty(self, type_: Type) -> _Stack:
         return _Stack(super().empty(type_))
 
 
 def _execute(
-    op: HigherOrderOp, bodies: Sequence[Run], xs: Sequence[Traced], sizes: Sizes
-) -> list[Traced]:
-    results = op.execute(xs, runner := _TracedRunner(op, bodies, sizes))
+    op: HigherOrderOp, bodies: Sequence[Run], xs: Sequence[BlamedArray], sizes: Sizes
+) -> list[BlamedArray]:
+    results = op.execute(xs, runner := _BlameRunner(op, bodies, sizes))
     return [(y.traced if isinstance(y, _Stack) else y).with_blame(runner.decided) for y in results]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from gorgo.graph.dims import growth
+from gorgo.graph.estimates import growth
 from gorgo.graph.node import Node
 from gorgo.ops.gather_scatter import ScatterAdd
 from gorgo.rewrite import rewrite

@@ -41,7 +41,7 @@ def _updated_argument(body: Function, y: Node) -> tuple[int | None, bool]:
 
 
 def in_place_results(op: Node) -> dict[int, int]:
-    """For each result that is an input with indexed updates, in every body, that input's position."""
+    """For each result that every body makes by indexed updates of one input, that input."""
     if not isinstance(op, HigherOrderOp):
         return {}
 

@@ -146,7 +146,7 @@ class Scan(HigherOrderOp):
             varying & set(live_positions(body, count, set(seeded))[0])
         )
         stacked, positions = [i for i in seeded if i >= count], carried + summed + sliced
-        resting = self._resting([i for i in carried if not wanted[i]], positions, context)
+        resting = self._find_resting([i for i in carried if not wanted[i]], positions, context)
 
         def step(
             arguments: list[Node], carry: list[Masked], elements: list[Masked]
@@ -179,7 +179,7 @@ class Scan(HigherOrderOp):
         outer = [tangent.applied() for tangent in pick(known, fixed)]
         stacked: list[int] = []
         from_data = [i for i in carried if given[i] is None]
-        resting = self._resting(from_data, carried + sliced + fixed, context)
+        resting = self._find_resting(from_data, carried + sliced + fixed, context)
 
         def step(
             arguments: list[Node], carry: list[Masked], elements: list[Masked]
@@ -208,7 +208,7 @@ class Scan(HigherOrderOp):
         context = context._replace(moving=moving)
         return arguments, context.given(arguments[self.carries :], self.inputs[self.carries :])
 
-    def _resting(
+    def _find_resting(
         self, from_data: Sequence[int], varying: Sequence[int], context: Context
     ) -> dict[int, Node]:
         """Where some carries move before each step, if they may start at rest and reach a pole.
@@ -351,7 +351,7 @@ def map_items(
     return loop(step, [], xs, xs[0].shape[0], reverse=False), [True] * len(op.types)
 
 
-def _checkpointed(op: Scan, count: int) -> list[Node]:
+def _split_into_segments(op: Scan, count: int) -> list[Node]:
     """A scan's first `count` results, by segments whose steps a gradient runs again.
 
     The gradient keeps the carry at the start of each segment, and a few arrays for each step of one
@@ -426,7 +426,7 @@ def scan(
     sequences.append(Iota(count))
     results = _build(recording, first, sequences, carry + elements, outputs, count, bool(reverse))
     if checkpoint and first:
-        results = _checkpointed(cast(Scan, results[0].inputs[0]), len(results))
+        results = _split_into_segments(cast(Scan, results[0].inputs[0]), len(results))
     return unflatten(init, results), unflatten(y, results[len(first) :])
 
 

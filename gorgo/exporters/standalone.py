@@ -10,8 +10,9 @@ from gorgo.backends.native.assembler import Assembly
 from gorgo.backends.native.processor import Processor
 from gorgo.backends.registry import kernel_for
 from gorgo.errors import UnsupportedError
-from gorgo.graph.dims import Dim, Shape, estimate_scope, names_in, product
+from gorgo.graph.dims import Dim, Shape, names_in, product
 from gorgo.graph.dtypes import DType
+from gorgo.graph.estimates import estimate_scope
 from gorgo.graph.leaves import Constant
 from gorgo.graph.node import Node
 from gorgo.graph.random_state import RandomState
@@ -75,8 +76,8 @@ class Standalone:
     def _compile(self, tape: Tape, target: Target) -> None:
         values: dict[Node, Node] = {p: Constant(p.value) for p in tape.params.values()}
         outputs = with_nodes_replaced(tape.outputs, values)  # so that weights are packed now
-        _, plan = tape.with_graph(outputs, (), {}).build_program(_Alone(target))
-        _refuse(list(dict.fromkeys(_foreign(plan))))
+        _, ir = tape.with_graph(outputs, (), {}).build_program(_Alone(target))
+        _refuse(list(dict.fromkeys(_foreign(ir))))
         self.signature, self.target = tape.signature, target
         self.names = names_in(tuple(x.shape for x in tape.inputs))
         self.program = program = Assembly({}, target)
@@ -87,13 +88,13 @@ class Standalone:
             program.require(margin)
 
         labels = [*(x.name for x in tape.inputs), *leaf_names(tape.structure)]
-        nodes, buffers = [*tape.inputs, *outputs], [*plan.arguments, *plan.results]
+        nodes, buffers = [*tape.inputs, *outputs], [*ir.arguments, *ir.results]
         ports = [
             Port(label, x.shape, x.dtype, program.fix(buffer), self._bytes(x))
             for label, x, buffer in zip(labels, nodes, buffers, strict=True)
         ]
         self.inputs, self.outputs = ports[: len(tape.inputs)], ports[len(tape.inputs) :]
-        program.add(plan.statements)
+        program.add(ir.statements)
         self.working_bytes = program.code.sized(Op.ADD, program.scratch, program.place())
 
     def _bytes(self, node: Node) -> int:
@@ -124,8 +125,8 @@ def _updates(tape: Tape) -> Iterator[str]:
             )
 
 
-def _foreign(plan: Program) -> Iterator[str]:
-    for step in plan.all_statements():
+def _foreign(ir: Program) -> Iterator[str]:
+    for step in ir.all_statements():
         if isinstance(step, Extern):
             what = f"{step.node.name} (at {step.node.origin})"
             if step.kernel is None:

@@ -107,7 +107,7 @@ class Trace:
 
 
 class Evaluator(Protocol):
-    """What `HigherOrderOp.execute` needs of an interpreter, whose values may be more than arrays."""
+    """What `HigherOrderOp.execute` needs of an interpreter. Its values need not be arrays."""
 
     sizes: Mapping[str, int]
 

@@ -218,11 +218,6 @@ class Node(NodeOperators):
     def __copy__(self) -> Self:
         return self
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        from gorgo.graph.pickling import reduce_node
-
-        return reduce_node(self)
-
     def __getstate__(self) -> dict[str, Any]:
         return {k: value for k, value in self.__dict__.items() if k not in ("serial", "type")}
 

@@ -17,7 +17,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from gorgo.errors import ArgumentError, AxisError, DTypeError, GraphError, ShapeError
-from gorgo.graph.dims import growth, size_max
+from gorgo.graph.dims import size_max
+from gorgo.graph.estimates import growth
 from gorgo.graph.node import Node
 from gorgo.linalg.determinant import Det, LogAbsDet
 from gorgo.linalg.eigen import Eigh

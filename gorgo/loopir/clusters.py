@@ -19,7 +19,7 @@ Link = tuple[
 
 
 def links_between(steps: Iterable[Statement]) -> list[Link]:
-    """What orders the steps. A buffer's writers all come before its readers, and form a chain.
+    """What orders the statements. A buffer's writers all come before its readers, and form a chain.
 
     A copy stays after the earlier readers of its source, so that it may yet be removed.
     """

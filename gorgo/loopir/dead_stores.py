@@ -6,7 +6,7 @@ from gorgo.loopir.ir import Kernel, Program
 
 
 def remove_dead_stores(program: Program) -> None:
-    """Drop the stores to buffers that nothing reads, and the nests and kernels that are left idle."""
+    """Drop the stores that nothing reads, and the nests and kernels that are then idle."""
     needed, kept = set(program.results), []
     for statement in reversed(program.statements):
         if isinstance(statement, Kernel):

@@ -7,7 +7,7 @@ They read those from tables, and so have one `structure`, for which C is written
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,8 +15,8 @@ import numpy as np
 from gorgo.graph.dims import constant_term
 from gorgo.graph.dtypes import INDEX, DType
 from gorgo.loopir.device import Device
-from gorgo.loopir.ir import Launch, Program
-from gorgo.loopir.loop_nest import Affine, Buffer, Value
+from gorgo.loopir.ir import Extern, Launch, Program, Statement
+from gorgo.loopir.loop_nest import Affine, Buffer, Value, distinct
 
 MANY = 16  # fewer kernels than this keep their numbers, which the C compiler can then fold
 
@@ -35,8 +35,23 @@ def tabulate_repeats(program: Program, device: Device) -> None:
             _tabulate_offsets(family)
 
 
-def structure(launch: Launch) -> tuple[Hashable, list[Buffer]]:
-    """All that a launch's text depends on, and the buffers that it names, in a canonical order."""
+def structure(statement: Statement) -> tuple[Hashable, list[Buffer]]:
+    """All that a statement's text depends on, and its buffers in a canonical order."""
+    if isinstance(statement, Launch):
+        return _structure_of_launch(statement)
+    if not isinstance(statement, Extern) or statement.kernel is None:
+        return statement, []
+    node, own = statement.node, vars(statement.kernel).values()
+    fields = [
+        (*x.items(),) if isinstance(x, Mapping) else (*x,) if type(x) is list else x for x in own
+    ]
+    types = [x.type for x in (*node.inputs, *getattr(node, "results", [node]))]
+    buffers = distinct(every := [*statement.operands, *statement.results])
+    numbers = {buffer: i for i, buffer in enumerate(buffers)}
+    return (*fields, len(node.inputs), *types, *map(numbers.get, every)), buffers
+
+
+def _structure_of_launch(launch: Launch) -> tuple[Hashable, list[Buffer]]:
     numbers: dict[Buffer, int] = {}
 
     def place(buffer: Buffer, at: Affine | None) -> Hashable:

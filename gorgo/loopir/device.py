@@ -1,4 +1,4 @@
-"""What the compiler needs to know of the hardware that it plans for."""
+"""What the compiler needs to know of the hardware that it compiles for."""
 
 from __future__ import annotations
 

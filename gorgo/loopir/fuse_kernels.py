@@ -10,7 +10,8 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from gorgo.graph.dims import Shape, Size, exact_quotient, guess, never_negative, product
+from gorgo.graph.dims import Shape, Size, exact_quotient, never_negative, product
+from gorgo.graph.estimates import guess
 from gorgo.loopir.clusters import Clusters, Link
 from gorgo.loopir.device import Device
 from gorgo.loopir.ir import Kernel, Program, Statement

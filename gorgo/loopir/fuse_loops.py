@@ -27,8 +27,10 @@ def _loop(nest: Statement) -> _Loop:
     roles = nest.roles if any(store.combine for store in nest.stores) else None
     scatters = any(store.args for store in nest.stores)
     # A large transpose goes by squares of vectors, which only a plain copy can.
-    turns = nest.points >= CACHED // 4 and transpose_axes(nest) is not None
-    return _Loop(nest.shape, roles, len(nest.values), not (nest.is_product or scatters or turns))
+    transposes = nest.points >= CACHED // 4 and transpose_axes(nest) is not None
+    return _Loop(
+        nest.shape, roles, len(nest.values), not (nest.is_product or scatters or transposes)
+    )
 
 
 def _pointwise(link: Link) -> bool:

@@ -7,8 +7,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from gorgo.graph.dims import Shape, Size, exact_quotient, guess, product
+from gorgo.graph.dims import Shape, Size, exact_quotient, product
 from gorgo.graph.dtypes import DType
+from gorgo.graph.estimates import guess
 from gorgo.loopir.loop_nest import Affine, Buffer, LoopNest, Value, c_strides, copy_nest
 from gorgo.ops.views import Region
 
@@ -134,7 +135,7 @@ def transpose_operands(nest: LoopNest) -> list[LoopNest]:
         return [nest]
     copies = []
 
-    def turned(access: Any, buffer: Buffer) -> Any:
+    def transpose(access: Any, buffer: Buffer) -> Any:
         read: Affine = access.at
         strides = read.strides
         if not isinstance(access, Value) or access.args or buffer.dtype.kind != "f":
@@ -148,5 +149,5 @@ def transpose_operands(nest: LoopNest) -> list[LoopNest]:
         copies[-1].nodes = nest.nodes
         return access._replace(what=target, at=at)
 
-    fed = nest if "r" in nest.roles else nest.map_accesses(turned)
+    fed = nest if "r" in nest.roles else nest.map_accesses(transpose)
     return [*copies, fed]

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from gorgo.graph.dims import Shape, Size, exact_quotient, guess, product
+from gorgo.graph.dims import Shape, Size, exact_quotient, product
 from gorgo.graph.dtypes import Array, DType
+from gorgo.graph.estimates import guess
 from gorgo.graph.node import Node
 
 T = TypeVar("T")

@@ -10,7 +10,8 @@ from gorgo.control.cond import Cond
 from gorgo.control.indexed_updates import in_place_results, is_indexed_update, permuted_from
 from gorgo.control.scan import Scan
 from gorgo.control.while_loop import While
-from gorgo.graph.dims import Shape, guess, product
+from gorgo.graph.dims import Shape, product
+from gorgo.graph.estimates import guess
 from gorgo.graph.function import Function, HigherOrderOp, nodes_within
 from gorgo.graph.leaves import Argument, Constant, Iota, Param, SizeValue
 from gorgo.graph.node import MultiOutputOp, Node, Result
@@ -50,12 +51,12 @@ class _Lowering:
     ) -> None:
         arguments, outputs, order = function.arguments, function.outputs, function.nodes
         self._function, self._device, self._callees = function, device, callees
-        self._steps: list[Statement] = []
+        self._statements: list[Statement] = []
         self._layouts = {x: Layout.of(Buffer(x.dtype, x.size), x.shape) for x in arguments}
         given = [layout.buffer for layout in self._layouts.values()]
         self._results: dict[Node, list[Buffer]] = {}
         self._done = set(arguments)
-        self._inlining = Materialization(order, outputs)
+        self._materialization = Materialization(order, outputs)
         self._read_only = set(arguments) - {arguments[i] for i in updates.values()}
         self._looking_ahead = False
         self._c_ordered = set(outputs)
@@ -65,12 +66,12 @@ class _Lowering:
         self._lower_all(order)
         taken, results = set(given), []
         for y in outputs:
-            buffer = self._whole(y)
+            buffer = self._contiguous(y)
             if buffer in taken or buffer.constant is not None:
                 buffer = self._copy(y).buffer
             taken.add(buffer)
             results.append(buffer)
-        self.program = Program(given, self._steps, results, updates)
+        self.program = Program(given, self._statements, results, updates)
 
     def _lower_all(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
@@ -93,9 +94,9 @@ class _Lowering:
             isinstance(node, Elementwise) and self._device.can_express(node)
         ):
             if isinstance(node, Gather):
-                self._stored(node.inputs[0])
-            if not self._inlining.inlines(node):
-                self._stored(node)
+                self._materialize(node.inputs[0])
+            if not self._materialization.inlines(node):
+                self._materialize(node)
         elif isinstance(node, Reduce):
             self._reduce(node)
         elif isinstance(node, Contract):
@@ -124,7 +125,7 @@ class _Lowering:
     ) -> None:
         nest = LoopNest(shape, roles, builder.values.items, [], [*{**builder.nodes, node: None}])
         if not any(size == 0 and role != "r" for size, role in zip(shape, roles, strict=True)):
-            self._steps += self._device.arrange(
+            self._statements += self._device.arrange(
                 nest.with_stores([store]).with_axes(order).without_unit_axes()
             )
 
@@ -138,13 +139,13 @@ class _Lowering:
         self._emit(node, builder, node.shape, "p" * node.ndim, store, order)
         return layout
 
-    def _stored(self, node: Node) -> Layout:
+    def _materialize(self, node: Node) -> Layout:
         """A node's place in memory. It gets one if it has none."""
         if node not in self._layouts:
             self._layouts[node] = self._copy(node, node in self._c_ordered)
         return self._layouts[node]
 
-    def _whole(self, node: Node) -> Buffer:
+    def _contiguous(self, node: Node) -> Buffer:
         """A buffer that holds a node in C order, and nothing else."""
         if node not in self._layouts or not self._layouts[node].whole:
             self._layouts[node] = self._copy(node)
@@ -158,9 +159,9 @@ class _Lowering:
         else:
             layout = source and source.reshaped(node.shape)
             if layout is None and split_axes(x.shape, node.shape) is None:
-                layout = Layout.of(self._whole(x), node.shape)
-        if layout is None and not self._inlining.inlines(node):
-            self._stored(x)
+                layout = Layout.of(self._contiguous(x), node.shape)
+        if layout is None and not self._materialization.inlines(node):
+            self._materialize(x)
             self._view(node)
         elif layout is not None:
             self._layouts[node] = layout
@@ -203,9 +204,9 @@ class _Lowering:
 
     def _contract(self, node: Contract) -> None:
         if suits_tiles(node):
-            a, b = map(self._stored, node.inputs)
+            a, b = map(self._materialize, node.inputs)
             nest, self._layouts[node] = product_nest(node, a, b, self._device.vector_bytes)
-            self._steps += self._device.arrange(nest)
+            self._statements += self._device.arrange(nest)
             return
         # The labels of the largest array lead, so that the loops follow it through memory.
         sizes, arrays = node.sizes, [*node.inputs, node]
@@ -215,7 +216,7 @@ class _Lowering:
         builder, factors = self._builder(shape), []
         for x, own in zip(node.inputs, node.labels, strict=False):
             if x.size != product(shape):
-                self._stored(x)
+                self._materialize(x)
             factors.append(builder.value(x, tuple(builder.index[labels.index(k)] for k in own)))
         term = Value("op", node.dtype, term_expression(node.dtype, node.strong), tuple(factors))
         kept = [labels.index(label) for label in node.labels[2]]
@@ -250,7 +251,7 @@ class _Lowering:
             for axis, size in enumerate([node.shape[i] for i in order][:-1]):
                 fill = fill.split(axis, size) if node.size != 0 else fill
             fill.nodes = [node]
-            self._steps.append(fill.without_unit_axes())
+            self._statements.append(fill.without_unit_axes())
         for count, (piece, region) in enumerate(pieces):
             onto = not tiled and (count > 0 or region.overlaps(piece.shape))
             self._put(node, piece, layout, region, onto)
@@ -294,8 +295,8 @@ class _Lowering:
                 if isinstance(reader, View):
                     self._layouts[reader] = self._copy(reader)
                 elif not isinstance(reader, MultiOutputOp):
-                    self._stored(reader)
-        self._steps.append(Copy(buffer, target := Buffer(buffer.dtype, buffer.size), [node]))
+                    self._materialize(reader)
+        self._statements.append(Copy(buffer, target := Buffer(buffer.dtype, buffer.size), [node]))
         return target
 
     @lazy
@@ -314,11 +315,11 @@ class _Lowering:
         return self._results[node]
 
     def _extern(self, node: Node, kernel: ExternKernel | None) -> None:
-        operands = [self._whole(x) for x in node.inputs]
-        self._steps.append(Extern(node, operands, self._result_buffers(node), kernel))
+        operands = [self._contiguous(x) for x in node.inputs]
+        self._statements.append(Extern(node, operands, self._result_buffers(node), kernel))
 
     def _compound(self, node: HigherOrderOp) -> None:
-        operands, results = [self._whole(x) for x in node.inputs], self._result_buffers(node)
+        operands, results = [self._contiguous(x) for x in node.inputs], self._result_buffers(node)
         ties = in_place_results(node)
         for result, i in ties.items():
             operands[i] = results[result] = self._donate(node, node.inputs[i], operands[i])
@@ -330,7 +331,9 @@ class _Lowering:
             if body not in known:
                 known[body] = _Lowering(body, self._device, updates, self._callees).program
                 known[body].writes_back = not node.repeats
-        self._steps.append(_statement(node, operands, results, [known[b] for b in node.bodies]))
+        self._statements.append(
+            _statement(node, operands, results, [known[b] for b in node.bodies])
+        )
 
 
 def _statement(

@@ -6,7 +6,8 @@ and its result in vectors along one axis, the columns. Either operand may take e
 
 from __future__ import annotations
 
-from gorgo.graph.dims import Size, guess, product
+from gorgo.graph.dims import Size, product
+from gorgo.graph.estimates import guess
 from gorgo.loopir.layout import Layout, magnitude
 from gorgo.loopir.loop_nest import Affine, LoopNest, Store, Value
 from gorgo.loopir.nest_builder import combiner, term_expression
@@ -38,12 +39,12 @@ def product_nest(
     """The product's nest, and the layout that it gives its result."""
     left, right, out = node.labels
     choices = [
-        _arranged(node, a, b, (left, right, out), node.strong),
-        _arranged(node, b, a, (right, left, out), node.strong[::-1]),
+        _arrange(node, a, b, (left, right, out), node.strong),
+        _arrange(node, b, a, (right, left, out), node.strong[::-1]),
     ]
     lanes = vector_bytes // node.dtype.itemsize
     nest, layout = min(choices, key=lambda choice: _cost(choice[0], choice[1], lanes))
-    return _led(_with_joined_columns(nest)), layout
+    return _with_task_axis_first(_with_joined_columns(nest)), layout
 
 
 def _with_joined_columns(nest: LoopNest) -> LoopNest:
@@ -60,7 +61,7 @@ def extent(nest: LoopNest, roles: str) -> int:
     )
 
 
-def _led(nest: LoopNest) -> LoopNest:
+def _with_task_axis_first(nest: LoopNest) -> LoopNest:
     """The nest with the axes first that are best cut into tasks. Usually those are the rows."""
     batch, rows, columns, depth = (extent(nest, role) for role in "pmnr")
     left, lead = nest.values[0].at, "m"
@@ -75,7 +76,7 @@ def _led(nest: LoopNest) -> LoopNest:
     )
 
 
-def _arranged(
+def _arrange(
     node: Contract, a: Layout, b: Layout, labels: tuple[Labels, Labels, Labels], strong: Sides
 ) -> tuple[LoopNest, Layout]:
     sizes, out = node.sizes, labels[2]
@@ -122,6 +123,6 @@ def _cost(nest: LoopNest, result: Layout, lanes: int) -> float:
     assert right is not None
     packing = 1 if right.strides[column] == 1 else 6 if right.strides[-1] == 1 else 2 * lanes
     packing *= nest.values[1].what.constant is None  # a constant is packed while compiling
-    # A transposed result may have to be turned back, and keeps its readers out of the kernel.
-    turning = 0 if result.whole else 0.3 + 2 * lanes / depth
-    return -(-columns // lanes) * lanes / columns * (1 + packing / min(rows, 128)) + turning
+    # A transposed result may have to be transposed back, and keeps its readers out of the kernel.
+    transposing = 0 if result.whole else 0.3 + 2 * lanes / depth
+    return -(-columns // lanes) * lanes / columns * (1 + packing / min(rows, 128)) + transposing

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from gorgo.graph.dims import guess
+from gorgo.graph.estimates import guess
 from gorgo.graph.leaves import Iota, SizeValue
 from gorgo.graph.node import Node
 from gorgo.ops.elementwise import Elementwise

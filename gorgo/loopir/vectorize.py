@@ -6,7 +6,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from gorgo.graph.dims import Size, guess, substitute
+from gorgo.graph.dims import Size, substitute
+from gorgo.graph.estimates import guess
 from gorgo.loopir.loop_nest import Affine, LoopNest
 
 ACROSS_LANES = 8  # the cost of reducing one vector to a number, in additions

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from gorgo.errors import GraphError, ShapeError
-from gorgo.graph.dims import Size, guess, never_negative, size_max, size_min
+from gorgo.graph.dims import Size, never_negative, size_max, size_min
+from gorgo.graph.estimates import guess
 from gorgo.graph.node import Node
 from gorgo.ops.creation import full, zeros_like
 from gorgo.ops.elementwise import Where

@@ -9,7 +9,8 @@ from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gorgo.errors import ArgumentError, AxisError, ShapeError
-from gorgo.graph.dims import Size, growth, product
+from gorgo.graph.dims import Size, product
+from gorgo.graph.estimates import growth
 from gorgo.graph.node import Node
 from gorgo.ops.contraction import Contract, Labels
 from gorgo.ops.diagonals import diagonal

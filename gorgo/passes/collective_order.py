@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from gorgo.graph.collectives import Collective, collectives_in
-from gorgo.graph.dims import guess
+from gorgo.graph.estimates import guess
 from gorgo.graph.function import Function, HigherOrderOp, all_nodes, map_graph
 from gorgo.graph.leaves import Constant
 from gorgo.graph.node import MultiOutputOp, Node

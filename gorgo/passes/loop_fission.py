@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from gorgo.autodiff.vmap import batch_graph, with_batch
 from gorgo.control.scan import Scan
-from gorgo.graph.dims import guess
+from gorgo.graph.estimates import guess
 from gorgo.graph.function import Function, all_nodes, arguments_like, map_ops, nodes_within
 from gorgo.graph.node import Node, Result
 from gorgo.graph.traversal import dependents, replace_nodes, toposort

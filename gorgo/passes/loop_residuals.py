@@ -11,7 +11,8 @@ from collections.abc import Collection, Iterable, Sequence, Set
 
 from gorgo.control.indexed_updates import in_place_results, is_indexed_update, permuted_from
 from gorgo.control.scan import Scan
-from gorgo.graph.dims import Dim, Size, guess, names_in, never_negative, product, substitute
+from gorgo.graph.dims import Dim, Size, names_in, never_negative, product, substitute
+from gorgo.graph.estimates import guess
 from gorgo.graph.function import Function, HigherOrderOp, arguments_like, map_graph
 from gorgo.graph.leaves import Iota
 from gorgo.graph.node import MultiOutputOp, Node, Result

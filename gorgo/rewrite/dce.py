@@ -1,4 +1,4 @@
-"""Dead code elimination. A graph holds no dead node, but an op with bodies may have dead results."""
+"""Dead code elimination. A graph has no dead node, but an op may have dead results."""
 
 from __future__ import annotations
 

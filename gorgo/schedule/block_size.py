@@ -6,7 +6,8 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from gorgo.graph.dims import guess, product, size_max
+from gorgo.graph.dims import product, size_max
+from gorgo.graph.estimates import guess
 from gorgo.loopir.ir import Kernel
 from gorgo.loopir.loop_nest import Buffer, LoopNest
 from gorgo.loopir.lower_contract import extent

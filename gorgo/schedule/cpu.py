@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence, Set
 from dataclasses import replace
 from typing import Any
 
-from gorgo.graph.dims import Shape, Size, guess, product
+from gorgo.graph.dims import Shape, Size, product
+from gorgo.graph.estimates import guess
 from gorgo.loopir.fuse_kernels import rows_of
 from gorgo.loopir.ir import COUNT, Kernel, Launch
 from gorgo.loopir.loop_nest import (

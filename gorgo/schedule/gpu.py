@@ -10,7 +10,8 @@ import math
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 
-from gorgo.graph.dims import Size, guess, never_negative, product
+from gorgo.graph.dims import Size, never_negative, product
+from gorgo.graph.estimates import guess
 from gorgo.loopir.fuse_kernels import distinct_places, rows_of
 from gorgo.loopir.ir import Kernel, Launch
 from gorgo.loopir.loop_nest import Affine, Buffer, LoopNest

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from gorgo.graph.dims import guess, product
+from gorgo.graph.dims import product
+from gorgo.graph.estimates import guess
 from gorgo.graph.leaves import aligned_copy
 from gorgo.loopir.loop_nest import Affine, Buffer, LoopNest, c_strides, copy_nest
 

@@ -2,6 +2,7 @@
 
 import os
 
+import function_models
 import numpy as np
 import pytest
 import rounding
@@ -204,3 +205,13 @@ def test_random_graphs(seed, monkeypatch):
         assert "has no C kernel" in str(error)
     else:
         assert error is None, f"{error}\n{script}"
+
+
+def test_calls_checkpoints_and_guards_in_c(monkeypatch, rng):
+    inputs, outputs, calls = function_models.everything(rng)
+    assert_like_numpy(c_backend(monkeypatch, "gcc"), inputs, outputs, *calls)
+
+
+def test_calls_checkpoints_and_guards_in_wasm(wasm, rng):
+    inputs, outputs, calls = function_models.everything(rng)
+    assert_like_numpy(wasm, inputs, outputs, *calls)

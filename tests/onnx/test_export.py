@@ -1,5 +1,6 @@
 """Exported models pass the checker, and onnxruntime gives what gorgo's NumPy backend gives."""
 
+import function_models
 import numpy as np
 import pytest
 from onnx_export_checks import Exported, assert_close, exporting, onnx
@@ -220,3 +221,10 @@ def test_bad_arguments(tmp_path, monkeypatch):
     with pytest.raises(gg.UnsupportedError, match="too large"):
         gg.onnx.save(vm, path)
     assert not path.exists()
+
+
+def test_calls_checkpoints_and_guards(rng):
+    inputs, outputs, calls = function_models.everything(rng)
+    exported = Exported(inputs, list(outputs.values()))
+    for arrays in calls:
+        exported.check(*arrays)

@@ -53,11 +53,11 @@ class CommandStream:
     @property
     def is_fixed(self) -> bool:
         """Whether the commands are the same in every call, and few enough to keep."""
-        return self._count(self._program.plan) <= MOST_KEPT_COMMANDS
+        return self._count(self._program.ir) <= MOST_KEPT_COMMANDS
 
-    def _count(self, plan: Program) -> float:
+    def _count(self, program: Program) -> float:
         total = 0.0
-        for step in plan.statements:
+        for step in program.statements:
             if step in self._program.kernels:
                 total += 1
             elif isinstance(step, Loop) and step.length is not None:
@@ -68,8 +68,8 @@ class CommandStream:
                 return np.inf
         return total
 
-    def commands(self, plan: Program | None = None) -> Commands:
-        for step in (plan or self._program.plan).statements:
+    def commands(self, program: Program | None = None) -> Commands:
+        for step in (program or self._program.ir).statements:
             if step in self._program.kernels:
                 if command := self._launch(step):
                     yield step, command
@@ -128,7 +128,7 @@ class CommandStream:
         if nbytes := self._size(target.nbytes):
             yield None, self._driver.copy(self._places[target], self._places[source], nbytes)
 
-    def _fetched(self, buffer: Buffer, type_: Type) -> Array:
+    def _fetch(self, buffer: Buffer, type_: Type) -> Array:
         array = np.empty([*map(self._size, type_.shape)], type_.dtype)
         self._driver.read(self._places[buffer], array)
         return array
@@ -136,11 +136,11 @@ class CommandStream:
     def _check(self) -> None:
         """The host must not act on what was computed after a bad index."""
         if self._program.sites:
-            raise_if_fault(self._fetched(FAULT, Type((4,), FAULT.dtype)), self._program.sites)
+            raise_if_fault(self._fetch(FAULT, Type((4,), FAULT.dtype)), self._program.sites)
 
     def _is_true(self, flag: Buffer) -> bool:
         self._check()
-        return bool(self._fetched(flag, Type((), BOOL)))
+        return bool(self._fetch(flag, Type((), BOOL)))
 
     def _bind(self, step: Compound, body: Program) -> None:
         self._places.update({inner: self._places[outer] for inner, outer in step.bindings(body)})
@@ -167,7 +167,7 @@ class CommandStream:
         node = call.node
         self._check()
         pairs = zip(call.operands, node.inputs, strict=True)
-        arrays = [self._fetched(buffer, x.type) for buffer, x in pairs]
+        arrays = [self._fetch(buffer, x.type) for buffer, x in pairs]
         with np.errstate(all="ignore"):
             value = prepare_op(node)(arrays, self._sizes)
         values = value if isinstance(node, MultiOutputOp) else [value]

@@ -22,7 +22,8 @@ from gorgo.codegen.gpu.points import suits_gpus
 from gorgo.codegen.gpu.writer import FAULT
 from gorgo.control.custom_ops import drop_marker
 from gorgo.errors import UnsupportedError
-from gorgo.graph.dims import guess, substitute
+from gorgo.graph.dims import substitute
+from gorgo.graph.estimates import guess
 from gorgo.graph.node import MultiOutputOp, Node
 from gorgo.loopir.ir import Compound, Kernel, Launch, Loop, Program, Statement
 from gorgo.loopir.loop_nest import Buffer, LoopNest, distinct
@@ -86,8 +87,8 @@ class _Gpu:
         return self.grouping.schedule(kernel, private)
 
 
-def _refuse_doubles(plan: Program, device: str) -> None:
-    for step in plan.all_statements():
+def _refuse_doubles(program: Program, device: str) -> None:
+    for step in program.all_statements():
         if isinstance(step, Launch):
             dtypes = [value.dtype for nest in step.nests for value in nest.values]
         else:  # a small loop copies its carries in its kernel
@@ -106,17 +107,19 @@ class GpuProgram:
 
     def __init__(self, tape: Tape, limits: Limits) -> None:
         gpu, count = _Gpu(limits), len(tape.inputs)
-        results, plan = tape.build_program(gpu)
-        self.plan = plan
+        results, program = tape.build_program(gpu)
+        self.ir = program
         if not limits.doubles:
-            _refuse_doubles(plan, limits.name)
-        self.inputs, self.params = plan.arguments[:count], plan.arguments[count:]
-        self.outputs = plan.results[: len(tape.output_types)]
+            _refuse_doubles(program, limits.name)
+        self.inputs, self.params = program.arguments[:count], program.arguments[count:]
+        self.outputs = program.results[: len(tape.output_types)]
 
-        self.steps = distinct(_instructions(plan))
+        self.steps = distinct(_instructions(program))
         params = set(self.params)
         self.updating = {step for step in self.steps if not params.isdisjoint(step.writes)}
-        checks = any(isinstance(step, Launch) and step.may_fail for step in plan.all_statements())
+        checks = any(
+            isinstance(step, Launch) and step.may_fail for step in program.all_statements()
+        )
         self.kernels: dict[Statement, GroupKernel] = {}
         self.sites: list[str] = []  # the user's line of each check
         self.first_sites: dict[Statement, int] = {}
@@ -130,12 +133,12 @@ class GpuProgram:
         lives = self._lives()
         self._below = assign_offsets(lives, {buffer: guess(buffer.nbytes) for buffer in lives})
         names = dict(
-            zip(plan.arguments, [*(x.name for x in tape.inputs), *tape.params], strict=True)
+            zip(program.arguments, [*(x.name for x in tape.inputs), *tape.params], strict=True)
         )
         fixed = all(isinstance(b.size, int) for b in (*lives, *self.inputs, *self.outputs))
         arena_bytes = self.offsets({})[1] if fixed else None
         self.tape = FusedTape(
-            plan,
+            program,
             names,
             results,
             self.steps,
@@ -153,7 +156,7 @@ class GpuProgram:
     def _lives(self) -> dict[Buffer, tuple[int, int]]:
         """When each temporary buffer is first and last in use."""
         lives: dict[Buffer, tuple[int, int]] = {}
-        clock, outside = itertools.count(), {FAULT, *self.plan.arguments, *self.outputs}
+        clock, outside = itertools.count(), {FAULT, *self.ir.arguments, *self.outputs}
 
         def touch(buffers: list[Buffer]) -> None:
             now = next(clock)
@@ -179,7 +182,7 @@ class GpuProgram:
                     walk(body)
                 touch(used)
 
-        walk(self.plan)
+        walk(self.ir)
         return lives
 
     def offsets(self, sizes: Mapping[str, int]) -> tuple[dict[Buffer, int], int]:
@@ -203,9 +206,9 @@ class GpuProgram:
         return starts, max(ends.values())
 
 
-def _instructions(plan: Program) -> Iterator[Statement]:
+def _instructions(program: Program) -> Iterator[Statement]:
     """The kernels and the host's ops, in the bodies that the host steps through too."""
-    for step in plan.statements:
+    for step in program.statements:
         if isinstance(step, Compound) and not is_one_kernel(step):
             for body in step.bodies:
                 yield from _instructions(body)

@@ -118,7 +118,7 @@ class GpuRunner:
 
     def _upload_constants(self) -> dict[Buffer, Place]:
         places, by_array = {}, dict[int, Place]()
-        for step in self._program.plan.all_statements():
+        for step in self._program.ir.all_statements():
             for buffer in step.reads:
                 if (array := buffer.constant) is not None:
                     if id(array) not in by_array:

@@ -14,8 +14,9 @@ from gorgo.backends.native.host import Callback
 from gorgo.backends.numpy import prepare_op
 from gorgo.codegen.cpu.kernels import KernelWriter, count_tasks, is_one_kernel
 from gorgo.codegen.writer import ALIGNMENT, Address, Source, padded
-from gorgo.graph.dims import Factor, Heaviside, Quotient, Root, Size, guess, never_negative
+from gorgo.graph.dims import Factor, Heaviside, Quotient, Root, Size, never_negative
 from gorgo.graph.dtypes import Array
+from gorgo.graph.estimates import guess
 from gorgo.loopir.extern_kernel import Symbol
 from gorgo.loopir.ir import (
     Compound,
@@ -37,7 +38,7 @@ Lives = dict["Buffer | Program", tuple[int, int]]  # the first and last instruct
 
 
 class _Subroutine(NamedTuple):
-    """The code of a called program. Its temporaries form a frame, which is one part of the arena."""
+    """The code of a called program. Its temporaries form a frame, one part of the arena."""
 
     entry: int
     link: int  # the register of the place to return to
@@ -50,7 +51,7 @@ class Assembly:
 
     def __init__(self, bindings: Mapping[str, Size], target: Target) -> None:
         self.code = Assembler()
-        self.steps: dict[int, Statement] = {}  # by the place of their instruction
+        self.statements: dict[int, Statement] = {}  # by the place of their instruction
         self.tasks: dict[int, Size] = {}
         self.sources: dict[int, Source] = {}
         self.callbacks: dict[int, Callback] = {}
@@ -73,7 +74,7 @@ class Assembly:
             return code.constant(min(size, 2**63 - 1))
         if size not in self._sizes:
             terms = [
-                self._folded(
+                self._fold(
                     Op.MULTIPLY,
                     [
                         *map(self._factor, factors),
@@ -82,10 +83,10 @@ class Assembly:
                 )
                 for factors, weight in size.terms.items()
             ]
-            self._sizes[size] = self._folded(Op.ADD, terms)
+            self._sizes[size] = self._fold(Op.ADD, terms)
         return self._sizes[size]
 
-    def _folded(self, op: Op, registers: Iterable[int]) -> int:
+    def _fold(self, op: Op, registers: Iterable[int]) -> int:
         return reduce(lambda a, b: self.code.sized(op, a, b), registers)
 
     def _factor(self, factor: Factor) -> int:
@@ -143,7 +144,7 @@ class Assembly:
                 at, node = len(self.code.running), step.node
                 registers = ([*map(self.address, part)] for part in (step.operands, step.results))
                 self.callbacks[at] = Callback(node, prepare_op(node), *registers)
-                self.steps[self.code.emit(Op.HOST, target=at)] = step
+                self.statements[self.code.emit(Op.HOST, target=at)] = step
             else:
                 assert isinstance(step, Compound)
                 self._touch(step.results)
@@ -169,10 +170,10 @@ class Assembly:
         code, source = self.code, self._writer.source(step)
         first = len(code.operands)
         code.operands.extend(map(self._operand, source.operands))
-        self.scratch = self._folded(Op.MAXIMUM, [self.scratch, *map(self.size, source.scratch)])
+        self.scratch = self._fold(Op.MAXIMUM, [self.scratch, *map(self.size, source.scratch)])
         tasks, cycles = self._tasks(step), self.size(estimate_cycles(step))
         at = code.emit(Op.KERNEL, code.register(), tasks, cycles, first)
-        self.steps[at], self.sources[at], self.tasks[at] = step, source, count_tasks(step)
+        self.statements[at], self.sources[at], self.tasks[at] = step, source, count_tasks(step)
 
     def _tasks(self, step: Statement) -> int:
         """A kernel has no tasks if it writes nothing, however many empty rows there are."""
@@ -181,7 +182,7 @@ class Assembly:
         sizes = [buffer.size for buffer in step.writes if buffer not in local]
         if step.may_fail or any(isinstance(size, int) and size for size in sizes):
             return tasks
-        most = self._folded(Op.MAXIMUM, map(self.size, [0, *sizes]))
+        most = self._fold(Op.MAXIMUM, map(self.size, [0, *sizes]))
         return self.code.sized(Op.MULTIPLY, tasks, self.code.sized(Op.DIVIDE, most, most))  # 0/0=0
 
     def _bind(self, step: Compound, body: Program) -> None:
@@ -282,7 +283,7 @@ class Assembly:
         code, ends = self.code, dict["Buffer | Program", int]()
         sizes = {part: guess(padded(self._nbytes(part))) for part in lives}
         for part, below in assign_offsets(lives, sizes).items():
-            start = self._folded(Op.MAXIMUM, [ends[other] for other in below] or [floor])
+            start = self._fold(Op.MAXIMUM, [ends[other] for other in below] or [floor])
             if isinstance(part, Program):
                 ends[part] = self._place(self._subroutines[part].lives, start)
                 continue
@@ -291,4 +292,4 @@ class Assembly:
                 nbytes = code.sized(Op.MAXIMUM, nbytes, self.size(0))
             ends[part] = code.sized(Op.ADD, start, nbytes)
             code.placing.append([Op.ADD, self._addresses[part], code.arena, start, 0])
-        return self._folded(Op.MAXIMUM, [floor, *ends.values()])
+        return self._fold(Op.MAXIMUM, [floor, *ends.values()])

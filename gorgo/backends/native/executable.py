@@ -11,11 +11,12 @@ from typing import Any
 from gorgo.backends.native.assembler import Assembly
 from gorgo.backends.native.host import Callback, Host
 from gorgo.backends.native.linker import link_kernels
-from gorgo.backends.native.tiering import calls_before_compiling
+from gorgo.backends.native.tier_up import calls_before_compiling
 from gorgo.codegen.writer import Source
 from gorgo.graph import param_lock
-from gorgo.graph.dims import Dim, guess
+from gorgo.graph.dims import Dim
 from gorgo.graph.dtypes import Array
+from gorgo.graph.estimates import guess
 from gorgo.graph.signature import Signature, axis_name
 from gorgo.graph.tree import unflatten
 from gorgo.loopir.extern_kernel import Symbol

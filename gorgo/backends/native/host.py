@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from gorgo.backends.native.tiering import compile_in_background
+from gorgo.backends.native.tier_up import compile_in_background
 from gorgo.backends.numpy import Run
 from gorgo.errors import ShapeError
 from gorgo.graph.dims import substitute

@@ -15,7 +15,8 @@ from gorgo.backends.native.program_cache import ProgramCache
 from gorgo.backends.registry import Timing
 from gorgo.codegen.cpu.kernels import is_one_kernel
 from gorgo.errors import BackendError, MiscompilationError
-from gorgo.graph.dims import Size, estimate_scope, substitute
+from gorgo.graph.dims import Size, substitute
+from gorgo.graph.estimates import estimate_scope
 from gorgo.graph.gc_pause import pause_gc
 from gorgo.graph.param_lock import ParamLock
 from gorgo.lazy import lazy
@@ -65,9 +66,9 @@ class NativeRunner:
         parts = (
             dict(zip(program.arguments, names, strict=True)),
             results,
-            [*assembly.steps.values()],
+            [*assembly.statements.values()],
         )
-        tasks = {at: assembly.tasks.get(at, 1) for at in assembly.steps}
+        tasks = {at: assembly.tasks.get(at, 1) for at in assembly.statements}
         return _Compiled(executable, FusedTape(program, *parts, is_one_kernel, text, *sizes), tasks)
 
     @property

@@ -16,7 +16,8 @@ from gorgo.codegen.cpu.microkernel import (
     tile_cost,
 )
 from gorgo.codegen.writer import Writer, tag
-from gorgo.graph.dims import Dim, Size, guess, product, substitute
+from gorgo.graph.dims import Dim, Size, product, substitute
+from gorgo.graph.estimates import guess
 from gorgo.graph.leaves import CACHE_LINE
 from gorgo.loopir.layout import magnitude
 from gorgo.loopir.loop_nest import Affine, Buffer, LoopNest, c_strides, copy_nest

@@ -1,4 +1,4 @@
-"""C for a whole step: a launch, a routine, or a small loop with its body."""
+"""C for a whole statement: a launch, an extern kernel, or a small loop with its body."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from gorgo.codegen.control import write_compound
 from gorgo.codegen.cpu.gemm import write_product
 from gorgo.codegen.cpu.loops import write_nest
 from gorgo.codegen.writer import MAX_LOCAL_BYTES, Address, Outlined, Source, Writer, tag
-from gorgo.graph.dims import Size, guess, names_in, product, substitute
+from gorgo.graph.dims import Size, names_in, product, substitute
+from gorgo.graph.estimates import guess
 from gorgo.graph.node import MultiOutputOp
 from gorgo.loopir.dedup import structure
 from gorgo.loopir.ir import (
@@ -29,7 +30,7 @@ from gorgo.loopir.ir import (
 from gorgo.loopir.loop_nest import Affine, Buffer, LoopNest, retarget
 from gorgo_native import library
 
-SMALL_BODY_CYCLES = 2000  # beyond this, a turn of the tape loop costs nothing by comparison
+SMALL_BODY_CYCLES = 2000  # beyond this, a step of the register machine costs nothing by comparison
 SMALL_BODY_VALUES = 4000
 OUTLINED_POINTS = 256  # a nest this large is a function of its own, which equal nests share
 PARALLEL_BODY_VALUES = 16000  # a larger C function would take too long to compile
@@ -68,19 +69,19 @@ class KernelWriter:
 
     def source(self, step: Statement) -> Source:
         """The kernel that runs tasks `begin` to `end` of a statement."""
-        key, buffers = structure(step) if isinstance(step, Launch) else (step, [])
+        key, buffers = structure(step)
         if key not in self._written:
             w = Writer(*self._target)
             if isinstance(step, Compound):
                 w.line("i64 ticks = 0;")
-            _write_step(w, step, "begin", "end")
+            _write_statement(w, step, "begin", "end")
             self._written[key] = w.finished(), buffers
         source, theirs = self._written[key]
         ours: dict[Any, Buffer] = dict(zip(theirs, buffers, strict=True))
         return replace(source, operands=[ours.get(x, x) for x in source.operands])
 
 
-def _write_step(w: Writer, step: Statement, begin: str, end: str) -> None:
+def _write_statement(w: Writer, step: Statement, begin: str, end: str) -> None:
     with w.block():
         if isinstance(step, Launch):
             _write_launch(w, step, begin, end)
@@ -88,13 +89,13 @@ def _write_step(w: Writer, step: Statement, begin: str, end: str) -> None:
             w.copy(step.target, step.source)
         elif isinstance(step, Extern):
             serial = step.kernel is not None and not step.kernel.parallel
-            _write_routine(w, step, "0" if serial else begin, w.size(step.items) if serial else end)
+            _write_extern(w, step, "0" if serial else begin, w.size(step.items) if serial else end)
         else:
             assert isinstance(step, Compound)
             write_compound(
                 w,
                 step,
-                lambda inner: _write_step(w, inner, "0", w.size(count_tasks(inner))),
+                lambda inner: _write_statement(w, inner, "0", w.size(count_tasks(inner))),
                 _poll(w, step),
                 (begin, end) if isinstance(step, ParallelFor) else None,
             )
@@ -219,7 +220,7 @@ def _declare(w: Writer, launch: Launch) -> None:
             free.setdefault(buffer.nbytes, []).append(buffer)
 
 
-def _write_routine(w: Writer, call: Extern, begin: str, end: str) -> None:
+def _write_extern(w: Writer, call: Extern, begin: str, end: str) -> None:
     node, routine = call.node, call.kernel
     assert routine is not None
     results = node.types if isinstance(node, MultiOutputOp) else (node.type,)

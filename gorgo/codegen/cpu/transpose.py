@@ -5,8 +5,8 @@ from __future__ import annotations
 from contextlib import ExitStack
 
 from gorgo.codegen.writer import Writer, tag
-from gorgo.graph.dims import guess
 from gorgo.graph.dtypes import DType
+from gorgo.graph.estimates import guess
 from gorgo.loopir.loop_nest import LoopNest
 
 

@@ -13,7 +13,8 @@ from gorgo.codegen.gpu.gemm import write_tile
 from gorgo.codegen.gpu.loops import write_nest_in_group, write_scatter
 from gorgo.codegen.gpu.writer import FAULT, GroupWriter
 from gorgo.codegen.writer import NAME, Source
-from gorgo.graph.dims import guess, names_in, product, substitute
+from gorgo.graph.dims import names_in, product, substitute
+from gorgo.graph.estimates import guess
 from gorgo.loopir.ir import COUNT, Call, Compound, Extern, If, Launch, Loop, Statement
 from gorgo.schedule.gpu import ADJACENT, GemmLaunch, ScatterLaunch, power_of_two
 from gorgo_native import library
@@ -53,8 +54,8 @@ def is_one_kernel(step: Statement) -> bool:
     if any(launch.blocks != 1 or isinstance(launch, GemmLaunch) for launch in launches):
         return False
     nests = [nest for launch in launches for nest in launch.nests]
-    plans = [plan for call in calls for plan in call.bodies]
-    buffers = {b for s in inner for b in s.writes} | {b for p in plans for b in p.results}
+    bodies = [body for call in calls for body in call.bodies]
+    buffers = {b for s in inner for b in s.writes} | {b for p in bodies for b in p.results}
     constants = {b for s in inner for b in s.reads if b.constant is not None}
     totals = (
         (sum(product(nest.shape) for nest in nests), SERIAL_POINTS),

@@ -9,7 +9,8 @@ from contextlib import contextmanager, nullcontext
 from gorgo.codegen.gpu.points import Point
 from gorgo.codegen.gpu.writer import GroupWriter
 from gorgo.codegen.values import Term
-from gorgo.graph.dims import Size, guess, substitute
+from gorgo.graph.dims import Size, substitute
+from gorgo.graph.estimates import guess
 from gorgo.loopir.layout import magnitude
 from gorgo.loopir.loop_nest import LoopNest
 from gorgo.schedule.gpu import (
