@@ -1,4 +1,4 @@
-"""One model with calls, custom rules, checkpoints, a reversed while loop and guards, for exports."""
+"""A model for the exports: calls, custom rules, checkpoints, a reversed while loop and guards."""
 
 import numpy as np
 
