@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
 import types
 from collections.abc import Callable, Hashable, Sequence
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from gorgo.autodiff.activity import source_of
 from gorgo.control.call import Call, as_weak_node, is_dynamic, with_residuals
 from gorgo.control.carries import node_leaves
 from gorgo.errors import ArgumentError
@@ -22,13 +24,16 @@ from gorgo.graph.node import Node
 from gorgo.graph.trace_context import function_scope, is_tracing
 from gorgo.graph.traversal import toposort
 from gorgo.graph.tree import flatten, map_tree, unflatten
+from gorgo.ops.arithmetic import Pow
+from gorgo.ops.elementwise import Cast
 from gorgo.ops.operands import is_number
 from gorgo.vm import VM, compile
 
 T = TypeVar("T")
 
 MOST_KEPT = 256  # traces, and compiled forms, of one function; the oldest is dropped
-_SCALARS = frozenset({bool, int, float, complex, np.float64, np.float32, np.int64})
+_INT64 = range(-(2**63), 2**63)
+_SCALARS = frozenset({int, float, complex, np.float64, np.float32, np.int64})
 
 
 class _Trace(NamedTuple):
@@ -37,6 +42,14 @@ class _Trace(NamedTuple):
     body: Function
     captured: list[Node]
     structure: Any
+    limits: list[tuple[int, range]]  # the values that it is right for, of some integer arguments
+
+
+class _Fixed:
+    """A Python integer that is fixed in the trace, since a node could not stand for it."""
+
+    def __init__(self, value: int) -> None:
+        self.value = value
 
 
 class TracedFunction:
@@ -49,30 +62,46 @@ class TracedFunction:
         self.fn, self.recompute, self.options = fn, recompute, options
         self.label = str(getattr(fn, "__name__", type(fn).__name__))
         self._traces: dict[Hashable, _Trace] = {}
-        self._compiled: dict[Hashable, VM] = {}
+        self._compiled: dict[Hashable, tuple[_Trace, VM]] = {}
         self._by_arrays: dict[Hashable, VM] = {}  # the same, for calls on plain arrays alone
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         plain: Any = tuple([(x.shape, x.dtype) if type(x) is np.ndarray else type(x) for x in args])
-        if not kwargs and (vm := self._by_arrays.get(plain)) and not is_tracing():
+        vm = None if kwargs or is_tracing() else self._by_arrays.get(plain)
+        if vm and (int not in plain or all(x in _INT64 for x in args if type(x) is int)):
             return vm(*args)
-        tree = args, kwargs
-        leaves = flatten(tree)
-        values = [leaf for leaf in leaves if is_dynamic(leaf)]
-        if is_tracing() or any(isinstance(value, Node) for value in values):
-            return self._call(tree, list(map(as_weak_node, values)))
-        values = [x if is_number(x) else as_array(x, f"{self.label}: an argument") for x in values]
-        key = self._key(tree, [type(x) if is_number(x) else (x.shape, x.dtype) for x in values])
-        if (vm := self._compiled.get(key)) is None:
-            inputs = [_input_for(f"argument{i}", value) for i, value in enumerate(values)]
-            trace = self._trace(tree, inputs)
+        return self._apply((args, kwargs), None if kwargs else plain)
+
+    def _apply(self, tree: Any, plain: Hashable = None) -> Any:
+        """The results. `plain` is a quicker key for these arguments, if they are all arrays."""
+        values = [leaf for leaf in flatten(tree) if is_dynamic(leaf)]
+        if huge := [i for i, x in enumerate(values) if type(x) is int and x not in _INT64]:
+            return self._apply(_fix(tree, huge))
+        symbolic = is_tracing() or any(isinstance(value, Node) for value in values)
+        if symbolic:
+            nodes: list[Any] = list(map(as_weak_node, values))
+        else:
+            values = [
+                x if is_number(x) else as_array(x, f"{self.label}: an argument") for x in values
+            ]
+            key = self._key(tree, [type(x) if is_number(x) else (x.shape, x.dtype) for x in values])
+            known = self._compiled.get(key)
+            nodes = [] if known else [_input_for(f"argument{i}", x) for i, x in enumerate(values)]
+        trace = known[0] if not symbolic and known else self._trace(tree, nodes)
+        if outside := [
+            i for i, span in trace.limits if type(values[i]) is int and values[i] not in span
+        ]:
+            return self._apply(_fix(tree, outside))
+        if symbolic:
+            return self._call(trace, nodes)
+        if not known:
             if any(isinstance(x, Input | Argument) for x in toposort(trace.captured)):
-                return self._call(tree, list(map(as_weak_node, values)))  # it has no value yet
-            outputs = unflatten(trace.structure, trace.body(*inputs, *trace.captured))
-            vm = _keep(self._compiled, key, compile(inputs, outputs, **self.options))
-        if not kwargs and all(type(x) is np.ndarray or type(x) in _SCALARS for x in args):
-            _keep(self._by_arrays, plain, vm)
-        return vm(*values)
+                return self._call(trace, list(map(as_weak_node, values)))  # it has no value yet
+            outputs = unflatten(trace.structure, trace.body(*nodes, *trace.captured))
+            known = _keep(self._compiled, key, (trace, compile(nodes, outputs, **self.options)))
+        if plain and not trace.limits and all(type(x) in (np.ndarray, *_SCALARS) for x in tree[0]):
+            _keep(self._by_arrays, plain, known[1])
+        return known[1](*values)
 
     def _key(self, tree: Any, kinds: Sequence[Any]) -> Hashable:
         """The arguments' arrangement, the values of the fixed ones, and the others' kinds."""
@@ -92,18 +121,20 @@ class TracedFunction:
             return found
         trace, arguments, reads = Trace(), arguments_like(nodes, keep_weak=True), list[object]()
         stand_ins = iter(arguments)
-        args, kwargs = map_tree(lambda leaf: next(stand_ins) if is_dynamic(leaf) else leaf, tree)
+        args, kwargs = map_tree(
+            lambda leaf: next(stand_ins) if is_dynamic(leaf) else _unfix(leaf), tree
+        )
         with function_scope(reads):
             result = self.fn(*args, **kwargs)
         (body,), captured = trace.close(arguments, node_leaves(result))
-        found = _Trace(body, captured, map_tree(lambda _: 0, result))
+        found = _Trace(body, captured, map_tree(lambda _: 0, result), _integer_limits(body))
         # Each use of a random draw, a running statistic or a collective must be a new one.
         if reads or any(isinstance(x, Collective) for x in all_nodes(body.outputs, body.nodes)):
             return found
         return _keep(self._traces, key, found)
 
-    def _call(self, tree: Any, nodes: Sequence[Node]) -> Any:
-        body, captured, structure = self._trace(tree, nodes)
+    def _call(self, trace: _Trace, nodes: Sequence[Node]) -> Any:
+        body, captured, structure, _ = trace
         if not body.arguments or not body.outputs:
             return unflatten(structure, body(*nodes, *captured))
         callee = (
@@ -150,10 +181,33 @@ def _outline(tree: Any) -> Any:
         return _outline(list(tree))
     if is_dynamic(tree):
         return ...
-    return type(tree), str(tree) if isinstance(tree, Dim) else tree
+    return type(tree), str(tree) if isinstance(tree, Dim) else _unfix(tree)
 
 
 _DICT_VALUES: Any = type({}.values())
+
+
+def _fix(tree: Any, positions: Sequence[int]) -> Any:
+    """The arguments, with some of the dynamic ones fixed."""
+    count = itertools.count()
+    return map_tree(lambda x: _Fixed(x) if is_dynamic(x) and next(count) in positions else x, tree)
+
+
+def _unfix(leaf: Any) -> Any:
+    return leaf.value if isinstance(leaf, _Fixed) else leaf
+
+
+def _integer_limits(body: Function) -> list[tuple[int, range]]:
+    """Where a node for a Python integer would wrap in a narrower dtype, or be a negative power."""
+    integers = {x: i for i, x in enumerate(body.arguments) if x.weak and x.dtype.kind == "i"}
+    limits = []
+    for node in (x for x in body.nodes if integers and x.dtype.kind in "iu"):
+        if isinstance(node, Cast) and node.inputs[0] in integers:
+            bounds = np.iinfo(node.dtype)
+            limits.append((integers[node.inputs[0]], range(bounds.min, bounds.max + 1)))
+        elif isinstance(node, Pow) and (exponent := source_of(node.inputs[1])) in integers:
+            limits.append((integers[exponent], range(2**63)))
+    return limits
 
 
 def _input_for(name: str, value: Any) -> Input:
@@ -175,8 +229,8 @@ def function(
 
     On arrays it compiles for their shapes and dtypes, and gives arrays. On nodes it gives nodes,
     and its body is differentiated and compiled once for all its calls. Arguments and results are
-    trees. Numbers are values; strings, None and other objects are fixed when it is traced, as
-    are the arrays that it closes over. Params stay live. The options are those of `compile`.
+    trees. Numbers are values. Strings, None, bools and other objects are fixed when it is traced,
+    as are the arrays that it closes over. Params stay live. The options are those of `compile`.
     """
     options: dict[str, Any] = {"backend": backend, "threads": threads, "check_finite": check_finite}
     build: Callable[..., TracedFunction] = functools.partial(TracedFunction, **options)

@@ -42,6 +42,7 @@ PORTABLE = [
 # Graph to graph, for a backend that compiles.
 GRAPH = [
     Pass("passes.expand.expand_composites", takes_device=True, optional=False),
+    Pass("passes.accumulate.accumulate_in_place"),
     Pass("passes.loop_residuals.save_residuals"),
     Pass("passes.mask_propagation.propagate_masks"),
     Pass("passes.loop_fission.split_loops"),

@@ -28,7 +28,7 @@ def has_nodes(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
 def call_tape(tape: Tape, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """A tape's outputs as nodes, given nodes or arrays for its inputs. Its Params stay live."""
     if tape.updated:
-        names = [name for name, param in tape.params.items() if param in tape.updated]
+        names = [name for name, param in tape.params.items() if param in set(tape.updated)]
         raise UnsupportedError(
             f"this function updates {', '.join(names)}, so it cannot be called on nodes. Compile "
             "it without updates or random draws, or write it with gorgo.function."

@@ -19,3 +19,11 @@ def backend(request):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_program_cache_under_patches(request):
+    """The cache of whole programs cannot know that a test has changed the compiler."""
+    if "monkeypatch" in request.fixturenames and "builds" not in request.fixturenames:
+        target = "gorgo.backends.native.program_cache.FEWEST_NODES"
+        request.getfixturevalue("monkeypatch").setattr(target, float("inf"))

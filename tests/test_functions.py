@@ -365,3 +365,52 @@ def test_dynamic_slice(size, backend):
     for outside in (7, -2, -10):
         with pytest.raises(IndexError, match="out of range"):
             f(at, outside)
+
+
+@pytest.mark.parametrize("kind", ["jvp", "vjp"])
+def test_second_derivatives_mix_a_rule_s_variables_and_its_closure(kind, backend):
+    y, w = gg.Input("y"), gg.Input("w")
+    if kind == "jvp":
+        z = gg.custom_jvp(lambda u: u * u * w, lambda p, t: (0, 2 * p[0] * w * t[0]))(u=y)
+    else:
+        z = gg.custom_gradient(y * y * w, y, lambda g: 2 * y * w * g)
+    modes = [gg.grad, lambda a, b: gg.jvp(a, b, 1.0)]
+    mixed = [f(g(z, a), b) for f in modes for g in modes for a, b in ((y, w), (w, y))]
+    assert gg.compile([y, w], mixed, backend=backend)(3, 5) == [6] * 8
+
+
+def test_a_rule_that_solves_for_its_tangent_holds_at_second_order():
+    def solve(a, b):
+        return gg.while_loop(lambda y: abs(a * y - b) > 1e-13, lambda y: y + (b - a * y) / 2, 0 * b)
+
+    def rule(primals, tangents):
+        y = divide(*primals)
+        return y, divide(primals[0], tangents[1] - tangents[0] * y)
+
+    divide, a = gg.custom_jvp(solve, rule), gg.Input("a")
+    assert_allclose([y.eval(a=2.0) for y in derivatives(divide(a, 2.0), a)], [-0.5, -0.5, 0.5, 0.5])
+
+
+def test_python_integers_and_bools_mean_what_they_do_undecorated():
+    scale = gg.function(lambda x, k: x * 10**k)
+    assert [scale(np.ones(1), k)[0] for k in (2, -3, 3)] == [100, 0.001, 1000]
+    times = gg.function(lambda x, k: x * k)
+    assert [times(2.0, k) for k in (3, 10**20)] == [6, 2e20]
+    assert times(np.int32([1]), 7).dtype == "int32"
+    with pytest.raises(gg.RangeError):
+        times(np.int32([1]), 2**32)
+    assert gg.function(lambda x, twice: 2 * x if twice else x)(3.0, True) == 6
+
+
+def test_a_checkpointed_scan_moves_statistics_at_every_step():
+    norm, w = gg.nn.BatchNorm(1, dtype="float64"), gg.Param(1.0)
+    step = lambda c, _: (c + 0.001 * norm(c * w), None)  # noqa: E731
+    loss = gg.scan(step, np.ones((6, 1)), length=7, checkpoint=True)[0].sum()
+    gg.compile([], gg.grad(loss, w))()
+    assert_allclose(norm.mean.value, 1 - 0.9**7)
+
+
+def test_the_refusal_to_call_on_nodes_names_the_updated_params():
+    x, w, u = gg.Input("x"), gg.Param(1.0, "w"), gg.Param(2.0, "u")
+    with pytest.raises(gg.UnsupportedError, match="updates u,"):
+        gg.compile([x], x * w, {u: u + 1})(x)

@@ -262,3 +262,60 @@ def test_a_step_costs_only_what_it_touches(fn, how, size):
     assert max(substitute(body.inline_size.cycles, {"n": 5000}) for body in bodies) < 600
     for step in loops:
         assert all(substitute(c.now.size, {"n": 5000}) < 32 for c in getattr(step, "carries", ()))
+
+
+def test_a_rule_runs_only_for_the_items_that_take_its_branch(backend):
+    def rule(primals, tangents):
+        return 0, gg.while_loop(lambda c: c < 10, lambda c: 2 * c, primals[0]) * tangents[0]
+
+    square = gg.custom_jvp(lambda x: x * x, rule)
+    each = gg.vmap(lambda a: gg.cond(a > 0, lambda: square(a), lambda: a))
+    assert run(lambda x: gg.grad(each(x).sum(), x), backend, [3.0, -1]).tolist() == [12, 1]
+
+
+def look_up(x, i):
+    return gg.sin(x[i])
+
+
+def summed(step):
+    return lambda x, at: gg.scan(lambda c, i: (gg.cos(c) + step(x, i), None), 0.0, at)[0]
+
+
+SPARSE_READS = {
+    "mapped": lambda x, at: gg.vmap(look_up, (None, 0))(x, at).sum(),
+    "window": lambda x, at: gg.vmap(lambda i: gg.dynamic_slice(x, i % 9, 3))(at).sum(),
+    "guard": lambda x, at: gg.vmap(lambda i: gg.cond(i < 99, lambda: x[i] ** 2, lambda: x[0]))(
+        at
+    ).sum(),
+    "branch": summed(lambda x, i: gg.cond(i > 0, lambda: gg.sqrt(x[i - 1] ** 2), lambda: 0.0)),
+    "call": summed(gg.checkpoint(look_up)),
+    "inner": summed(
+        lambda x, i: gg.scan(lambda c, j: (c * x[(i + j) % 50], None), 1.0, gg.arange(3))[0]
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SPARSE_READS)
+def test_the_gradient_of_sparse_reads_costs_what_they_do(name, rng):
+    x, at = gg.Input("x", "n"), gg.Input("at", "m", "int64")
+    slope = gg.grad(SPARSE_READS[name](x, at), x)
+    f, arrays = (
+        gg.compile([x, at], slope, backend="native"),
+        (rng.normal(size=300), rng.integers(0, 300, 40)),
+    )
+    assert_allclose(f(*arrays), slope.eval(x=arrays[0], at=arrays[1]), rtol=1e-11)
+    assert substitute(f.tape.program.cycles, {"n": 10**5, "m": 10**5}) < 10**8
+
+
+@pytest.mark.parametrize("mode", ["full", "same", "valid"])
+def test_a_convolution_slides_its_shorter_operand(mode, backend, rng):
+    a, v = gg.Input("a", "n"), gg.Input("v", "m")
+    for y, sizes in [
+        (gg.convolve(a, v, mode), {"n": 300, "m": 9000}),
+        (gg.convolve(a, np.ones(300), mode), {"n": 9000}),
+    ]:
+        assert max(substitute(node.size, sizes) for node in all_nodes([y])) < 9300 * 300
+    f = gg.compile([a, v], [gg.convolve(a, v, mode), gg.correlate(a, v, mode)], backend=backend)
+    for n, m in [(1, 1), (4, 9), (9, 4), (5, 5)]:
+        at = rng.normal(size=n), rng.normal(size=m)
+        assert_allclose(f(*at), [np.convolve(*at, mode), np.correlate(*at, mode)])

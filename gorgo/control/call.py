@@ -165,7 +165,7 @@ def with_residuals(body: Function) -> Function:
 def is_dynamic(leaf: object) -> bool:
     """Whether an argument stands for an array. Any other is fixed when a function is traced."""
     is_array = hasattr(type(leaf), "__array__") and not isinstance(leaf, str | SizeCondition)
-    return is_array or isinstance(leaf, int | float | complex)
+    return is_array or is_number(leaf)
 
 
 def as_weak_node(value: Any) -> Node:

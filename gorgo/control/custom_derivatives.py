@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+from gorgo.autodiff.activity import differentiable
 from gorgo.autodiff.derivatives import is_duplicate, nodes_of
 from gorgo.autodiff.skipped_nodes import expose_skipped
 from gorgo.control.call import as_weak_node, is_dynamic
-from gorgo.control.carries import node_leaves
+from gorgo.control.carries import node_leaves, without_effects
 from gorgo.control.custom_ops import CustomDerivative, CustomJvp, CustomVjp
 from gorgo.errors import ArgumentError, GraphError
 from gorgo.graph.function import Function, Trace, arguments_like
@@ -30,7 +32,6 @@ class _Rule(NamedTuple):
 
     fn: Callable[..., Any]
     primals: list[Any]
-    tangents: list[Node]
     result: Any
 
 
@@ -44,13 +45,20 @@ def _seeds_like(nodes: Sequence[Node]) -> list[Node]:
 
 def _attach(
     op: type[CustomDerivative],
-    values: Sequence[Node],
     variables: Sequence[Node],
-    rule: tuple[list[Function], list[Node]],
+    bodies: list[Function],
+    captured: list[Node],
 ) -> Sequence[Node]:
-    (body,), captured = rule
-    counts = {"count": len(values), "variables": len(variables)}
-    return op(*values, *variables, *captured, body=body, **counts).results
+    """The results of a primal with a rule. Both take seeds, results, variables and `captured`."""
+    (rule, primal), given = bodies, [*variables, *captured]
+    unused = arguments_like(primal.arguments[: len(primal.arguments) - len(given)])
+    values = [StopGradient(y) for y in primal(*unused, *given)]
+    read = set(primal.nodes)
+    closure = zip(primal.arguments[::-1], captured[::-1], strict=False)
+    closes = any(x in read and differentiable(value) for x, value in closure)
+    kept = without_effects(primal) if closes else None
+    counts = len(values), len(variables)
+    return op(*values, *given, body=rule, count=counts[0], variables=counts[1], primal=kept).results
 
 
 def _check_not_rewritten(ys: Sequence[Node], variables: Sequence[Node]) -> None:
@@ -77,7 +85,6 @@ def custom_gradient(y: Any, x: Any, vjp: Callable[[Any], Any]) -> Any:
     values, variables = flatten(y), nodes_of(x, "custom_gradient: x")
     _check_not_rewritten(values, variables)
     exposed, held = expose_skipped("custom_gradient", values, variables)
-    cut = replace_nodes(exposed, {variable: StopGradient(variable) for variable in held})
     trace, grads = Trace(), _seeds_like(values)
     given = flatten_like(x, vjp(unflatten(y, grads)), "custom_gradient: what vjp returns")
     shares = [
@@ -86,7 +93,10 @@ def custom_gradient(y: Any, x: Any, vjp: Callable[[Any], Any]) -> Any:
     ]
     stand_ins = arguments_like(known := [*values, *variables])
     shares = replace_nodes(shares, dict(zip(known, stand_ins, strict=True)))
-    return unflatten(y, _attach(CustomVjp, cut, variables, trace.close(grads + stand_ins, shares)))
+    primal = replace_nodes(exposed, dict(zip(held, stand_ins[len(values) :], strict=True)))
+    return unflatten(
+        y, _attach(CustomVjp, variables, *trace.close(grads + stand_ins, shares, primal))
+    )
 
 
 def custom_jvp(fn: Callable[..., Any], rule: Callable[[Any, Any], Any]) -> Callable[..., Any]:
@@ -99,45 +109,52 @@ def custom_jvp(fn: Callable[..., Any], rule: Callable[[Any, Any], Any]) -> Calla
     if not callable(fn) or not callable(rule):
         raise ArgumentError("custom_jvp takes a function, and a rule(primals, tangents).")
 
-    @functools.wraps(fn)
-    def custom(*args: Any) -> Any:
-        leaves, active = flatten(args), [own for own in _RULES.get() if own.fn is fn]
+    return _WithRule(fn, rule)
+
+
+class _WithRule:
+    """What `custom_jvp` gives."""
+
+    def __init__(self, fn: Callable[..., Any], rule: Callable[[Any, Any], Any]) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self._fn, self._rule = fn, rule
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            bound = inspect.signature(self._fn).bind(*args, **kwargs)
+            bound.apply_defaults()
+            if bound.kwargs:
+                raise ArgumentError(
+                    f"custom_jvp: a rule cannot see the keywords {[*bound.kwargs]}."
+                )
+            args = bound.args
+        leaves, active = flatten(args), [own for own in _RULES.get() if own.fn is self._fn]
         if active and _are_same(leaves, active[-1].primals):
             return active[-1].result
         places = [i for i, leaf in enumerate(leaves) if is_dynamic(leaf)]
         variables = [as_weak_node(leaves[i]) for i in places]
-        if active and _reads(variables, active[-1].tangents):
-            return fn(*args)  # it is linear here, so it is its own derivative
 
         def arrange(nodes: Sequence[Node], others: Sequence[Any] = leaves) -> Any:
             found = dict(zip(places, nodes, strict=True))
             return unflatten(args, (found.get(i, other) for i, other in enumerate(others)))
 
-        result = fn(*arrange([StopGradient(x) for x in variables]))
-        values, trace, tangents = node_leaves(result), Trace(), _seeds_like(variables)
-        results, primals = arguments_like(values), arguments_like(variables, keep_weak=True)
-        outputs: list[Node] = []
+        trace, primals = Trace(), arguments_like(variables, keep_weak=True)
+        values = node_leaves(result := self._fn(*arrange(primals)))
+        tangents, results, outputs = _seeds_like(variables), arguments_like(values), list[Node]()
         if len(active) < MOST_ORDERS:
-            own = _Rule(fn, flatten(arrange(primals)), tangents, unflatten(result, results))
+            own = _Rule(self._fn, flatten(arrange(primals)), unflatten(result, results))
             token = _RULES.set((*_RULES.get(), own))
             try:
-                pair = rule(arrange(primals), arrange(tangents, [None] * len(leaves)))
+                pair = self._rule(arrange(primals), arrange(tangents, [None] * len(leaves)))
             finally:
                 _RULES.reset(token)
             outputs = _tangents_in(pair, result, values)
-        closed = trace.close([*tangents, *results, *primals], outputs)
-        return unflatten(result, _attach(CustomJvp, values, variables, closed))
-
-    return custom
+        closed = trace.close([*tangents, *results, *primals], outputs, values)
+        return unflatten(result, _attach(CustomJvp, variables, *closed))
 
 
 def _are_same(leaves: Sequence[Any], others: Sequence[Any]) -> bool:
     return [*map(id, leaves)] == [*map(id, others)]
-
-
-def _reads(nodes: Sequence[Node], tangents: Sequence[Node]) -> bool:
-    oldest = min((x.serial for x in tangents), default=0)
-    return not set(tangents).isdisjoint(toposort(nodes, lambda node: node.serial <= oldest))
 
 
 def _tangents_in(pair: Any, result: Any, values: Sequence[Node]) -> list[Node]:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from gorgo.autodiff.activity import differentiable
-from gorgo.autodiff.reverse import transpose
+from gorgo.autodiff.forward import push_forward
+from gorgo.autodiff.masks import Masked
+from gorgo.autodiff.reverse import backpropagate, transpose
 from gorgo.autodiff.vmap import batch_graph, with_batch
-from gorgo.control.carries import reachable_arguments
+from gorgo.control.carries import pick, reachable_arguments, spread
+from gorgo.control.cond import Cond
 from gorgo.control.speculation import batch_function
 from gorgo.control.while_loop import While
 from gorgo.errors import UnsupportedError
@@ -22,21 +25,33 @@ from gorgo.ops.elementwise import StopGradient
 from gorgo.ops.views import filled, reshaped
 from gorgo.rewrite import rewrite
 
+Derivatives = Sequence[Node | None]
+
 
 class CustomDerivative(MultiOutputOp):
     """Its first `count` inputs, with a rule for their derivatives by the next `variables`.
 
     The rule is `body`, a linear map. It takes its seeds, the results, and then the other inputs.
+    If the values depend on more than the variables, `primal` computes them from the same arguments,
+    and gives their derivatives by the rest.
     """
 
     body: Function
     count: int
     variables: int
+    primal: Function | None
     of_tangents: bool  # whether the seeds are the variables' tangents, or the results' cotangents
 
-    def __init__(self, *inputs: Node, body: Function, count: int, variables: int) -> None:
-        types = [x.type for x in inputs[:count]]
-        super().__init__(inputs, types, body=body, count=count, variables=variables)
+    def __init__(
+        self,
+        *inputs: Node,
+        body: Function,
+        count: int,
+        variables: int,
+        primal: Function | None = None,
+    ) -> None:
+        settings = {"body": body, "count": count, "variables": variables, "primal": primal}
+        super().__init__(inputs, [x.type for x in inputs[:count]], **settings)
 
     @staticmethod
     def numpy(*arrays: Array, count: int, **_: Any) -> Sequence[Array]:
@@ -53,14 +68,29 @@ class CustomDerivative(MultiOutputOp):
         seeds, outputs = self._sides
         types = [x.type for x in (*seeds, *self.inputs)]
         self.body.verify(self, types, [y.type for y in outputs if self.body.outputs])
+        if self.primal:
+            self.primal.verify(self, types, self.types)
         return ()
 
     def batched(self, *inputs: Node) -> Node:
         size, op = inputs[0].shape[0], type(self)
         seeds = [with_batch(x, False, size) for x in self._sides[0]]
-        arguments = arguments_like([*seeds, *inputs])
-        outputs = batch_function(self.body, arguments, [True] * len(arguments), size)
-        return op(*inputs, **{**self.attrs, "body": Function(tuple(arguments), tuple(outputs))})
+
+        def batch(function: Function) -> Function:
+            arguments = arguments_like([*seeds, *inputs])
+            outputs = batch_function(function, arguments, [True] * len(arguments), size)
+            return Function(tuple(arguments), tuple(outputs))
+
+        rules = {"body": batch(self.body), "primal": self.primal and batch(self.primal)}
+        return op(*inputs, **{**self.attrs, **rules})
+
+    def _by_closure(self, derive: Callable[[list[Node], list[Node]], Derivatives]) -> Derivatives:
+        """`derive(values, captured)` of the primal, which sees the variables as they are."""
+        assert self.primal is not None
+        given, skipped = self.inputs[self.count :], len(self._sides[0]) + self.count
+        stand_ins = arguments_like(given)
+        values = self.primal(*arguments_like(self.primal.arguments[:skipped]), *stand_ins)
+        return _bind(derive(values, stand_ins[self.variables :]), stand_ins, given)
 
     def _apply_rule(self, seeds: Sequence[Node | None]) -> list[Node]:
         if self.variables and not self.body.outputs:
@@ -72,30 +102,56 @@ class CustomDerivative(MultiOutputOp):
         given = [filled(x.type, 0) if seed is None else seed for seed, x in pairs]
         return self.body(*given, *self.results, *self.inputs[self.count :])
 
-    def _apply_transpose(self, given: Sequence[Node | None]) -> list[Node | None]:
+    def _apply_transpose(self, given: Derivatives) -> Derivatives:
         seeds = arguments_like(self._sides[0])
         outputs = self._apply_rule(seeds)
         pairs = [(y, g) for y, g in zip(outputs, given, strict=True) if g is not None]
         if _iterates(outputs, seeds):
             return [_transpose_by_basis(self, pairs, seed, seeds) for seed in seeds]
-        found = transpose(pairs, seeds)
-        present = [y for y in found if y is not None]
-        at_zero = iter(bind_arguments(present, seeds, [filled(x.type, 0) for x in seeds]))
-        return [None if y is None else next(at_zero) for y in found]
+        return _bind(transpose(pairs, seeds), seeds, [filled(x.type, 0) for x in seeds])
 
-    def pullback(
-        self, grads: Sequence[Node | None], wanted: Sequence[bool]
-    ) -> Sequence[Node | None]:
-        shares = self._apply_transpose(grads) if self.of_tangents else self._apply_rule(grads)
-        return [*grads, *shares, *[None] * (len(self.inputs) - self.count - self.variables)]
+    def pullback(self, grads: Derivatives, wanted: Sequence[bool]) -> Derivatives:
+        end = self.count + self.variables
+        shares: Derivatives = [None] * self.variables
+        if any(wanted[self.count : end]):
+            shares = self._apply_transpose(grads) if self.of_tangents else self._apply_rule(grads)
 
-    def pushforward(self, tangents: Sequence[Node | None]) -> Sequence[Node | None]:
-        own, seeds = tangents[: self.count], tangents[self.count :][: self.variables]
-        if all(seed is None for seed in seeds):
-            return own
-        found = self._apply_rule(seeds) if self.of_tangents else self._apply_transpose(seeds)
-        pairs = zip(own, found, strict=True)
-        return [b if a is None else a if b is None else a + b for a, b in pairs]
+        def derive(values: list[Node], captured: list[Node]) -> Derivatives:
+            seeds = [(y, Masked(g)) for y, g in zip(values, grads, strict=True) if g is not None]
+            places = [i for i, flag in enumerate(wanted[end:]) if flag]
+            found = backpropagate(seeds, pick(captured, places))
+            return spread(len(captured), places, (None if g is None else g.clean for g in found))
+
+        closes = self.primal and any(wanted[end:])
+        return [
+            *grads,
+            *shares,
+            *(self._by_closure(derive) if closes else [None] * len(wanted[end:])),
+        ]
+
+    def pushforward(self, tangents: Derivatives) -> Derivatives:
+        end = self.count + self.variables
+        parts, seeds = [tangents[: self.count]], tangents[self.count : end]
+        if any(seed is not None for seed in seeds):
+            parts.append(
+                self._apply_rule(seeds) if self.of_tangents else self._apply_transpose(seeds)
+            )
+
+        def derive(values: list[Node], captured: list[Node]) -> Derivatives:
+            given = {
+                x: Masked(t) for x, t in zip(captured, tangents[end:], strict=True) if t is not None
+            }
+            return [None if t is None else t.clean for t in push_forward(values, given)]
+
+        if self.primal and any(tangent is not None for tangent in tangents[end:]):
+            parts.append(self._by_closure(derive))
+        terms = ([t for t in own if t is not None] for own in zip(*parts, strict=True))
+        return [sum(own[1:], own[0]) if own else None for own in terms]
+
+
+def _bind(found: Derivatives, stand_ins: Sequence[Node], values: Sequence[Node]) -> Derivatives:
+    new = iter(bind_arguments((y for y in found if y is not None), stand_ins, values))
+    return [None if y is None else next(new) for y in found]
 
 
 class CustomVjp(CustomDerivative):
@@ -113,19 +169,21 @@ class CustomJvp(CustomDerivative):
 def _iterates(outputs: Sequence[Node], seeds: Sequence[Node]) -> bool:
     """Whether a rule decides from its seeds what to run, as an iterative solver does.
 
-    Such a rule is linear, but its graph is not: at seeds of zero it would stop at once.
+    Such a rule is linear, but its graph is not: at seeds of zero it would stop at once. A rule
+    that applies a `custom_jvp` to its seeds, such as its own, may hide such a solver.
     """
     oldest = min((x.serial for x in seeds), default=0)
     order = toposort(outputs, lambda node: node.serial <= oldest)
     reading, linear = dependents(order, seeds), dependents(filter(differentiable, order), seeds)
+    if any(isinstance(node, CustomJvp) for node in linear):
+        return True
     for op in (node for node in order if node in linear and isinstance(node, HigherOrderOp)):
         if isinstance(op, While):
             given = (i for i, x in enumerate(op.inputs) if x in reading)
             decides = 0 in reachable_arguments(op.body, op.carries, given)
         else:
             decides = op.conditional and op.inputs[0] in reading
-        inner = (x for x in nodes_within(op) if isinstance(x, HigherOrderOp))
-        if decides or any(isinstance(x, While) or x.conditional for x in inner):
+        if decides or any(isinstance(x, While | Cond | CustomJvp) for x in nodes_within(op)):
             return True
     return False
 

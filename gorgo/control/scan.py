@@ -374,20 +374,16 @@ def _split_into_segments(op: Scan, count: int) -> list[Node]:
         return list(results[:carries]), list(results[carries:])
 
     whole, rest = segments * span, op.length - segments * span
-    sequences = op.inputs[carries:end]
-    xs = [part(x, rest if op.reverse else 0, (segments, span)) for x in sequences]
-    results = loop(segment, op.inputs[:carries], xs, segments, op.reverse)
-    carry, stacks = (
-        results[:carries],
-        [reshaped(y, (whole, *y.shape[2:])) for y in results[carries:]],
-    )
-    if rest != 0:
-        carry, more = segment(
-            carry, [part(x, 0 if op.reverse else whole, (rest,)) for x in sequences]
-        )
-        pairs = zip(more, stacks, strict=True) if op.reverse else zip(stacks, more, strict=True)
-        stacks = [Concatenate(*pair) for pair in pairs]
-    return [*carry, *stacks]
+    sequences, carry, odd = op.inputs[carries:end], list(op.inputs[:carries]), list[Node]()
+    if rest != 0:  # these steps come first, so that a gradient keeps the forward run of them all
+        xs = [part(x, whole if op.reverse else 0, (rest,)) for x in sequences]
+        carry, odd = segment(carry, xs)
+    xs = [part(x, 0 if op.reverse else rest, (segments, span)) for x in sequences]
+    results = loop(segment, carry, xs, segments, op.reverse)
+    stacks = [reshaped(y, (whole, *y.shape[2:])) for y in results[carries:]]
+    for i, y in enumerate(odd):
+        stacks[i] = Concatenate(stacks[i], y) if op.reverse else Concatenate(y, stacks[i])
+    return [*results[:carries], *stacks]
 
 
 def scan(

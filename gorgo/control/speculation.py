@@ -44,6 +44,9 @@ def _always_ends(node: Node) -> bool:
     if isinstance(node, HigherOrderOp):
         bounded = not node.repeats or "length" in node.attrs
         return bounded and all(map(_is_total, node.bodies))
+    rules = (value for value in node.attrs.values() if isinstance(value, Function))
+    if not all(map(_is_total, rules)):  # a derivative would run them
+        return False
     if isinstance(node, CheckIndex):  # the constructor has checked a constant
         return isinstance(node.inputs[0], Constant) and isinstance(node.length, int)
     if isinstance(node, Composite):

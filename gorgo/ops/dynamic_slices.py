@@ -9,7 +9,7 @@ from gorgo.graph.dims import SizeLike, as_shape, never_negative
 from gorgo.graph.dtypes import INDEX
 from gorgo.graph.leaves import Iota
 from gorgo.graph.node import Node
-from gorgo.ops.arithmetic import Minimum
+from gorgo.ops.arithmetic import Maximum, Minimum
 from gorgo.ops.elementwise import Where
 from gorgo.ops.gather_scatter import CheckLabel, Gather
 from gorgo.ops.operands import as_node, one_axis
@@ -34,5 +34,10 @@ def dynamic_slice(x: Operand, start: Operand, size: SizeLike, axis: int = 0) -> 
     if never_negative(count - length - 1):
         raise ShapeError(f"dynamic_slice: an axis of length {length} has no {count} elements.")
     first = (Minimum(first, 2**63 - 1) if first.dtype == "uint64" else first).astype(INDEX)
-    first = CheckLabel(Where(first < 0, first + length, first), length - count + 1)
+    first = Where(first < 0, first + length, first)
+    if isinstance(count, int) and count:  # an error then names an index that the window would read
+        last = CheckLabel(CheckLabel(first, length) + (count - 1), length)
+        first = Maximum(last - (count - 1), 0)
+    else:
+        first = CheckLabel(first, length - count + 1)
     return moveaxis(Gather(moveaxis(x, axis, 0), first + Iota(count)), 0, axis)

@@ -16,7 +16,15 @@ from gorgo.graph.regularity import Regularity
 from gorgo.ops.arithmetic import Minimum
 from gorgo.ops.elementwise import Where, ZeroGradient
 from gorgo.ops.operands import as_node
-from gorgo.ops.views import Rearrangement, Reshape, filled, reshaped, stretched, unstretched
+from gorgo.ops.views import (
+    Broadcast,
+    Rearrangement,
+    Reshape,
+    filled,
+    reshaped,
+    stretched,
+    unstretched,
+)
 
 if TYPE_CHECKING:
     from gorgo.ops.operands import Operand
@@ -144,7 +152,10 @@ class Gather(Rearrangement):
         return [ScatterAdd(zeros, grad, *indices), *[None] * len(indices)]
 
     def batched(self, *inputs: Node) -> Node:
-        return Gather(inputs[0], *_with_batch_index(inputs[1:]))
+        table = inputs[0]
+        if isinstance(table, Broadcast) and table.inputs[0].shape == table.shape[1:]:
+            return Gather(table.inputs[0], *inputs[1:])  # so its gradient is one table, not a batch
+        return Gather(table, *_with_batch_index(inputs[1:]))
 
 
 class Scatter(Node):

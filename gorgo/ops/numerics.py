@@ -7,9 +7,10 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from gorgo.errors import GraphError, ShapeError
-from gorgo.graph.dims import Size, never_negative, size_max, size_min
-from gorgo.graph.estimates import guess
+from gorgo.graph.dims import Size, never_negative, size_max, size_min, size_step
+from gorgo.graph.estimates import growth
 from gorgo.graph.node import Node
+from gorgo.ops.assembly import Concatenate
 from gorgo.ops.creation import full, zeros_like
 from gorgo.ops.elementwise import Where
 from gorgo.ops.manipulation import along, diff, with_axis
@@ -72,11 +73,20 @@ def _vectors(op: str, a: Operand, v: Operand) -> tuple[Node, Node]:
     return a, v
 
 
+def _longer_first(a: Node, v: Node) -> tuple[Node, Node]:
+    """The cost grows as the square of the second's length. Named lengths decide at the call."""
+    n, m = a.size, v.size
+    if isinstance(n, int) or isinstance(m, int) or isinstance(n - m, int):
+        return (v, a) if growth(m) > growth(n) else (a, v)
+    both, swapped = Concatenate(a, v), size_step(m - n)
+    first = Slice(both, (size_max(n, m),), (n * swapped,), ((0, 1),))
+    return first, Slice(both, (size_min(n, m),), (n - n * swapped,), ((0, 1),))
+
+
 def _convolve(op: str, a: Node, v: Node, mode: str, lean: Size = 0) -> Node:
     """Some of the full convolution. A `lean` of 1 rounds the start of "same" up."""
     if mode not in ("full", "same", "valid"):
         raise GraphError(f"{op}: mode must be 'full', 'same' or 'valid', not {mode!r:.60}.")
-    a, v = (v, a) if guess(v.size) > guess(a.size) else (a, v)
     n, m = a.size, v.size
     short, long = size_min(n, m), size_max(n, m)
     start, count = {
@@ -85,6 +95,8 @@ def _convolve(op: str, a: Node, v: Node, mode: str, lean: Size = 0) -> Node:
         "valid": (short - 1, long - short + 1),
     }[mode]
     needs = tuple((k - 1, f"{op}: a vector is empty") for k in (n, m) if not never_negative(k - 1))
+    a, v = _longer_first(a, v)
+    n, m = a.size, v.size
 
     def windows(x: Node) -> Node:
         return Slice(pad(x, m - 1), (count, m), (start,), ((0, 1), (0, 1)), needs)
