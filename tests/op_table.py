@@ -182,6 +182,7 @@ SKIPS_OTHER_KINDS = {"reciprocal", "angle", "round", "Polygamma"}  # the referen
 TESTED_ELSEWHERE = {
     "CheckIndex": "test_indexing",
     "CheckLabel": "test_nn_functions",
+    "CheckSize": "test_guards",
     "NanGuard": "test_masks",
     "StopGradient": "test_autodiff",
     "Watch": "test_debugging",

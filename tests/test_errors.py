@@ -56,7 +56,8 @@ MISTAKES = {  # name: (action, built-in class, part of the message)
     "non-scalar loss": (lambda: gg.grad(x @ w, w), ValueError, r"scalar.*\(32,\)"),
     "integer loss": (lambda: gg.grad(counts.sum(), w), TypeError, "real float"),
     "complex loss": (lambda: gg.grad(w.sum() * 1j, w), TypeError, "real float"),
-    "function as a loss": (lambda: gg.grad(np.sum, w), TypeError, "must be a node"),
+    "function as a loss": (lambda: gg.grad(np.sum, w), TypeError, "call the function on them"),
+    "number as a loss": (lambda: gg.grad(1.0, w), TypeError, "must be a node"),
     "integer variable": (lambda: gg.grad(counts.mean(), counts), TypeError, "no gradient"),
     "array variable": (lambda: gg.grad(w.sum(), [w.value]), TypeError, "nodes"),
     "missing input": (lowered([counts], x), ValueError, "needs the input 'x'"),
@@ -101,7 +102,7 @@ def test_mistakes_in_calling(backend):
         (lambda: function(good, [1, 2, 2**70]), gg.DTypeError, "'k'"),
         (lambda: function(good, masked), gg.DTypeError, "masked"),
         (lambda: function([[1], [2, 3]], [1, 1]), gg.ShapeError, "rectangular"),
-        (lambda: function(a, k), gg.DTypeError, "input .a."),
+        (lambda: function(k, a), gg.ShapeError, "input .a."),
         *[
             (lambda junk=junk: function(good, junk), gg.DTypeError, "'k'")
             for junk in (None, "abc", {}, object(), np.array([None] * 3), np.zeros(3, "M8[s]"))

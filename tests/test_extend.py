@@ -144,7 +144,7 @@ def test_constants_are_folded(op):
 def test_vmap_loops_only_without_batch_axes(op, loops):
     xs = gg.Input("xs", (50, 3))
     vm = gg.compile([xs], gg.vmap(op.apply)(xs, xs), backend="native")
-    assert str(vm.tape).count("Scan") == loops
+    assert str(vm.tape).count("parallel loop") == loops
 
 
 @every_form

@@ -14,7 +14,7 @@ from gorgo.graph.function import all_nodes
 from gorgo.ops.assembly import Place
 from gorgo.ops.contraction import Contract, StrongContract
 from gorgo.ops.elementwise import NanGuard
-from gorgo.passes.loop_fission import optimize_scans
+from gorgo.passes.mask_propagation import propagate_masks
 
 ROWS, OK = [[1, 2], [nan, 1]], [True, False]
 POINTS = np.array([[0.0, 0], [3, 4]])
@@ -478,7 +478,7 @@ def test_a_loop_of_fixed_length_sheds_masks_that_are_always_true():
         steps = gg.scan(lambda c, y: (gg.sqrt(c[::-1] + y),) * 2, x, ys)[1]
         slope = gg.grad(gg.sum(gg.log(steps[1::2])), x)
         slopes.append(gg.compile([x, ys], slope)([1, 2], np.arange(12.0).reshape(6, 2)))
-        nodes = all_nodes(optimize_scans(gg.lower([x, ys], slope).outputs))
+        nodes = all_nodes(propagate_masks(gg.lower([x, ys], slope).outputs))
         masks.append(sum(isinstance(node, gg.Where) for node in nodes))
     assert_allclose(*slopes, 1e-14)
     assert masks[0] < masks[1]

@@ -133,7 +133,7 @@ def test_a_reduced_broadcast_takes_no_memory():
 
 
 def test_a_small_loop_is_c_and_a_large_one_a_sub_tape():
-    for size, how in [(2, "Scan as C code"), (100_000, "Scan as a sub-tape")]:
+    for size, how in [(2, "steps as C code"), (100_000, "steps (x)")]:
         x = gg.Input("x", (size,))
         f = native([x], gg.scan(lambda c, _: (c[::-1] * 0.5 + 1, None), x, length=7)[0])
         assert how in str(f.tape)

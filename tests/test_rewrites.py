@@ -47,7 +47,10 @@ EXACT_CASES = {  # rule: (graphs that it changes, graphs that it must leave)
     "compute_before_broadcast": ([gg.exp(wide)], [wide + x[:, :1]]),
     "contract_through_views": ([stack[0].T @ stack[1], stack @ stack[:1, :3]], [stack[0, :3] @ x]),
     "sum_within_contract": ([(stack @ stack.mT).sum(0)], [(stack @ stack.mT).sum(1)]),
-    "no_change": ([gg.stop_gradient(x)], [x.astype("float32").astype("float64")]),
+    "no_change": (
+        [gg.Cast(x, x.dtype)],
+        [gg.stop_gradient(x), x.astype("float32").astype("float64")],
+    ),
     "neutral_operand": (
         [x * 1, -1 * x, x / 1, x - 0.0, x + -0.0],
         [x + 0.0, x - -0.0, 0 - x, x * 0, z * 1],
@@ -61,7 +64,7 @@ EXACT_CASES = {  # rule: (graphs that it changes, graphs that it must leave)
         [(x > 0) & np.array([True, False] * 2), gg.argmax(x) & 1],
     ),
     "count_is_not_zero": ([gg.sum(x > 0, 1) != 0], [gg.sum(x > 0, 1) != 1]),
-    "see_captured": ([looped(lambda c, _: c * three)], [looped(lambda c, _: c * doubled)]),
+    "sink_captures": ([looped(lambda c, _: c * three)], [looped(lambda c, _: c * doubled)]),
     "hoist_invariants": (
         [looped(lambda c, _: c + gg.exp(row))],
         [looped(lambda c, item: c + gg.exp(item)), gg.cond(x[0, 0] > 0, row.sum, row.max)],
