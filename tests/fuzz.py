@@ -3,28 +3,33 @@
     PYTHONPATH=. python tests/fuzz.py --count 20000
 
 It prints a line for each failure, and the first few as short scripts. GORGO_TEST_BACKENDS names
-the backends. With --masked, it puts zeros, infinities and NaNs into masked-out data, and compares
-the derivatives with those of the same model without that data.
+the backends. Some batches are also compared with their plain equivalents (see `equivalents`), and
+with --control, which favours loops, branches and calls, all are. With --masked, it puts zeros,
+infinities and NaNs into masked-out data, and compares the derivatives with those of the same model
+without that data.
 """
 
 import argparse
 import collections
+import faulthandler
 import gc
 import multiprocessing
 import os
 import sys
 import tempfile
+import traceback
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
 
 from masked_graphs import generate_masked, masked_failure
-from random_graphs import APART, MOST_STEPS, generate, shrunk
+from random_graphs import APART, MOST_STEPS, PLAIN, generate, shrunk
 from rounding import OutOfRange, compare_together
 
 from gorgo_native import target
 
 BATCH = 25  # graphs in one function
+PATIENCE = 900  # seconds for one batch, after which a loop is taken to be endless
 # Nothing inlined or optimised: the C compiler then takes a fraction of the time.
 QUICK_FLAGS = "-O0 -Dalways_inline=unused"
 
@@ -49,6 +54,12 @@ def failures(scripts, configurations, threads=True):
     return {}
 
 
+def inequivalences(scripts):
+    """The error of each script that differs from its plain equivalent, by seed."""
+    errors = {seed: replace(s, configurations=[PLAIN]).failure() for seed, s in scripts.items()}
+    return {seed: error for seed, error in errors.items() if error}
+
+
 def report(seed, script, configurations, error):
     """What to show of a failure: its error, and the shortest script found that has it."""
     script = replace(script, configurations=configurations)
@@ -58,7 +69,7 @@ def report(seed, script, configurations, error):
     return f"seed {seed}: {type(error).__name__}: {error}\n# Run with PYTHONPATH=.:tests\n{script}"
 
 
-def _search(seeds, backends, steps, reports):
+def _search(seeds, backends, options, reports):
     """Check some seeds, and give the counts. A cache of its own spares the user's."""
     counts = collections.Counter()
     gc.set_threshold(100_000)  # collecting so often would take a tenth of the time
@@ -66,22 +77,32 @@ def _search(seeds, backends, steps, reports):
         for start in range(0, len(seeds), BATCH):
             batch = seeds[start] // BATCH
             configurations = [configuration(backend, batch) for backend in backends]
-            scripts = {s: generate(s, [], steps) for s in seeds[start : start + BATCH]}
+            faulthandler.dump_traceback_later(PATIENCE, exit=True)
+            scripts = {}
+            for seed in seeds[start : start + BATCH]:
+                try:
+                    scripts[seed] = generate(seed, [], options.steps, options.control)
+                except Exception:
+                    print(f"seed {seed} fails as it is built: {traceback.format_exc()}")
+                    counts["failed"] += 1
             # A VM on one thread costs a second plan, so only some batches get one.
             found = failures(scripts, configurations, threads=batch % 5 == 0)
-            for seed, error in found.items():
+            plain = scripts if options.control or batch % 3 == 0 else {}
+            for seed, error in (inequivalences(plain) | found).items():
                 if counts["failed"] < reports:
-                    print(report(seed, scripts[seed], configurations, error))
+                    own = configurations if seed in found else [PLAIN]
+                    print(report(seed, scripts[seed], own, error))
                 else:
                     print(f"seed {seed}: {type(error).__name__}: {error!s:.300}")
                 counts["failed"] += 1
-            counts.update({"graphs": len(scripts)})
+            counts.update({"graphs": len(scripts), "plain": len(plain)})
             counts.update({" ".join(own[::2]): len(scripts) for own in configurations})
+    faulthandler.cancel_dump_traceback_later()
     sys.stdout.flush()
     return counts
 
 
-def _search_masked(seeds, backends, steps, reports):
+def _search_masked(seeds, backends, options, reports):
     counts = collections.Counter()
     with tempfile.TemporaryDirectory() as os.environ["GORGO_CACHE_DIR"]:
         for seed in seeds:
@@ -102,6 +123,7 @@ def main():
     parser.add_argument("--reports", type=int, default=3, help="how many failures to shrink")
     parser.add_argument("--steps", type=int, default=MOST_STEPS, help="the most in a graph")
     parser.add_argument("--quick", action="store_true", help="leave the C unoptimised")
+    parser.add_argument("--control", action="store_true", help="favour loops, branches and calls")
     parser.add_argument("--masked", action="store_true", help="spoil masked-out data")
     options = parser.parse_args()
     search = _search_masked if options.masked else _search
@@ -115,7 +137,7 @@ def main():
         worker = worker or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         try:
             reports = options.reports - counts["failed"]
-            counts += worker.submit(search, own, backends, options.steps, reports).result()
+            counts += worker.submit(search, own, backends, options, reports).result()
         except BrokenProcessPool:
             print(f"a seed from {own[0]} to {own[-1]} crashed the process")
             counts["crashed"], worker = counts["crashed"] + 1, None

@@ -13,12 +13,13 @@ import sys
 from dataclasses import dataclass, replace
 
 import numpy as np
+from control_steps import CONTROL, block
 from random_steps import DTYPES, STEPS, loss
 from rounding import OutOfRange, Reference, concrete, in_range, leaf_value, mark_loose, observed_op
 
 import gorgo as gg
 from gorgo.graph.dims import Dim, names_in
-from gorgo.graph.function import all_nodes
+from gorgo.graph.function import HigherOrderOp, all_nodes
 from gorgo.graph.traversal import toposort
 from gorgo.ops.debug_print import quietly
 
@@ -32,6 +33,9 @@ MEDIUM = [24, 37, 50, 64, 77, 96, 128, 130, 191, 256, 259, 300, 515]
 LARGE = [257, 600, 1024, 1025, 2500, 4099, 8192, 20011, 70001]
 MAX_ELEMENTS = 200_000
 MOST_STEPS = 12
+MOST_NODES, MOST_WITH_BODIES = 300, 800  # behind one value
+MOST_RUN = 5000  # ops that NumPy runs for one value, counting each step of a loop
+PLAIN = ("plain",)  # the configuration that compares a script with its plain equivalent
 APART = 100  # the graphs of this many seeds in a row share no name, so one function can hold them
 NAME = re.compile(r"\b(?:v|x|p|f|tie|nan)\d+\b")
 
@@ -90,7 +94,11 @@ class Script:
         return HEADER + "\n".join([*lines, f"graph = {call}, {self.bindings}\n"])
 
     def __str__(self):
-        return f"{self.definition()}compare(*graph, {self.configurations})\n"
+        source, backends = self.definition(), [c for c in self.configurations if c != PLAIN]
+        if PLAIN not in self.configurations:
+            return f"{source}compare(*graph, {backends})\n"
+        plain = f'from equivalents import compare_plain\ncompare_plain("""\n{source}""")\n'
+        return plain + (str(replace(self, configurations=backends)) if backends else "")
 
     def namespace(self):
         exec(self.definition(), namespace := {})
@@ -112,10 +120,11 @@ class Script:
 class Generator:
     """Grows a graph, or the body of a loop or branch within it, one statement at a time."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, control=False):
         self.rng = rng = random.Random(seed)
         self.top, self.depth, self.numbers = self, 0, itertools.count(seed % APART * 1000)
         self.statements, self.pool, self.loose = {}, [], {}
+        self.functions, self.updates, self.hidden = [], {}, set()
         exec(HEADER, namespace := {})
         self.namespace = namespace
         scale = rng.choice(["tiny"] * 3 + ["vectors"] * 3 + ["medium"] * 2 + ["long"] * 2)
@@ -131,6 +140,7 @@ class Generator:
         self.bindings = [dict(zip(names, map(rng.choice, r), strict=False)) for r in ranges]
         # A few steps are favoured, so that rare ones meet each other.
         self.steps = STEPS + rng.sample(list(dict.fromkeys(STEPS)), 3) * rng.choice([0, 5, 15])
+        self.steps += CONTROL * (8 if control else 0)
         self.values = [{} for _ in self.bindings]
         self.dtype = rng.choice(["float32", "float64"])
 
@@ -147,11 +157,12 @@ class Generator:
         """A value, usually a recent one."""
         return self.pool[-1 - min(int(self.rng.expovariate(0.7)), len(self.pool) - 1)]
 
-    def leaf(self, shape, dtype):
+    def leaf(self, shape, dtype, kind=None):
         if self.elements(shape) > MAX_ELEMENTS:
             raise OutOfRange
         kinds = ["x"] * 8 + ["tie"] * 3 + ["p"] * 3 * (not names_in(shape))
-        name = self.rng.choice(kinds + ["nan"] * (self.rng.random() < 0.3)) + self._number()
+        kind = kind or self.rng.choice(kinds + ["nan"] * (self.rng.random() < 0.3))
+        name = kind + self._number()
         value = self.top._value(name, declaration(name, shape, dtype))
         self.namespace[name] = value.node
         self.top.pool.insert(0, value)
@@ -177,7 +188,7 @@ class Generator:
         return self.like(own[self.rng.choice([0, 0, 1, len(own)]) :], dtype, exact)
 
     def variables(self, y):
-        used = set(toposort([y.node]))
+        used = set(toposort([y.node])) - self.hidden
         return [x for x in self.pool if x.node in used and x.dtype.kind in "fc" and x is not y]
 
     def evaluated(self, expression):
@@ -205,8 +216,13 @@ class Generator:
                 pass
         return self.pool[-1]
 
-    def nested(self):
+    def nested(self, hidden=()):
+        """A body. It takes no gradient by the `hidden` nodes, from which its arguments may come.
+
+        A traced body sees its arguments as independent of those, and its plain equivalent does not.
+        """
         body = copy.copy(self)
+        body.functions, body.hidden = list(self.functions), {*self.hidden, *hidden}
         body.depth, body.outer, body.statements = self.depth + 1, self, {}
         body.pool = list(self.pool)
         return body
@@ -218,12 +234,11 @@ class Generator:
         self.pool.append(Value(name, node, loose))
         return self.pool[-1]
 
-    def function(self, arguments, returned):
+    def function(self, arguments, returned, lines=()):
         """Close this body, as a function of the generator around it."""
         name = "f" + self._number()
-        lines = "\n".join([*self.statements.values(), f"return {returned}"]).split("\n")
-        head = f"def {name}({', '.join(map(str, arguments))}):"
-        self.outer._execute(name, "\n    ".join([head, *lines]))
+        lines = [*self.statements.values(), *lines, f"return {returned}"]
+        self.outer._execute(name, block(name, arguments, lines))
         return name
 
     def _number(self):
@@ -237,7 +252,10 @@ class Generator:
         self._execute(name, statement)
         node = self.namespace[name]
         nodes = all_nodes([node])
-        if node.ndim > 5 or len(nodes) > 300:
+        order = toposort([node])
+        if node.ndim > 5 or len(order) > MOST_NODES or len(nodes) > MOST_WITH_BODIES:
+            raise OutOfRange
+        if self._ops_run(order) > MOST_RUN:
             raise OutOfRange
         if any(self.elements(x.shape) > MAX_ELEMENTS for x in nodes if x not in self.loose):
             raise OutOfRange
@@ -245,6 +263,13 @@ class Generator:
         if not self.depth:
             self._try_out(node, nodes)
         return Value(name, node, self.loose[node])
+
+    def _ops_run(self, nodes):
+        count = len(nodes)
+        for op in (node for node in nodes if isinstance(node, HigherOrderOp)):
+            steps = self.elements([op.attrs.get("length", 3 if op.repeats else 1)])
+            count += steps * max(self._ops_run(body.nodes) for body in op.bodies)
+        return count
 
     def _try_out(self, output, nodes):
         for sizes, values in zip(self.bindings, self.values, strict=True):
@@ -257,13 +282,18 @@ class Generator:
                     values[node] = leaf_value(node, sizes)
                 elif node not in values:
                     run = observed_op(node, self.loose, in_range)
-                    with np.errstate(all="ignore"), quietly():
-                        values[node] = run([values[x] for x in node.inputs], sizes)
+                    try:
+                        with np.errstate(all="ignore"), quietly():
+                            values[node] = run([values[x] for x in node.inputs], sizes)
+                    except IndexError as error:  # only an empty axis has no valid index
+                        empty = any(0 in concrete(x.shape, sizes) for x in nodes)
+                        assert empty, f"{error}\n" + "\n".join(self.statements.values())
+                        raise
 
 
-def generate(seed, configurations, most_steps=MOST_STEPS):
-    """The script for one seed."""
-    g = Generator(seed)
+def generate(seed, configurations, most_steps=MOST_STEPS, control=False):
+    """The script for one seed. With `control`, most of its steps are loops, branches and calls."""
+    g = Generator(seed, control)
     rng = g.rng
     least = g.least
     while not g.pool:
@@ -274,13 +304,13 @@ def generate(seed, configurations, most_steps=MOST_STEPS):
     computed = [x for x in g.pool if x.name.startswith("v")]
     outputs = [last, *rng.sample(computed, min(len(computed), rng.randrange(4)))]
     outputs += rng.choices(g.pool, k=rng.random() < 0.15)  # perhaps a leaf, or one value twice
-    updates = {}
+    updates = dict(g.updates)
     if last.dtype.kind in "fc" and rng.random() < 0.5:
         total = g.define(loss(g, last))
         for x in [x for x in g.variables(last) if not x.inputs][-3:]:
             try:
                 g.add(f"gg.grad({total}, {x})")
-            except (gg.UnsupportedError, OutOfRange):  # a while_loop has no gradient
+            except OutOfRange:
                 continue
             if isinstance(x.node, gg.Param):
                 updates[x.name] = f"{x} - 0.125 * {g.pool[-1]}"
@@ -328,4 +358,4 @@ def shrunk(script, error, budget=80):
 
 
 if __name__ == "__main__":
-    print(generate(int(sys.argv[1]), [("numpy", True), ("native", True), ("native", False)]))
+    print(generate(int(sys.argv[1]), [PLAIN, ("numpy", True), ("native", True), ("native", False)]))

@@ -66,16 +66,16 @@ def text(size):
     )
 
 
-def _one_of(g, options):
+def one_of(g, options):
     return g.rng.choice(options.split("|"))
 
 
 def _axes(g, x):
     axes = tuple(axis for axis in range(x.ndim) if g.rng.random() < 0.5)
-    return g.rng.choice([None, axes, -1, -1, 0, _axis(g, x)])
+    return g.rng.choice([None, axes, -1, -1, 0, any_axis(g, x)])
 
 
-def _axis(g, x):
+def any_axis(g, x):
     return g.rng.randrange(max(x.ndim, 1))
 
 
@@ -85,12 +85,12 @@ def _kinked(expression, *operands):
 
 @step(5)
 def smooth(g, x):
-    return _one_of(g, SMOOTH if x.real else HOLOMORPHIC).format(x)
+    return one_of(g, SMOOTH if x.real else HOLOMORPHIC).format(x)
 
 
 @step(4)
 def special(g, x):
-    return _one_of(g, SPECIAL).format(x) if x.real else None
+    return one_of(g, SPECIAL).format(x) if x.real else None
 
 
 @step(3)
@@ -98,12 +98,12 @@ def textbook(g, x):
     y = g.partner(x.shape, x.dtype)
     if not (x.real and y.real):
         return None
-    return _one_of(g, TEXTBOOK).format(*(f"gg.sin({value})" for value in (x, y)))
+    return one_of(g, TEXTBOOK).format(*(f"gg.sin({value})" for value in (x, y)))
 
 
 @step(2)
 def linear(g, x):
-    return _one_of(g, LINEAR).format(x)
+    return one_of(g, LINEAR).format(x)
 
 
 @step(10)
@@ -116,7 +116,7 @@ def arithmetic(g, x):
             "gg.arctan2({0}, 0.5 + {1} * {1})|gg.xlogy({0}, 1.5 + {1} * {1})|gg.Complex({}, {})|"
             "(1.5 + {0} * {0}) ** gg.tanh({1})"
         )
-    return _one_of(g, options).format(*g.rng.sample([x, y], 2))
+    return one_of(g, options).format(*g.rng.sample([x, y], 2))
 
 
 @step(3)
@@ -124,7 +124,7 @@ def kink(g, x):
     y = g.partner(x.shape, x.dtype)
     options = "abs({})|gg.maximum({}, {})|gg.minimum({}, {})|gg.maximum({}, 0)|gg.clip({}, -1, 1)"
     options += "|gg.nn.relu({})|gg.nn.leaky_relu({})"
-    return _kinked(_one_of(g, options).format(x, y), x, y)
+    return _kinked(one_of(g, options).format(x, y), x, y)
 
 
 @step(5)
@@ -133,14 +133,14 @@ def jump(g, x):
     y = g.partner(x.shape, x.dtype, exact=True)
     if not (exact.real and y.real):
         return None
-    return f"{x} + " * x.loose + f"({_one_of(g, JUMPING).format(exact, y)})"
+    return f"{x} + " * x.loose + f"({one_of(g, JUMPING).format(exact, y)})"
 
 
 @step(2)
 def bits(g, x):
     if x.dtype.kind not in "biu":
         x = g.leaf(x.shape, g.rng.choice([dtype for dtype in DTYPES if "int" in dtype]))
-    return _one_of(g, BITWISE).format(x, g.partner(x.shape, x.dtype, exact=True))
+    return one_of(g, BITWISE).format(x, g.partner(x.shape, x.dtype, exact=True))
 
 
 @step(3)
@@ -158,7 +158,7 @@ def cast(g, x):
 
 @step(8)
 def reduce(g, x):
-    op = _one_of(g, "sum|sum|sum|sum|mean|max|max|min|var|logsumexp|argmax|argmin|any|all|prod")
+    op = one_of(g, "sum|sum|sum|sum|mean|max|max|min|var|logsumexp|argmax|argmin|any|all|prod")
     if x.loose and op in ("argmax", "argmin", "any", "all"):
         return None
     if op == "prod" and x.dtype.kind in "fc" and g.elements(x.shape) > 24:
@@ -178,7 +178,7 @@ def normalise(g, x):
         "{0} - gg.mean({0}, {1}, keepdims=True)|{0} * gg.sum({0}, {1}, keepdims=True)|"
         "gg.nn.layer_norm({0}, axis={1})|gg.linalg.vector_norm(1 + {0} * {0}, axis={1})"
     )
-    return _one_of(g, options).format(x, _axes(g, x)) if x.real else None
+    return one_of(g, options).format(x, _axes(g, x)) if x.real else None
 
 
 @step(1)
@@ -187,22 +187,22 @@ def distance(g, x):
     if x.dtype.kind != "f" or not x.ndim:
         return None
     data = f"abs({g.leaf(x.shape[-1:], 'int8')} // 3).astype('{x.dtype}')"
-    return f"gg.sqrt((1.5 + gg.sin({x})) {_one_of(g, '*|@')} {data})"
+    return f"gg.sqrt((1.5 + gg.sin({x})) {one_of(g, '*|@')} {data})"
 
 
 @step(2)
 def running(g, x):
     if x.real and g.rng.random() < 0.4:
-        return f"gg.cumprod(1 + gg.sin({x}) / 64, {_axis(g, x)})"
-    return f"gg.cumsum({x}, {_axis(g, x)})"
+        return f"gg.cumprod(1 + gg.sin({x}) / 64, {any_axis(g, x)})"
+    return f"gg.cumsum({x}, {any_axis(g, x)})"
 
 
 @step(2)
 def order(g, x):
     if x.loose:  # the values still move smoothly
-        return _kinked(f"gg.sort({x}, {_axis(g, x)})", x)
+        return _kinked(f"gg.sort({x}, {any_axis(g, x)})", x)
     options = "gg.sort({}, {})|gg.argsort({}, {})|gg.top_k({}, 2, {})[0]|gg.median({}, {})"
-    return _one_of(g, options).format(x, _axis(g, x))
+    return one_of(g, options).format(x, any_axis(g, x))
 
 
 @step(3)
@@ -212,7 +212,7 @@ def rearrange(g, x):
         "gg.pad({}, (1, 2))|gg.pad({}, 1, constant_values=2)|gg.pad({}, 1, 'edge')|gg.tril({})|"
         "gg.pad({}, (2, 1), 'reflect')|gg.diagonal({}, 1)|gg.diag({})|{}.T"
     )
-    return _one_of(g, options).format(x, _axis(g, x))
+    return one_of(g, options).format(x, any_axis(g, x))
 
 
 @step(2)
@@ -225,7 +225,7 @@ def made(g, x):
         f"gg.random.default_rng({g.rng.randrange(99)}).random({shape}, '{g.dtype}')",
         f"gg.Constant(sample({name!r}, {shape}, '{x.dtype}'))" if not names_in(shape) else last,
     ]
-    return f"{x} {_one_of(g, '+|*')} ({g.rng.choice(options)})"
+    return f"{x} {one_of(g, '+|*')} ({g.rng.choice(options)})"
 
 
 @step(3)
@@ -235,7 +235,7 @@ def transpose(g, x):
 
 @step(4)
 def reshape(g, x):
-    shape, at = list(x.shape), _axis(g, x)
+    shape, at = list(x.shape), any_axis(g, x)
     match g.rng.randrange(5):
         case 0 if x.ndim > 1:
             shape[at : at + 2] = [-1]
@@ -259,7 +259,7 @@ def broadcast(g, x):
 
 def _key(g, x):
     parts = ":|:|:|1:|:-1|::-1|::2|1::3|2:5|-3:|-2::-2|:1|0|-1|1|None, :"
-    return ", ".join(_one_of(g, parts) for _ in x.shape) or "None"
+    return ", ".join(one_of(g, parts) for _ in x.shape) or "None"
 
 
 @step(4)
@@ -271,15 +271,15 @@ def slices(g, x):
 def join(g, x):
     if not x.ndim or g.rng.random() < 0.3:
         return f"gg.stack([{x}, {g.like(x.shape, x.dtype)}], {g.rng.randint(0, x.ndim)})"
-    at = _axis(g, x)
+    at = any_axis(g, x)
     shapes = [(*x.shape[:at], g.size(), *x.shape[at + 1 :]) for _ in range(g.rng.randint(1, 2))]
     pieces = [x, *(g.like(g.rng.choice([shape, x.shape]), x.dtype) for shape in shapes)]
     return f"gg.concatenate({g.rng.sample(pieces, len(pieces))}, {at})"
 
 
 def _indices(g, x):
-    shape, at = g.shape(g.rng.choice([0, 1, 1, 1, 2])), _axis(g, x)
-    chosen = {at, _axis(g, x)} if g.rng.random() < 0.3 else {at}
+    shape, at = g.shape(g.rng.choice([0, 1, 1, 1, 2])), any_axis(g, x)
+    chosen = {at, any_axis(g, x)} if g.rng.random() < 0.3 else {at}
     parts = [":"] * x.ndim
     for axis in chosen if x.ndim else ():
         length = text(x.shape[axis])
@@ -293,11 +293,23 @@ def gather(g, x):
     return f"{x}[{_indices(g, x)}]"
 
 
+@step(1)
+def window(g, x):
+    if not x.ndim:
+        return None
+    at, size = any_axis(g, x), g.rng.choice([0, 1, 2, 3, 8, 17])
+    length = text(x.shape[at])
+    start = f"{g.leaf((), 'int32')} * 37 % ({length} - {size} + 1)"
+    start += g.rng.choice(["", f" - {length}"]) if size else ""
+    fits = all(concrete(x.shape, sizes)[at] >= size for sizes in g.bindings)
+    return f"gg.dynamic_slice({x}, {start}, {size}, {at})" if fits else None
+
+
 @step(3)
 def scatter(g, x):
     key = g.rng.choice([_indices, _indices, _key])(g, x)
     values = g.partner(g.evaluated(f"{x}[{key}]").shape, x.dtype)
-    return f"{x}.at[{key}].{_one_of(g, 'add|set')}({values})"
+    return f"{x}.at[{key}].{one_of(g, 'add|set')}({values})"
 
 
 @step(8)
@@ -371,7 +383,7 @@ def convolve(g, x):
 
 @step(2)
 def pool(g, x):
-    x, op = _image(g, x), _one_of(g, "max|avg")
+    x, op = _image(g, x), one_of(g, "max|avg")
     window, settings = _sweep(g, x)
     expression = f"gg.nn.{op}_pool({x}, {window}, {settings}, ceil_mode={g.rng.random() < 0.3})"
     if op == "max":  # a window that holds only padding gives -inf
@@ -394,7 +406,7 @@ def classify(g, x):
     if not x.ndim:
         return None
     labels = f"{g.leaf(x.shape[:-1], 'int64')} % {text(x.shape[-1])}"
-    return f"gg.nn.cross_entropy({x}, {labels}, reduction={_one_of(g, 'mean|none')!r})"
+    return f"gg.nn.cross_entropy({x}, {labels}, reduction={one_of(g, 'mean|none')!r})"
 
 
 @step(3)
@@ -411,7 +423,7 @@ def factorise(g, x):
     )
     if g.rng.random() < 0.15:
         return f"gg.hvp(gg.sum(gg.linalg.det({a})), {a}, gg.sin({a}))"
-    return "gg.linalg." + _one_of(g, options).format(a, x, n)
+    return "gg.linalg." + one_of(g, options).format(a, x, n)
 
 
 @step(1)
@@ -421,80 +433,14 @@ def fourier(g, x):
     return None
 
 
-def _fitted_to(g, x, y):
-    """An expression of x's type that depends on both."""
-    y = y if y.shape == x.shape else f"gg.mean({y})"
-    return f"({x} * 0.5 + {y})"
-
-
-@step(3)
-def scan(g, x):
-    if x.dtype.kind != "f" or g.depth > 1:
-        return None
-    length = g.rng.choice(
-        [0, 1, 2, 3, 5, 9, *[size for size in g.sizes if g.elements([size]) < 20]]
-    )
-    xs = g.like((length, *g.rng.choice([x.shape, x.shape[-1:], ()])), x.dtype)
-    body = g.nested()
-    carry = body.stand_in(x.shape, x.dtype, loose=True)
-    item = body.stand_in(xs.shape[1:], xs.dtype, xs.loose)
-    body.add(f"{carry} {_one_of(g, '+|*')} {item}")
-    last = body.grow(g.rng.randint(0, 4))
-    new = f"gg.tanh({_fitted_to(g, carry, last)}.real).astype({str(x.dtype)!r})"
-    function = body.function([carry, item], f"{new}, {body.pick()}")
-    both = g.define(f"gg.scan({function}, {x}, {xs}, reverse={g.rng.random() < 0.2})")
-    if g.rng.random() < 0.5:
-        g.add(f"{both}[{g.rng.randrange(2)}]")
-    return f"{both}[{g.rng.randrange(2)}]"
-
-
-@step(1)
-def repeat(g, x):
-    if x.dtype.kind != "f" or g.depth > 1:
-        return None
-    limit, body = g.leaf((), "int32"), g.nested()
-    carry = body.stand_in(x.shape, x.dtype, loose=True)
-    last = body.grow(g.rng.randint(1, 3))
-    new = f"gg.tanh({_fitted_to(g, carry, last)}.real).astype({str(x.dtype)!r})"
-    advance = f"lambda c: (c[0] + 1, {body.function([carry], new)}(c[1]))"
-    return f"gg.while_loop(lambda c: c[0] < {limit} % 5, {advance}, (0, {x}))[1]"
-
-
-@step(2)
-def mapped(g, x):
-    if not x.ndim or g.depth > 1:
-        return None
-    at, body = _axis(g, x), g.nested()
-    item = body.stand_in(x.shape[:at] + x.shape[at + 1 :], x.dtype, x.loose)
-    return f"gg.vmap({body.function([item], body.grow(g.rng.randint(1, 3)))}, {at})({x})"
-
-
-@step(1)
-def custom(g, x):
-    if x.dtype.kind != "f":
-        return None
-    return f"gg.custom_gradient(gg.tanh({x}), {x}, lambda grad: grad * gg.cos({x}))"
-
-
-@step(2)
-def cond(g, x):
-    if g.depth > 1:
-        return None
-    test, branches = g.leaf((), "bool"), []
-    for _ in range(2):
-        body = g.nested()
-        body.add(f"+{x}")
-        last = body.grow(g.rng.randint(0, 3))
-        branches.append(body.function([], g.rng.choice([_fitted_to(g, x, last)] * 4 + [x])))
-    return f"gg.cond({test}, {', '.join(branches)})"
-
-
 @step(4)
 def gradient(g, x):
     variables = g.variables(x)
     if not variables or x.dtype.kind not in "fc":
         return None
     variable = g.rng.choice(variables)
+    if g.rng.random() < 0.15 and g.elements(x.shape + variable.shape) < 3000:
+        return f"gg.jacobian({x}, {variable})" if x.real and variable.real else None
     if g.rng.random() < 0.2:
         return f"gg.jvp({x}, {variable}, {g.leaf(variable.shape, variable.dtype)})"
     return f"gg.grad({loss(g, x)}, {variable})"

@@ -113,7 +113,10 @@ def observed_op(node, loose, observe):
     if isinstance(node, HigherOrderOp):
         flags[: node.carries] = [x.dtype.kind in "fc" for x in node.inputs[: node.carries]]
         flags = flags[len(flags) - len(node.bodies[0].arguments) :]
-        bodies = [observed(b.arguments, b.outputs, flags, observe) for b in node.bodies]
+        bodies = [
+            b.cached((observe, *flags), partial(observed, b.arguments, b.outputs, flags, observe))
+            for b in node.bodies
+        ]
         return lambda arrays, sizes: node.execute(arrays, BodyRunner(bodies, sizes))
     if isinstance(node, Composite):
         arguments = arguments_like(node.inputs)
@@ -180,17 +183,18 @@ def noisy(rng, sign, node, loose, arrays, value, sizes):
     return _disturbed(rng, sign, value, scale, BIAS * leans)
 
 
-def growing_tolerances(inputs, results, arrays, sizes, expected):
+def growing_tolerances(inputs, results, arrays, sizes, expected, loose=False):
     """For each result, how far each element may be from its expected value, after each noisy run.
 
-    They start at 0 and only grow, so a value within an early one needs no more runs.
+    They start at 0 and only grow, so a value within an early one needs no more runs. With `loose`,
+    no value counts as exact.
     """
-    worst, exact = [np.zeros(np.shape(y)) for y in expected], [False] * len(inputs)
+    worst, flags = [np.zeros(np.shape(y)) for y in expected], [loose] * len(inputs)
     yield list(worst)
     for seed, sign in itertools.product(range(3), (1, -1)):  # from a kink, one sign must move
         observe = partial(noisy, np.random.default_rng(seed), sign)
         with np.errstate(all="ignore"), quietly():
-            found = observed(inputs, results, exact, observe)(arrays, sizes)
+            found = observed(inputs, results, flags, observe)(arrays, sizes)
             for i, (y, own) in enumerate(zip(found, expected, strict=True)):
                 if y.dtype.kind in "fc":
                     worst[i] = np.maximum(worst[i], np.where(y == own, 0, abs(y - own)))

@@ -5,15 +5,16 @@ import os
 
 import numpy as np
 import pytest
-from fuzz import configuration, failures, report
+from fuzz import configuration, failures, inequivalences, report
 from hypothesis import Phase, given, settings, strategies as st
 from masked_graphs import generate_masked, masked_failure
-from random_graphs import APART, generate, shrunk
+from random_graphs import APART, PLAIN, generate, shrunk
 from random_steps import DTYPES
 from rounding import OutOfRange, Reference, tolerances
 
 import gorgo as gg
 from gorgo.backends.registry import expansion
+from gorgo.control.while_loop import While
 from gorgo.graph.collectives import Collective
 from gorgo.graph.function import all_nodes
 from gorgo.rewrite import EXACT, apply_rules, rewrite
@@ -59,6 +60,33 @@ def test_backends_agree(batch):
 @given(bits=st.tuples(*[st.booleans()] * 20))
 def test_backends_agree_on_drawn_seeds(bits):
     assert_batch_agrees(MOST_SEEDS + sum(bit << i for i, bit in enumerate(bits)))
+
+
+@functools.cache
+def control_scripts(batch):
+    seeds = range(batch * BATCH, (batch + 1) * BATCH)
+    return {seed: generate(seed, [], most_steps=2, control=True) for seed in seeds}
+
+
+def test_backends_agree_on_loops_branches_and_calls():
+    assert_agree(control_scripts(0), [(backend, True) for backend in BACKENDS])
+
+
+@pytest.mark.parametrize("batch", range(2))
+def test_transforms_agree_with_their_plain_equivalents(batch):
+    scripts = control_scripts(batch)
+    for seed, error in inequivalences(scripts).items():
+        pytest.fail(report(seed, scripts[seed], [PLAIN], error), pytrace=False)
+
+
+def test_a_wrong_transform_is_caught(monkeypatch):
+    """Every backend would agree on this graph, whose gradient misses the last step of a loop."""
+    count_steps = While._count_steps
+    monkeypatch.setattr(While, "_count_steps", lambda loop: count_steps(loop) - 1)
+    scripts = (script for batch in range(9) for script in control_scripts(batch).items())
+    looping = (dict([pair]) for pair in scripts if "while_loop" in pair[1].definition())
+    (error,) = next(filter(None, map(inequivalences, looping))).values()
+    assert "reverse against forward mode" in str(error)
 
 
 @pytest.mark.parametrize("first", range(0, 40, BATCH))
