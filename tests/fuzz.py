@@ -15,12 +15,14 @@ import faulthandler
 import gc
 import multiprocessing
 import os
+import shutil
 import sys
 import tempfile
 import traceback
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
+from unittest import mock
 
 from masked_graphs import generate_masked, masked_failure
 from random_graphs import APART, MOST_STEPS, PLAIN, generate, shrunk
@@ -28,10 +30,14 @@ from rounding import OutOfRange, compare_together
 
 from gorgo_native import target
 
-BATCH = 25  # graphs in one function
+BATCH = 50  # graphs in one function
+OPTIMISED_EVERY = 11  # batches, under --quick; a prime, so it meets every instruction set
 PATIENCE = 900  # seconds for one batch, after which a loop is taken to be endless
-# Nothing inlined or optimised: the C compiler then takes a fraction of the time.
-QUICK_FLAGS = "-O0 -Dalways_inline=unused"
+# Nothing inlined or optimised: the C compiler then takes a fraction of the time, and clang
+# takes 0.6 of gcc's. gorgo's own passes, and the C that it writes, are the same.
+QUICK = {"GORGO_CFLAGS": "-O0 -Dalways_inline=unused"} | (
+    {"CC": "clang"} if shutil.which("clang") else {}
+)
 
 
 def configuration(backend, batch):
@@ -86,12 +92,15 @@ def _search(seeds, backends, options, reports):
                     print(f"seed {seed} fails as it is built: {traceback.format_exc()}")
                     counts["failed"] += 1
             # A VM on one thread costs a second plan, so only some batches get one.
-            found = failures(scripts, configurations, threads=batch % 5 == 0)
+            quick = options.quick and batch % OPTIMISED_EVERY
+            with mock.patch.dict(os.environ, QUICK if quick else {}):
+                found = failures(scripts, configurations, threads=batch % 5 == 0)
             plain = scripts if options.control or batch % 3 == 0 else {}
             for seed, error in (inequivalences(plain) | found).items():
                 if counts["failed"] < reports:
                     own = configurations if seed in found else [PLAIN]
-                    print(report(seed, scripts[seed], own, error))
+                    with mock.patch.dict(os.environ, QUICK if quick else {}):
+                        print(report(seed, scripts[seed], own, error))
                 else:
                     print(f"seed {seed}: {type(error).__name__}: {error!s:.300}")
                 counts["failed"] += 1
@@ -122,13 +131,11 @@ def main():
     parser.add_argument("--count", type=int, default=20_000, help="how many graphs")
     parser.add_argument("--reports", type=int, default=3, help="how many failures to shrink")
     parser.add_argument("--steps", type=int, default=MOST_STEPS, help="the most in a graph")
-    parser.add_argument("--quick", action="store_true", help="leave the C unoptimised")
+    parser.add_argument("--quick", action="store_true", help="leave most of the C unoptimised")
     parser.add_argument("--control", action="store_true", help="favour loops, branches and calls")
     parser.add_argument("--masked", action="store_true", help="spoil masked-out data")
     options = parser.parse_args()
     search = _search_masked if options.masked else _search
-    if options.quick:
-        os.environ["GORGO_CFLAGS"] = QUICK_FLAGS
     backends = os.environ.get("GORGO_TEST_BACKENDS", "native").split(",")
     seeds, counts = range(options.first, options.first + options.count), collections.Counter()
     worker = None  # another process, so that the search outlives a crash
