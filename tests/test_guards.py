@@ -319,3 +319,11 @@ def test_a_convolution_slides_its_shorter_operand(mode, backend, rng):
     for n, m in [(1, 1), (4, 9), (9, 4), (5, 5)]:
         at = rng.normal(size=n), rng.normal(size=m)
         assert_allclose(f(*at), [np.convolve(*at, mode), np.correlate(*at, mode)])
+
+
+def test_a_mask_passes_through_the_convolution_of_an_empty_batch(backend):
+    def slope(x, kernel):
+        y = gg.nn.conv(gg.log(1 + x * x), kernel)
+        return gg.grad(gg.where(y > 0, y, 0).sum(), x)
+
+    assert run(slope, backend, np.ones((0, 2, 9)), np.ones((3, 2, 4))).shape == (0, 2, 9)

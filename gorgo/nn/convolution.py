@@ -97,7 +97,7 @@ class Convolution(WindowOp):
             return None
         x, kernel = inputs
         used = mask.any(1, keepdims=True)
-        if used.size != used.shape[0]:
+        if any(length != 1 for length in used.shape[2:]):
             image = stretched(used.astype("float32"), (used.shape[0], 1, *x.shape[2:]))
             window = filled(Type((1, 1, *kernel.shape[2:]), image.dtype), 1)
             used = Convolution(image, window, self.sweeps, 1) != 0
