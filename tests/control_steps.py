@@ -11,7 +11,6 @@ from gorgo.graph.traversal import toposort
 from gorgo.passes.inline import MOST_ADDED
 
 CONTROL = [gradient] * 4
-PARTIAL = "  # the rule leaves some operands out"
 
 
 def step(weight):
@@ -149,11 +148,10 @@ def custom_jvp(g, x):
         lines = [f"c = gg.custom_jvp(gg.tanh, {rule})"]
         return f"{g.nested().function('u', 'c(u)', lines)}({x})"
     y = g.like(g.rng.choice([x.shape, ()]), x.dtype)
-    steps = g.rng.choice([0, 2])
-    function, _ = _binary(g, x.shape, y.shape, x.dtype, steps)
+    small = g.elements(x.shape) < 100  # a rule that loops may be transposed as a dense matrix
+    function, _ = _binary(g, x.shape, y.shape, x.dtype, 2 if small else 0)
     rule = f"lambda p, t: ({function}(*p), gg.jvp({function}(*p), p, t, allow_unused=True))"
-    result = f"gg.custom_jvp({function}, {rule})({x}, {y}.real.astype('{x.dtype}'))"
-    return result + (PARTIAL if steps else "")
+    return f"gg.custom_jvp({function}, {rule})({x}, {y}.real.astype('{x.dtype}'))"
 
 
 @step(1)
@@ -162,9 +160,8 @@ def custom_gradient(g, x):
         g.define(f"2 * {x}"),
         g.define(f"{g.like(x.shape, x.dtype)}.real.astype('{x.dtype}') / 2"),
     )
-    if g.rng.random() < 0.3:
-        rule = f"lambda d: d * gg.cos({u}) * {k}"
-        return f"gg.custom_gradient(gg.sin({u}) * {k}, {u}, {rule}){PARTIAL}"
+    if g.rng.random() < 0.5:  # the rule is for one of two operands
+        return f"gg.custom_gradient(gg.sin({u}) * {k}, {u}, lambda d: d * gg.cos({u}) * {k})"
     rule = f"lambda d: (d['a'] * {k} + d['b'] * gg.cos({u}), d['a'] * {u})"
     values = f"dict(a={u} * {k}, b=gg.sum(gg.sin({u})))"
     both = g.define(f"gg.custom_gradient({values}, ({u}, {k}), {rule})")
@@ -198,6 +195,15 @@ def guard(g, x):
         item = f"gg.vmap({item}, (0, {0 if each else None}))"
     u = f"{g.like(batch if each else (), x.dtype)}.real.astype('{x.dtype}')"
     return f"{item}({g.leaf(batch, 'int64')} * ({length} // 5 + 1), {u})"
+
+
+@step(1)
+def guard_size(g, x):
+    """A branch that does not fit every size that a name may have."""
+    if not x.ndim:
+        return None
+    length, at = text(x.shape[0]), g.rng.choice([1, 2, 8, 40])
+    return f"gg.cond({length} > {at}, lambda: {x} * {x}[{at}], lambda: {x})"
 
 
 class _Updates:

@@ -9,7 +9,6 @@ from functools import partial
 from unittest import mock
 
 import numpy as np
-from control_steps import PARTIAL
 from rounding import Reference, assert_within, check_range, growing_tolerances
 
 import gorgo as gg
@@ -19,7 +18,6 @@ from gorgo.graph.traversal import toposort
 from gorgo.graph.tree import flatten, map_tree, unflatten
 
 TRANSFORMS = re.compile(r"gg\.(function|checkpoint|custom_|vmap|scan|while_loop|cond|dynamic_)")
-DERIVATIVES = re.compile(r"gg\.(grad|jacobian|hvp|jvp)\((?!f\d)")  # but those within rules
 MOST_UNROLLED, MOST_SCANNED = 5, 40  # items of a vmap; a larger one is left as it is
 MOST_NODES = 250  # of a graph whose two modes are compared
 CLOSE = 64  # roundings of the largest element. So near, the costly tolerances are not measured
@@ -106,8 +104,6 @@ def compare_plain(source):
     """Check the source of a graph, if it has any transform."""
     if not TRANSFORMS.search(source):
         return
-    if PARTIAL in source and DERIVATIVES.search(source):
-        return  # a derivative by such an operand has no derivative by the rule's own variables
     exec(source, namespace := {})
     _, outputs, updates, bindings = graph = namespace["graph"]
     small = len(all_nodes([*outputs, *updates.values()])) <= MOST_NODES
@@ -119,6 +115,7 @@ def compare_plain(source):
 
 def _compare(ours, plain):
     (*_, sizes, found), expected = ours, plain[-1]
+    found[-1] = found[-1].astype(expected[-1].dtype)  # only a call may read the coarsest leaf
     if not all(np.isfinite(y).all() for y in (*found, *expected)):
         found[-1] = expected[-1]  # the modes need not spread a NaN alike
     close = [

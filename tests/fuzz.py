@@ -1,6 +1,6 @@
 """A long search for random graphs on which a backend disagrees with unoptimised NumPy.
 
-    PYTHONPATH=. python tests/fuzz.py --count 20000
+    PYTHONPATH=. python tests/fuzz.py --count 20000 --quick
 
 It prints a line for each failure, and the first few as short scripts. GORGO_TEST_BACKENDS names
 the backends. Some batches are also compared with their plain equivalents (see `equivalents`), and
@@ -149,6 +149,8 @@ def main():
             print(f"a seed from {own[0]} to {own[-1]} crashed the process")
             counts["crashed"], worker = counts["crashed"] + 1, None
         print(f"to seed {own[-1]}: {dict(counts)}", flush=True)
+    if worker:
+        worker.shutdown()
     return bool(counts["failed"] or counts["crashed"])
 
 

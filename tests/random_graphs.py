@@ -11,6 +11,7 @@ import random
 import re
 import sys
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from control_steps import CONTROL, block
@@ -18,8 +19,10 @@ from random_steps import DTYPES, STEPS, loss
 from rounding import OutOfRange, Reference, concrete, in_range, leaf_value, mark_loose, observed_op
 
 import gorgo as gg
+from gorgo.control.cond import Cond
 from gorgo.graph.dims import Dim, names_in
-from gorgo.graph.function import HigherOrderOp, all_nodes
+from gorgo.graph.function import HigherOrderOp, all_nodes, nodes_within
+from gorgo.graph.leaves import SizeValue
 from gorgo.graph.traversal import toposort
 from gorgo.ops.debug_print import quietly
 
@@ -34,7 +37,8 @@ LARGE = [257, 600, 1024, 1025, 2500, 4099, 8192, 20011, 70001]
 MAX_ELEMENTS = 200_000
 MOST_STEPS = 12
 MOST_NODES, MOST_WITH_BODIES = 300, 800  # behind one value
-MOST_RUN = 5000  # ops that NumPy runs for one value, counting each step of a loop
+MOST_WORK = 10_000_000  # elements that bodies compute for one value, counting each step of a loop
+OP_WORK = 2000  # elements that NumPy computes in the time that it takes to start an op
 PLAIN = ("plain",)  # the configuration that compares a script with its plain equivalent
 APART = 100  # the graphs of this many seeds in a row share no name, so one function can hold them
 NAME = re.compile(r"\b(?:v|x|p|f|tie|nan)\d+\b")
@@ -55,6 +59,10 @@ class Value:
 
     def __repr__(self):
         return self.name
+
+
+def guards_size(cond):
+    return any(isinstance(x, SizeValue) for x in cond.inputs[0].inputs)
 
 
 def declaration(name, shape, dtype):
@@ -255,7 +263,7 @@ class Generator:
         order = toposort([node])
         if node.ndim > 5 or len(order) > MOST_NODES or len(nodes) > MOST_WITH_BODIES:
             raise OutOfRange
-        if self._ops_run(order) > MOST_RUN:
+        if sum(map(self._work_within, order)) > MOST_WORK:
             raise OutOfRange
         if any(self.elements(x.shape) > MAX_ELEMENTS for x in nodes if x not in self.loose):
             raise OutOfRange
@@ -264,16 +272,20 @@ class Generator:
             self._try_out(node, nodes)
         return Value(name, node, self.loose[node])
 
-    def _ops_run(self, nodes):
-        count = len(nodes)
-        for op in (node for node in nodes if isinstance(node, HigherOrderOp)):
-            steps = self.elements([op.attrs.get("length", 3 if op.repeats else 1)])
-            count += steps * max(self._ops_run(body.nodes) for body in op.bodies)
-        return count
+    def _work_within(self, op):
+        def work(body):
+            return sum(OP_WORK + self.elements(x.shape) + self._work_within(x) for x in body.nodes)
+
+        if not isinstance(op, HigherOrderOp):
+            return 0
+        steps = self.elements([op.attrs.get("length", 3 if op.repeats else 1)])
+        return steps * max(b.cached(self.top, partial(work, b)) for b in op.bodies)
 
     def _try_out(self, output, nodes):
+        guarded = (x for x in nodes if isinstance(x, Cond) and guards_size(x))
+        checked = set(nodes).difference(*map(nodes_within, guarded))
         for sizes, values in zip(self.bindings, self.values, strict=True):
-            margins = [margin for node in nodes for margin, *_ in node.requirements()]
+            margins = [margin for node in checked for margin, *_ in node.requirements()]
             margins += [size for node in nodes if isinstance(node, gg.Input) for size in node.shape]
             if any(margin < 0 for margin in concrete(margins, sizes)):
                 raise OutOfRange

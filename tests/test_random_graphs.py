@@ -17,6 +17,8 @@ from gorgo.backends.registry import expansion
 from gorgo.control.while_loop import While
 from gorgo.graph.collectives import Collective
 from gorgo.graph.function import all_nodes
+from gorgo.graph.requirements import open_requirements
+from gorgo.passes.guard_sizes import guard_sizes
 from gorgo.rewrite import EXACT, apply_rules, rewrite
 
 BACKENDS = os.environ.get("GORGO_TEST_BACKENDS", "numpy,native").split(",")
@@ -35,9 +37,10 @@ def script_for(seed):
 
 
 def nodes_of(script):
-    """A script's nodes, and those that its composite ops stand for."""
+    """A script's nodes, its size checks, and the nodes that its composite ops stand for."""
     _, outputs, updates, _ = script.namespace()["graph"]
     results = [*outputs, *updates.values()]
+    results = guard_sizes(results, open_requirements)
     return all_nodes([*results, *apply_rules(results, [expansion("none")])])
 
 
@@ -102,7 +105,8 @@ def test_masked_out_data_leaves_no_trace(first):
 def test_every_op_and_dtype_is_generated_and_agrees():
     assert all([gg.nn, gg.linalg, gg.random, gg.optim])  # loads their ops
     ops = {op for op in gg.Node.ops.values() if op.__module__.startswith("gorgo.")}
-    # A Collective needs ranks, and a kind of leaf is no other op.
+    # A Collective needs ranks, a kind of leaf is no other op, and `extend` has bases for users.
+    ops = {op for op in ops if not op.__module__.startswith("gorgo.extend")}
     missing = {op for op in ops if not issubclass(op, Collective | gg.Param | gg.Input)}
     missing |= {gg.Param, gg.Input, *DTYPES}
     functions = []  # of scripts that bring something new, and share no name
