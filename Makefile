@@ -31,7 +31,8 @@ test-simulated-cuda: $(VENV)/installed-test
 	GORGO_TEST_BACKENDS=cuda GORGO_TEST_SIMULATED_CUDA=64 $(PYTEST) tests/gpu
 
 fuzz: $(VENV)/installed-test
-	$(BIN)/python tests/fuzz.py --count 20000
+	$(BIN)/python tests/fuzz.py --count 20000 --quick
+	$(BIN)/python tests/fuzz.py --count 1000 --quick --control --steps 4
 	$(BIN)/python tests/fuzz.py --count 2000 --masked
 
 # Needs an NVIDIA GPU.

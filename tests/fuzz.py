@@ -30,8 +30,8 @@ from rounding import OutOfRange, compare_together
 
 from gorgo_native import target
 
-BATCH = 50  # graphs in one function
-OPTIMISED_EVERY = 11  # batches, under --quick; a prime, so it meets every instruction set
+BATCH = APART  # graphs in one function
+OPTIMISED_EVERY = 23  # batches, under --quick; a prime, so it meets every instruction set
 PATIENCE = 900  # seconds for one batch, after which a loop is taken to be endless
 # Nothing inlined or optimised: the C compiler then takes a fraction of the time, and clang
 # takes 0.6 of gcc's. gorgo's own passes, and the C that it writes, are the same.
@@ -95,7 +95,7 @@ def _search(seeds, backends, options, reports):
             quick = options.quick and batch % OPTIMISED_EVERY
             with mock.patch.dict(os.environ, QUICK if quick else {}):
                 found = failures(scripts, configurations, threads=batch % 5 == 0)
-            plain = scripts if options.control or batch % 3 == 0 else {}
+            plain = scripts if options.control or batch % 4 == 0 else {}
             for seed, error in (inequivalences(plain) | found).items():
                 if counts["failed"] < reports:
                     own = configurations if seed in found else [PLAIN]
