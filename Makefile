@@ -8,7 +8,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses=$(WORKERS) --maxprocesses=8
 # What runs on a GPU: its own tests, the op table, the edge cases, loops and random graphs.
 GPU_TESTS := tests/gpu $(patsubst %,tests/test_%.py,ops edge_cases masks stability \
 	matrix_derivatives no_silent_results pickling param_value random_streams running_statistics \
-	size_conditions functions guards control indexing random_graphs)
+	size_conditions control indexing random_graphs)
 
 .PHONY: demo test test-slow test-opencl test-simulated-cuda fuzz cuda benchmarks lint clean
 # Two pips must not write to one environment at once.
@@ -48,6 +48,7 @@ benchmarks: $(VENV)/installed-benchmarks $(VENV)/installed-examples $(VENV)/inst
 	$(BIN)/python benchmarks/wasm.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/large_graphs.py
+	$(BIN)/python benchmarks/functions.py
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .

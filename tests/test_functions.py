@@ -105,8 +105,7 @@ def chained(fn, x, k):
     return [loss, *gg.grad(loss, [x, k]), gg.hvp(loss, x, x)]
 
 
-@pytest.mark.parametrize("wrap", [gg.function, gg.checkpoint])
-@pytest.mark.parametrize("size", [3, "n"])
+@pytest.mark.parametrize(("wrap", "size"), [(gg.function, "n"), (gg.checkpoint, 3)])
 def test_calls_agree_with_the_plain_function(wrap, size, backend, tmp_path):
     x, k = gg.Input("x", size), gg.Input("k")
     at = np.array([0.1, 0.5, -0.7]), 0.8

@@ -11,7 +11,7 @@ from gorgo.autodiff.masks import Masked
 from gorgo.autodiff.reverse import backpropagate
 from gorgo.control.carries import needed_arguments, pick, restrict, spread, without_effects
 from gorgo.control.mask_layouts import MaskLayout, layouts_of, pack, unpack
-from gorgo.control.speculation import batch_outputs
+from gorgo.control.speculation import batch_outputs, can_speculate
 from gorgo.errors import ShapeError
 from gorgo.graph.dims import Size
 from gorgo.graph.function import Evaluator, Function, HigherOrderOp, arguments_like, map_graph
@@ -70,6 +70,9 @@ class Call(HigherOrderOp):
 
     def locate(self, body: int, step: int) -> str:
         return f"in the call of {self.label} ({self.origin})"
+
+    def may_do_more(self) -> bool:
+        return can_speculate(self)
 
     def prune(self, used: Set[int]) -> tuple[HigherOrderOp, dict[int, int]]:
         body, outputs = self.body, sorted(used)

@@ -171,6 +171,10 @@ class HigherOrderOp(MultiOutputOp):
         results = self.replace([*inputs[:place], *state, *inputs[place:]], bodies, **counts).results
         return [*results[:at], *results[end:]], list(results[at:end])
 
+    def may_do_more(self) -> bool:
+        """Whether it may compute results that are not read, to share its body with other ops."""
+        return False
+
     def prune(self, used: Set[int]) -> tuple[HigherOrderOp, dict[int, int]]:
         """An op that computes only what the used results need, and their new positions."""
         raise NotImplementedError

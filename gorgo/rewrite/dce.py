@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
-from gorgo.graph.function import HigherOrderOp
+from gorgo.graph.function import Function, HigherOrderOp
 from gorgo.graph.node import Node, Result
 from gorgo.graph.origins import OriginScope
 from gorgo.graph.traversal import toposort
@@ -17,18 +17,12 @@ def dce(outputs: Iterable[Node]) -> list[Node]:
     order = toposort(outputs)
     if not any(isinstance(node, HigherOrderOp) for node in order):
         return outputs
-    live, used = set(outputs), defaultdict[Node, set[int]](set)
-    smaller: dict[Node, tuple[Node, dict[int, int]]] = {}
-    for node in reversed(order):
-        if node not in live:
-            continue
-        if isinstance(node, Result):
-            used[node.inputs[0]].add(node.index)
-        elif isinstance(node, HigherOrderOp):
-            with OriginScope(node.origin):
-                smaller[node] = node.prune(used[node])
-            node = smaller[node][0]
-        live.update(node.inputs)
+    common: dict[Function, set[int]] = defaultdict(set)
+    while True:  # until the calls of each body agree on its results
+        count = sum(map(len, common.values()))
+        live, smaller = _find_live(outputs, order, common)
+        if sum(map(len, common.values())) == count:
+            break
     new: dict[Node, Node] = {}
     for node in filter(live.__contains__, order):
         if isinstance(node, Result) and node.inputs[0] in smaller:
@@ -40,3 +34,25 @@ def dce(outputs: Iterable[Node]) -> list[Node]:
             op = smaller[node][0] if node in smaller else node
             new[node] = op.with_inputs(new[x] for x in op.inputs)
     return [new[node] for node in outputs]
+
+
+def _find_live(
+    outputs: list[Node], order: list[Node], common: dict[Function, set[int]]
+) -> tuple[set[Node], dict[Node, tuple[Node, dict[int, int]]]]:
+    """The live nodes, and each higher-order op as pruned, with its results' new positions.
+
+    `common` gathers the results that any call of a body reads, so that one form can serve all.
+    """
+    live, used = set(outputs), defaultdict[Node, set[int]](set)
+    smaller: dict[Node, tuple[Node, dict[int, int]]] = {}
+    for node in filter(live.__contains__, reversed(order)):
+        if isinstance(node, Result):
+            used[node.inputs[0]].add(node.index)
+        elif isinstance(node, HigherOrderOp):
+            kept = common[node.bodies[0]] if node.may_do_more() else set()
+            kept |= used[node]
+            with OriginScope(node.origin):
+                smaller[node] = node.prune(kept)
+            node = smaller[node][0]
+        live.update(node.inputs)
+    return live, smaller
