@@ -413,3 +413,15 @@ def test_the_refusal_to_call_on_nodes_names_the_updated_params():
     x, w, u = gg.Input("x"), gg.Param(1.0, "w"), gg.Param(2.0, "u")
     with pytest.raises(gg.UnsupportedError, match="updates u,"):
         gg.compile([x], x * w, {u: u + 1})(x)
+
+
+def test_a_rule_whose_branches_ignore_its_tangent_is_transposed_as_it_is():
+    def plain(v):
+        step = lambda c, t: (gg.cond(t > 0, lambda: gg.sin(c), lambda: 2 * c), None)  # noqa: E731
+        return gg.scan(step, v, np.array([1.0, -1]))[0]
+
+    custom = gg.custom_jvp(plain, lambda p, t: (0, gg.jvp(plain(p[0]), p[0], t[0])))
+    x = gg.Input("x", 2000)
+    slope = gg.grad(custom(x).sum(), x)
+    assert max(node.size for node in all_nodes([slope])) <= 2 * 2000
+    assert_allclose(slope.eval(x=np.ones(2000)), 2 * np.cos(1))

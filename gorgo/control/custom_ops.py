@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from gorgo.autodiff.activity import differentiable
@@ -11,12 +12,11 @@ from gorgo.autodiff.masks import Masked
 from gorgo.autodiff.reverse import backpropagate, transpose
 from gorgo.autodiff.vmap import batch_graph, with_batch
 from gorgo.control.carries import pick, reachable_arguments, spread
-from gorgo.control.cond import Cond
 from gorgo.control.speculation import batch_function
 from gorgo.control.while_loop import While
 from gorgo.errors import UnsupportedError
 from gorgo.graph.dtypes import Array
-from gorgo.graph.function import Function, HigherOrderOp, arguments_like, nodes_within
+from gorgo.graph.function import Function, HigherOrderOp, arguments_like
 from gorgo.graph.leaves import Iota
 from gorgo.graph.node import MultiOutputOp, Node, Requirement, Result
 from gorgo.graph.traversal import bind_arguments, dependents, toposort
@@ -177,13 +177,19 @@ def _iterates(outputs: Sequence[Node], seeds: Sequence[Node]) -> bool:
     reading, linear = dependents(order, seeds), dependents(filter(differentiable, order), seeds)
     if any(isinstance(node, CustomJvp) for node in linear):
         return True
-    for op in (node for node in order if node in linear and isinstance(node, HigherOrderOp)):
-        if isinstance(op, While):
-            given = (i for i, x in enumerate(op.inputs) if x in reading)
-            decides = 0 in reachable_arguments(op.body, op.carries, given)
-        else:
-            decides = op.conditional and op.inputs[0] in reading
-        if decides or any(isinstance(x, While | Cond | CustomJvp) for x in nodes_within(op)):
+    ops = (node for node in order if node in linear and isinstance(node, HigherOrderOp))
+    return any(_decides(op, [i for i, x in enumerate(op.inputs) if x in reading]) for op in ops)
+
+
+def _decides(op: HigherOrderOp, reading: Sequence[int]) -> bool:
+    """Whether a condition of an op, or within it, depends on the inputs at some positions."""
+    if op.conditional and 0 in reading:
+        return True
+    for body in op.bodies:
+        skipped = len(op.inputs) - len(body.arguments)
+        reached = sorted(reachable_arguments(body, op.carries, (i - skipped for i in reading)))
+        within = partial(_iterates, body.outputs, pick(body.arguments, reached))
+        if (isinstance(op, While) and 0 in reached) or body.cached((_iterates, *reached), within):
             return True
     return False
 
