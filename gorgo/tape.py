@@ -160,6 +160,8 @@ def build_tape(
     if any(issubclass(op, Collective) for op in ops):
         results = order_collectives(results)
     source = Function((*declared, *params.values()), tuple(results))
+    if not new and [*map(id, results)] == [*map(id, flatten(structure))]:
+        vars(source)["nodes"] = nodes  # which saves sorting a large graph again
     structure = map_tree(lambda _: 0, structure)
     return Tape(signature, source, structure, tuple(new), params, optimize, is_final=not optimize)
 

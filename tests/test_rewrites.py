@@ -57,7 +57,7 @@ EXACT_CASES = {  # rule: (graphs that it changes, graphs that it must leave)
     ),
     "absorb_negation": ([gg.negative(-x), x + -x[::-1], x - -x], [-(x - row)]),
     "divide_by_power_of_two": ([x / 4, x / -0.5], [x / 3, x / 5e-324]),
-    "small_power": ([x**k for k in (0, 1, 2, 3, -1, -2, 0.5, -0.5)], [x**2.5, x**9, z**2]),
+    "small_power": ([x**k for k in (0, 1, 2, 3, -1, -2, 0.5, -0.5)], [x**2.5, x**17, z**2]),
     "known_choice": ([gg.where(False, x, -x)], [gg.where([True, False] * 2, x, -x)]),
     "known_truth": (
         [(x > 0) & True, (x > 0) & False, True | (x > 0), False | (x > 0)],

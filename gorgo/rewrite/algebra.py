@@ -14,7 +14,7 @@ from gorgo.ops.reductions import Any, Sum
 from gorgo.ops.views import Broadcast, Reshape, filled, reshaped, stretched
 from gorgo.rewrite.rewriter import any_input, rewrite
 
-MAX_MULTIPLIED_POWER = 8
+MAX_MULTIPLIED_POWER = 16  # the products are then within 8 ulp
 _HAS_CONSTANT = any_input(Constant, Broadcast)  # patterns see through a broadcast
 
 
