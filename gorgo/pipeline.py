@@ -6,6 +6,7 @@ its time, print what it gives, or check that.
 
 from __future__ import annotations
 
+import functools
 import importlib
 import os
 import sys
@@ -15,7 +16,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gorgo.errors import ArgumentError
-from gorgo.graph.function import Function
+from gorgo.graph.function import Function, has_loops
 from gorgo.graph.gc_pause import pause_gc
 from gorgo.graph.node import Node
 
@@ -30,6 +31,7 @@ class Pass(NamedTuple):
     path: str
     takes_device: bool = False
     optional: bool = True  # whether `optimize=False` skips it
+    on_loops: bool = False  # whether a graph that has no loop skips it
     each_body: bool = False  # whether it is called on each program within a program in turn
 
 
@@ -42,12 +44,12 @@ PORTABLE = [
 # Graph to graph, for a backend that compiles.
 GRAPH = [
     Pass("passes.expand.expand_composites", takes_device=True, optional=False),
-    Pass("passes.accumulate.accumulate_in_place"),
-    Pass("passes.loop_residuals.save_residuals"),
-    Pass("passes.mask_propagation.propagate_masks"),
-    Pass("passes.loop_fission.split_loops"),
-    Pass("passes.induction.make_induction_variables"),
-    Pass("passes.expand.simplify_loops"),
+    Pass("passes.accumulate.accumulate_in_place", on_loops=True),
+    Pass("passes.loop_residuals.save_residuals", on_loops=True),
+    Pass("passes.mask_propagation.propagate_masks", on_loops=True),
+    Pass("passes.loop_fission.split_loops", on_loops=True),
+    Pass("passes.induction.make_induction_variables", on_loops=True),
+    Pass("rewrite.simplify", on_loops=True),
     Pass("loopir.scalar_blocks.outline_scalar_blocks", takes_device=True),
 ]
 LOWERING = Pass("loopir.lower.lower_function", takes_device=True)
@@ -120,8 +122,9 @@ def build_program(
     `updates` has, for the position of an output, that of the Param which it replaces.
     """
     graph = list(function.outputs)
+    loops = functools.cache(lambda: has_loops(graph))  # first asked once composites are expanded
     for step in GRAPH:
-        if optimize or not step.optional:
+        if (optimize or not step.optional) and (not step.on_loops or loops()):
             graph = _run(step, graph, device, **({} if step.optional else {"optimize": optimize}))
     program: Program = _run(LOWERING, function.with_outputs(graph), device, updates=updates)
     for step in PROGRAM:

@@ -209,6 +209,11 @@ def all_nodes(outputs: Iterable[Node], order: Sequence[Node] = ()) -> list[Node]
     return _with_bodies(list(order) or toposort(outputs))
 
 
+def has_loops(outputs: Iterable[Node]) -> bool:
+    """Whether a graph, or any body within it, holds a loop."""
+    return any(isinstance(node, HigherOrderOp) and node.repeats for node in all_nodes(outputs))
+
+
 def nodes_within(node: Node) -> list[Node]:
     """The nodes of an op's bodies, and of theirs."""
     return _with_bodies([node])[1:] if isinstance(node, HigherOrderOp) else []

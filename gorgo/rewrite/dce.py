@@ -23,6 +23,8 @@ def dce(outputs: Iterable[Node]) -> list[Node]:
         live, smaller = _find_live(outputs, order, common)
         if sum(map(len, common.values())) == count:
             break
+    if all(op is old for old, (op, _) in smaller.items()):
+        return outputs
     new: dict[Node, Node] = {}
     for node in filter(live.__contains__, order):
         if isinstance(node, Result) and node.inputs[0] in smaller:

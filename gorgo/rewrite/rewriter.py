@@ -94,7 +94,7 @@ def _likeness(body: Function) -> Hashable:
 
 class _Rewriter:
     def __init__(self, rules: Sequence[Rule]) -> None:
-        self._rules_for: Callable[..., list[Rule]] = functools.cache(
+        self.rules_for: Callable[..., list[Rule]] = functools.cache(
             lambda *ops: [rule for rule in rules if rule.accepts(*ops)]
         )
         self._bodies: dict[Function, Function] = {}
@@ -132,7 +132,7 @@ class _Rewriter:
             if bodies != node.bodies:
                 OriginScope.switch(node.origin)
                 return node.replace(node.inputs, bodies)
-        for rule in self._rules_for(type(node), *map(type, node.inputs)):
+        for rule in self.rules_for(type(node), *map(type, node.inputs)):
             OriginScope.switch(node.origin)
             if (new := rule.apply(node)) is not None:
                 assert new.type == node.type, (rule.apply.__name__, node, new)
@@ -152,3 +152,13 @@ def apply_rules(outputs: Iterable[Node], rules: Sequence[Rule] = ()) -> list[Nod
     outputs = list(outputs)
     with pause_gc(), OriginScope():
         return _Rewriter(rules).run(outputs)
+
+
+def any_rule_applies(nodes: Iterable[Node], rules: Sequence[Rule]) -> bool:
+    """Whether some rule would change one of these nodes."""
+    rules_for = _Rewriter(rules).rules_for
+    return any(
+        rule.apply(node) is not None
+        for node in nodes
+        for rule in rules_for(type(node), *map(type, node.inputs))
+    )
