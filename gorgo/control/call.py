@@ -77,11 +77,9 @@ class Call(HigherOrderOp):
     def prune(self, used: Set[int]) -> tuple[HigherOrderOp, dict[int, int]]:
         body, outputs = self.body, sorted(used)
         arguments = sorted(needed_arguments(body, outputs))
-        positions = {old: i for i, old in enumerate(outputs)}
-        if (len(arguments), len(outputs)) == (len(self.inputs), len(self.types)):
-            return self, positions
         smaller = restrict(body, arguments, outputs)
-        return self.replace(pick(self.inputs, arguments), [smaller]), positions
+        new = self if smaller is body else self.replace(pick(self.inputs, arguments), [smaller])
+        return new, {old: i for i, old in enumerate(outputs)}
 
     def cotangents(
         self, given: Sequence[Masked | None], wanted: Sequence[bool], context: Context
