@@ -66,7 +66,7 @@ def afresh(function, *args):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=10_000)
-    parser.add_argument("--width", type=int, default=100_000, help="the plain scan takes 8 GB")
+    parser.add_argument("--width", type=int, default=100_000, help="the plain scan takes 16 GB")
     options = parser.parse_args()
     for name, gradient in (("value", False), ("gradient", True)):
         one, many = (afresh(compile_seconds, places, gradient) for places in (1, 100))

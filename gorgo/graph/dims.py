@@ -406,7 +406,8 @@ def constant_term(size: Size) -> int:
 def names_in(value: object) -> list[str]:
     """The names in a size, or in nested tuples of sizes, in order of first appearance."""
     if isinstance(value, tuple):
-        return list(dict.fromkeys(name for item in value for name in names_in(item)))
+        found = [name for item in value if type(item) is not int for name in names_in(item)]
+        return list(dict.fromkeys(found)) if found else found
     if not isinstance(value, Dim):
         return names_in(value.of) if isinstance(value, Heaviside | Root) else []
     if value._names is None:
