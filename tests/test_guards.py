@@ -123,7 +123,8 @@ def test_hoisting_takes_no_more_memory_for_named_sizes(rng):
     x, y = gg.Input("x", ("n", 2)), gg.Input("y", ("m", 2))
     total = gg.scan(lambda c, r: (c + gg.exp(y @ r), None), gg.zeros(y.shape[0]), x)[0]
     f = gg.compile([x, y], total, backend="native")
-    assert largest_array(f, n=20000, m=20000) < 20000**2 / 100
+    small, large = (largest_array(f, n=size, m=size) for size in (20000, 40000))
+    assert small <= 256 * 20000 and large <= 2 * small  # one block of rows
     a, b = rng.normal(size=(2, 5, 2))
     assert_allclose(f(a, b), np.exp(b @ a.T).sum(1))
 
