@@ -48,6 +48,8 @@ NOISE = 4  # roundings, in each loose op
 BIAS = (
     0.125  # of a rounding. A function may err one way, as NumPy's tanh does, and sums gather that
 )
+DRIFT = 1 / 64  # of a rounding, for each term
+LONGEST_RUN = 4096  # terms that BLAS may add one after another
 MARGIN = 8  # times the largest deviation that the noise causes
 LARGEST = 1e6  # keeps overflow far away, in whatever order a backend works
 
@@ -174,13 +176,29 @@ def noisy(rng, sign, node, loose, arrays, value, sizes):
     scale = abs(value)
     if isinstance(node, SUMMING):  # a sum's error grows with its terms, not with its value
         terms = [abs(x).astype(x.dtype) if x.dtype.kind in "fc" else x for x in arrays]
-        scale = abs(node.evaluate(terms, sizes))
+        scale = abs(node.evaluate(terms, sizes)) * (1 + _drift(node, arrays, sizes) / NOISE)
     elif isinstance(node, NORMWISE):
         scale = _peak(value)
     elif isinstance(node, gg.Log):  # log(1 + x) may become log1p(x)
         scale = scale + 1
     leans = isinstance(node, gg.Elementwise) and not isinstance(node, CORRECTLY_ROUNDED)
     return _disturbed(rng, sign, value, scale, BIAS * leans)
+
+
+def _drift(node, arrays, sizes):
+    """The further roundings of a product or a scatter whose terms repeat.
+
+    Both backends add runs of such terms one after another, and equal terms all round the same way.
+    """
+    if isinstance(node, Contract):
+        summed = (size for label, size in node.sizes.items() if label not in node.labels[2])
+        terms, operands = np.prod(concrete(summed, sizes)), arrays
+    elif isinstance(node, ScatterAdd):
+        terms, operands = arrays[2].size, arrays[1:2]
+    else:
+        return 0
+    repeats = all(np.unique(x).size < x.size / 2 for x in operands)
+    return DRIFT * min(terms, LONGEST_RUN) if repeats else 0
 
 
 def growing_tolerances(inputs, results, arrays, sizes, expected, loose=False):

@@ -9,13 +9,13 @@ from gorgo.codegen.cpu import kernels
 
 def test_arena(monkeypatch):
     """A routine writes one element past its result, which lies between other buffers."""
-    write = kernels._write_routine
+    write = kernels._write_extern
 
     def overrunning(w, call, *tasks):
         write(w, call, *tasks)
         w.line(f"{w.operand(call.results[0])}[{w.size(call.results[0].size)}] = 0;")
 
-    monkeypatch.setattr(kernels, "_write_routine", overrunning)
+    monkeypatch.setattr(kernels, "_write_extern", overrunning)
     x = gg.Input("x", "n")
     gg.compile([x], gg.cumsum(gg.exp(x)).sum(), backend="native")(np.ones(1001))
 

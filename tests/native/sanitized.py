@@ -5,11 +5,12 @@ kernel runs, all of the arena but that kernel's own buffers is marked as out of 
 gap after each piece of scratch memory.
 """
 
+import math
 import os
 
 import numpy as np
 
-from gorgo.backends.native import assembler
+from gorgo.backends.native import assembler, program_cache
 from gorgo.codegen import writer
 from gorgo.graph import leaves
 from gorgo.schedule import pack
@@ -93,6 +94,7 @@ def guard_the_scratch():
 
 os.environ.pop("LD_PRELOAD", None)  # the compiler needs no sanitizer
 extension._import_installed = lambda: None  # so that the runtime is built with the same flags
+program_cache.FEWEST_NODES = math.inf  # a guarded program holds addresses in this process
 if "address" in os.environ["GORGO_CFLAGS"]:
     guard_the_arena()
     guard_the_scratch()

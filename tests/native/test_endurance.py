@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import gorgo as gg
-from gorgo.graph import dims
+from gorgo.graph import dims, estimates, node
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -20,7 +20,8 @@ SLACK = 8 * MEGABYTE  # for the allocators' own moods
 
 def usage():
     """Resident bytes, Python objects, mapped regions, open files and threads."""
-    for function in vars(dims).values():  # these keep a fixed number of results, and fill slowly
+    # These keep a fixed number of results, and fill slowly.
+    for function in [x for module in (dims, estimates, node) for x in vars(module).values()]:
         if hasattr(function, "cache_info") and function.cache_info().maxsize:
             function.cache_clear()
     (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()  # as do Python's own

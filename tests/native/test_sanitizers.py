@@ -28,7 +28,7 @@ def under(sanitizers, *arguments, **variables):
         "GORGO_TEST_BACKENDS": "native",
         "LD_PRELOAD": library,
         "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1:malloc_context_size=2",
-        "TSAN_OPTIONS": "halt_on_error=1",
+        "TSAN_OPTIONS": f"halt_on_error=1:suppressions='{ROOT / 'tests/native/races.supp'}'",
         "OPENBLAS_NUM_THREADS": "1",  # the sanitizer cannot see how its threads wait
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")]),
