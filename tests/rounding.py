@@ -135,6 +135,8 @@ def in_range(node, _, arrays, value, sizes):
         masking = huge.any() and any(np.isinf(x).any() for x in arrays)  # as attention's -inf does
         if np.any(huge & np.isfinite(value) if masking else huge):
             raise OutOfRange
+    if isinstance(node, gg.Div) and isinstance(node.inputs[0], gg.Exp) and not np.all(arrays[1]):
+        raise OutOfRange  # as written it underflows to 0 / 0, but its stable form does not
     converts = isinstance(node, gg.Cast) and node.dtype.kind in "iu" and arrays[0].dtype.kind == "f"
     if converts and not np.array_equal(np.trunc(arrays[0]), value):
         raise OutOfRange
