@@ -110,14 +110,18 @@ def compare_plain(source):
     ours = _with_slope(*graph, small and "reverse")
     plain = _with_slope(*_plain_graph(source, bindings), small and "forward")
     for binding in range(len(bindings)):
-        _compare(ours.case(binding), plain.case(binding))
+        _compare(ours.case(binding), plain.case(binding), "gg.grad(" in source)
 
 
-def _compare(ours, plain):
+def _compare(ours, plain, has_gradients):
     (*_, sizes, found), expected = ours, plain[-1]
     found[-1] = found[-1].astype(expected[-1].dtype)  # only a call may read the coarsest leaf
     if not all(np.isfinite(y).all() for y in (*found, *expected)):
         found[-1] = expected[-1]  # the modes need not spread a NaN alike
+    if has_gradients:  # a loop may mask a weight of 0 times NaN, which straight code need not
+        expected = [
+            np.where(np.isnan(b) & (a == 0), a, b) for a, b in zip(found, expected, strict=True)
+        ]
     close = [
         CLOSE * np.finfo(y.dtype).eps * np.max(abs(y), initial=0, where=np.isfinite(y))
         if y.dtype.kind in "fc"
