@@ -90,3 +90,16 @@ def test_a_loss_goes_with_its_gradient():
     del loss, slope
     gc.collect()
     assert alive() is None
+
+
+def test_a_derivative_that_its_own_source_can_reach_is_freed():
+    def build():
+        x, model = gg.Input("x"), {}
+        loss = gg.scan(lambda c, _: (gg.sin(c), None), x, length=3)[0]
+        loss.inputs[0].bodies[0].cached("model", lambda: model)
+        model["slope"] = gg.grad(loss, x)
+        return weakref.ref(model["slope"])
+
+    slope = build()
+    gc.collect()
+    assert slope() is None

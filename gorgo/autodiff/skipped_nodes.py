@@ -8,7 +8,6 @@ the derivatives in the graph are taken again, with the stable forms kept out of 
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Collection, Container, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -31,7 +30,10 @@ class _Derivation:
     sources: Sequence[Node]
 
 
-_DERIVATIONS: dict[int, tuple[_Derivation, int]] = {}  # by the id of a result, with its position
+def _derivation_of(node: Node) -> tuple[_Derivation, int] | None:
+    """What a node is a result of, and its position there. A copy of the node is no result."""
+    found: tuple[_Derivation, int] | None = node.__dict__.get("derivation")
+    return found
 
 
 class _ReadLog:
@@ -78,10 +80,9 @@ def record_derivatives(
         results = derive(sources, protected)
     for position, result in enumerate(results):
         if result.serial > start and result.inputs:
-            if id(result) in _DERIVATIONS:  # two derivatives that may differ when taken again
+            if _derivation_of(result):  # two derivatives that may differ when taken again
                 result = results[position] = result.clone(result.inputs)
-            _DERIVATIONS[id(result)] = derivation, position
-            weakref.finalize(result, _DERIVATIONS.pop, id(result))
+            result.__dict__["derivation"] = derivation, position
     return results
 
 
@@ -113,17 +114,17 @@ def _derive_again(roots: Sequence[Node], wanted: Collection[Node]) -> dict[Node,
     """An equal of each node that the roots need, with each derivative taken again."""
     nodes, seen = list(dict.fromkeys(roots)), set(roots)
     for node in nodes:  # grows as it goes
-        entry = _DERIVATIONS.get(id(node))
+        entry = _derivation_of(node)
         for x in entry[0].sources if entry else node.inputs:
             nodes += [] if x in seen else [x]
             seen.add(x)
     new: dict[Node, Node] = {}
     results: dict[_Derivation, list[Node]] = {}
     for node in sorted(nodes, key=lambda node: node.serial):
-        if id(node) not in _DERIVATIONS:
+        if (entry := _derivation_of(node)) is None:
             new[node] = node.with_inputs(new[x] for x in node.inputs)
             continue
-        derivation, position = _DERIVATIONS[id(node)]
+        derivation, position = entry
         if derivation not in results:
             sources = [new[x] for x in derivation.sources]
             protected = frozenset(new[x] for x in wanted if x in new)

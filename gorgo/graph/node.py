@@ -205,6 +205,7 @@ class Node(NodeOperators):
         copy = object.__new__(type(self))
         state = self.__dict__.copy()
         state["inputs"], state["serial"] = tuple(inputs), next_serial()
+        state.pop("derivation", None)  # see autodiff/skipped_nodes.py
         object.__setattr__(copy, "__dict__", state)
         return copy
 
@@ -219,7 +220,8 @@ class Node(NodeOperators):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: value for k, value in self.__dict__.items() if k not in ("serial", "type")}
+        left_out = ("serial", "type", "derivation")
+        return {name: value for name, value in self.__dict__.items() if name not in left_out}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         serial = self.__dict__.get("serial")
