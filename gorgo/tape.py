@@ -11,7 +11,7 @@ from gorgo.errors import ArgumentError, GraphError
 from gorgo.graph.collectives import Collective
 from gorgo.graph.dims import names_in
 from gorgo.graph.estimates import estimate_scope
-from gorgo.graph.function import Function, HigherOrderOp, nodes_within
+from gorgo.graph.function import Function, all_nodes
 from gorgo.graph.gc_pause import pause_gc
 from gorgo.graph.leaves import Argument, Input, Param
 from gorgo.graph.node import Node, Type
@@ -135,7 +135,7 @@ def build_tape(
     declared, structure = _check_inputs(inputs), map_tree(as_node, outputs)
     returned, new = flatten(structure), _check_updates(updates)
     nodes = toposort([*returned, *new.values(), *new])
-    inner = [x for op in _distinct_ops(nodes) for x in nodes_within(op)]
+    inner = all_nodes((), nodes)[len(nodes) :]
     ops = set(map(type, [*nodes, *inner]))
     # They are taken before any rewrite can remove the nodes that ask for them.
     is_named = any(names_in(x.shape) for x in declared)
@@ -164,11 +164,6 @@ def build_tape(
         vars(source)["nodes"] = nodes  # which saves sorting a large graph again
     structure = map_tree(lambda _: 0, structure)
     return Tape(signature, source, structure, tuple(new), params, optimize, is_final=not optimize)
-
-
-def _distinct_ops(nodes: Iterable[Node]) -> Iterable[Node]:
-    """One of the higher-order ops among some nodes for each set of bodies."""
-    return {node.bodies: node for node in nodes if isinstance(node, HigherOrderOp)}.values()
 
 
 def _check_inputs(inputs: Any) -> tuple[Input, ...]:

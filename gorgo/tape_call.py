@@ -34,8 +34,8 @@ def call_tape(tape: Tape, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any
             "it without updates or random draws, or write it with gorgo.function."
         )
     signature = tape.signature
-    given = [x if is_number(x) else as_node(x) for x in signature.in_order(args, kwargs)]
-    shapes = [() if is_number(x) else x.shape for x in given]
+    given = signature.in_order(args, kwargs)
+    shapes = [() if is_number(x) else as_node(x).shape for x in given]
     for x, shape in zip(tape.inputs, shapes, strict=True):
         if len(shape) != x.ndim:
             raise ShapeError(f"the input {x.name!r} must have shape {x.shape}, but has {shape}.")
@@ -48,7 +48,7 @@ def call_tape(tape: Tape, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any
         needs += [] if never_negative(margin) else [(margin, message)]
     inputs = [
         coerce(value, _bind(x.type, sizes), f"the input {x.name!r}")
-        for x, value in zip(tape.inputs, signature.in_order(args, kwargs), strict=True)
+        for x, value in zip(tape.inputs, given, strict=True)
     ]
     body = tape.source.cached((call_tape, *sizes.items()), lambda: _close(tape.source, sizes))
     call = Call(*inputs, *tape.params.values(), bodies=(body,), label="VM", needs=tuple(needs))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -45,6 +45,15 @@ class Source:
     sites: list[str] = field(default_factory=list)  # the user's line of each check
     variants: set[tuple[str, int]] = field(default_factory=set)  # of the maths library
     helpers: dict[str, None] = field(default_factory=dict)  # definitions that go before it
+
+
+def join_sources(sources: Iterable[Source]) -> tuple[list[tuple[str, int]], str]:
+    """The variants that some kernels use, and their text, named `kernel0`, `kernel1`, ..."""
+    sources = list(sources)
+    helpers = dict.fromkeys(helper for source in sources for helper in source.helpers)
+    kernels = [source.text.replace(NAME, f"kernel{i}") for i, source in enumerate(sources)]
+    variants = [variant for source in sources for variant in source.variants]
+    return variants, "\n\n".join([*helpers, *kernels])
 
 
 class Writer:

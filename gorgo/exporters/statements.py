@@ -7,6 +7,7 @@ from string import Template
 
 from gorgo.exporters.literals import template
 from gorgo.exporters.standalone import Standalone
+from gorgo_native import library
 from gorgo_native.machine import Op
 
 _SIZING = {
@@ -121,6 +122,6 @@ class Driver:
             "fitting": " && ".join(f"gg_fits({self._text(p.nbytes)})" for p in model.ports) or "1",
         }
         sizing = "\n    ".join(self._sizing())
-        return Template(template("driver.c")).substitute(
+        return Template(library.with_headers(template("driver.c"))).substitute(
             parts, sizing=sizing, sizes=len(self._sizes) + 1
         )

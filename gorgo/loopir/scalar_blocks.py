@@ -75,7 +75,7 @@ def outline_scalar_blocks(outputs: Sequence[Node], device: Device) -> list[Node]
 class _Outliner:
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._bodies: dict[int, tuple[Function, Function]] = {}  # the old one keeps its id taken
+        self._bodies: dict[Function, Function] = {}
         self._supported: dict[type[Node], bool] = {}
         self._known: dict[object, int] = {}
 
@@ -101,11 +101,9 @@ class _Outliner:
         return [new[node] for node in outputs]
 
     def _body(self, body: Function) -> Function:
-        if id(body) not in self._bodies:
-            outputs = tuple(self.graph(body.outputs))
-            same = all(new is old for new, old in zip(outputs, body.outputs, strict=True))
-            self._bodies[id(body)] = body, body if same else Function(body.arguments, outputs)
-        return self._bodies[id(body)][1]
+        if body not in self._bodies:
+            self._bodies[body] = body.with_outputs(self.graph(body.outputs))
+        return self._bodies[body]
 
     def _rebuild(self, node: Node, inputs: list[Node]) -> Node:
         if isinstance(node, HigherOrderOp) and any(self._body(b) is not b for b in node.bodies):

@@ -92,11 +92,14 @@ def _likeness(body: Function) -> Hashable:
     return body.digest, body.cached(_likeness, lines)
 
 
+def _index_rules(rules: Sequence[Rule]) -> Callable[..., list[Rule]]:
+    """A function from the ops of a node and of its inputs to the rules that accept them."""
+    return functools.cache(lambda *ops: [rule for rule in rules if rule.accepts(*ops)])
+
+
 class _Rewriter:
     def __init__(self, rules: Sequence[Rule]) -> None:
-        self.rules_for: Callable[..., list[Rule]] = functools.cache(
-            lambda *ops: [rule for rule in rules if rule.accepts(*ops)]
-        )
+        self._rules_for = _index_rules(rules)
         self._bodies: dict[Function, Function] = {}
         self._equal_bodies: dict[Hashable, tuple[Function, ...]] = {}
 
@@ -132,7 +135,7 @@ class _Rewriter:
             if bodies != node.bodies:
                 OriginScope.switch(node.origin)
                 return node.replace(node.inputs, bodies)
-        for rule in self.rules_for(type(node), *map(type, node.inputs)):
+        for rule in self._rules_for(type(node), *map(type, node.inputs)):
             OriginScope.switch(node.origin)
             if (new := rule.apply(node)) is not None:
                 assert new.type == node.type, (rule.apply.__name__, node, new)
@@ -156,7 +159,7 @@ def apply_rules(outputs: Iterable[Node], rules: Sequence[Rule] = ()) -> list[Nod
 
 def any_rule_applies(nodes: Iterable[Node], rules: Sequence[Rule]) -> bool:
     """Whether some rule would change one of these nodes."""
-    rules_for = _Rewriter(rules).rules_for
+    rules_for = _index_rules(rules)
     return any(
         rule.apply(node) is not None
         for node in nodes

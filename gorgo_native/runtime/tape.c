@@ -4,25 +4,13 @@
 #include <string.h>
 
 #include "pool.h"
+#include "sizes.h"
 
 #define CYCLES_PER_THREAD 6000 /* less work than this does not pay for handing it over */
 #define CYCLES_PER_POLL 1000000
 #define COPIED_BYTES_PER_CYCLE 8
 #define CYCLES_PER_TAKE (1 << 26) /* about 20 ms, so an estimate may be far too low and do no harm */
 #define MOST_IDLE_BYTES (16 << 20) /* memory beyond this is given up when a call needs far less */
-
-static i64 floor_quotient(i64 top, i64 bottom) {
-    if (bottom == 0 || bottom == -1)
-        return (i64)((u64)top * (u64)bottom);
-    return top / bottom - (top % bottom != 0 && (top < 0) != (bottom < 0));
-}
-
-static i64 floor_root(i64 square) {
-    i64 root = 0;
-    for (i64 bit = (i64)1 << 31; bit; bit >>= 1)
-        root += root + bit <= square / (root + bit) ? bit : 0;
-    return root;
-}
 
 /* What `gg_interrupted` calls. An exception overrides a task's failure, as Python already has it. */
 static int is_stopped(void *argument) {
@@ -108,7 +96,7 @@ int tape_run(Machine *machine, int start) {
                 status = GG_BAD_SIZES;
             break;
         case OP_DIVIDE:
-            r[step->a] = floor_quotient(r[step->b], r[step->c]);
+            r[step->a] = gg_floor_quotient(r[step->b], r[step->c]);
             break;
         case OP_MAXIMUM:
             r[step->a] = r[step->b] > r[step->c] ? r[step->b] : r[step->c];
@@ -147,7 +135,7 @@ int tape_run(Machine *machine, int start) {
             next = (int)r[step->a], depth--;
             break;
         case OP_ROOT:
-            r[step->a] = floor_root(r[step->b]);
+            r[step->a] = gg_floor_root(r[step->b]);
             break;
         }
         if (GG_UNLIKELY(until_poll < 0) && status == GG_DONE) {

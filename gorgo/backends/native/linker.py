@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from gorgo.codegen.writer import NAME, Source
+from gorgo.codegen.writer import Source, join_sources
 from gorgo_native import cache, library
 from gorgo_native.target import usable_cores
 
@@ -14,11 +14,7 @@ MAX_FILE_CHARACTERS = 400_000
 
 def c_file(sources: Iterable[Source]) -> str:
     """One C file, in which the kernels are named `kernel0`, `kernel1`, ..."""
-    sources = list(sources)
-    helpers = dict.fromkeys(helper for source in sources for helper in source.helpers)
-    kernels = [source.text.replace(NAME, f"kernel{i}") for i, source in enumerate(sources)]
-    body = "\n\n".join([*helpers, *kernels])
-    variants = [variant for source in sources for variant in source.variants]
+    variants, body = join_sources(sources)
     return f'#include "kernel.h"\n{library.preamble(variants, body)}\n{body}'
 
 

@@ -12,7 +12,7 @@ from gorgo.codegen.cpu.kernels import write_block_indices
 from gorgo.codegen.gpu.gemm import write_tile
 from gorgo.codegen.gpu.loops import write_nest_in_group, write_scatter
 from gorgo.codegen.gpu.writer import FAULT, GroupWriter
-from gorgo.codegen.writer import NAME, Source
+from gorgo.codegen.writer import Source, join_sources
 from gorgo.graph.dims import names_in, product, substitute
 from gorgo.graph.estimates import guess
 from gorgo.loopir.ir import COUNT, Call, Compound, Extern, If, Launch, Loop, Statement
@@ -76,11 +76,7 @@ def kernel_of(step: Statement, most_threads: int, guarded: bool) -> GroupKernel:
 
 def gpu_file(sources: Iterable[Source]) -> str:
     """One text that needs no header, in which the kernels are named `kernel0`, `kernel1`, ..."""
-    sources = list(sources)
-    helpers = dict.fromkeys(helper for source in sources for helper in source.helpers)
-    kernels = [source.text.replace(NAME, f"kernel{i}") for i, source in enumerate(sources)]
-    body = "\n\n".join([*helpers, *kernels])
-    variants = [variant for source in sources for variant in source.variants]
+    variants, body = join_sources(sources)
     return f"{library.with_headers(library.preamble(variants, body, gpu=True))}\n{body}"
 
 

@@ -9,18 +9,7 @@ GG_INLINE int gg_multiply_overflows(i64 a, i64 b, i64 *product) {
     return __builtin_mul_overflow(a, b, product);
 }
 
-GG_INLINE i64 gg_floor_quotient(i64 top, i64 bottom) {
-    if (bottom == 0 || bottom == -1)
-        return (i64)((u64)top * (u64)bottom);
-    return top / bottom - (top % bottom != 0 && (top < 0) != (bottom < 0));
-}
-
-GG_INLINE i64 gg_floor_root(i64 square) {
-    i64 root = 0;
-    for (i64 bit = (i64)1 << 31; bit; bit >>= 1)
-        root += root + bit <= square / (root + bit) ? bit : 0;
-    return root;
-}
+#include "sizes.h"
 
 GG_INLINE i64 gg_most(i64 a, i64 b) { return a > b ? a : b; }
 GG_INLINE int gg_fits(i64 bytes) { return bytes <= PTRDIFF_MAX - GG_LINE; }
