@@ -33,6 +33,7 @@ test-simulated-cuda: $(VENV)/installed-test
 fuzz: $(VENV)/installed-test
 	$(BIN)/python tests/fuzz.py --count 20000 --quick
 	$(BIN)/python tests/fuzz.py --count 1000 --quick --control --steps 4
+	$(BIN)/python tests/fuzz.py --count 2000 --quick --tiny
 	$(BIN)/python tests/fuzz.py --count 2000 --masked
 
 # Needs an NVIDIA GPU.
@@ -42,7 +43,7 @@ cuda: $(VENV)/installed-gpu-benchmarks
 
 benchmarks: $(VENV)/installed-benchmarks $(VENV)/installed-examples $(VENV)/installed-tools
 	$(BIN)/python benchmarks/race.py --rounds 5 --chart docs/images/speed.svg
-	$(BIN)/python benchmarks/race.py --module families --systems gorgo,jax,torch --rounds 1
+	$(BIN)/python benchmarks/race.py --module families --systems gorgo,jax,jax.loops,torch --rounds 1
 	$(BIN)/python benchmarks/race.py --module onnx_workloads --systems gorgo,onnxruntime
 	$(BIN)/python benchmarks/properties.py
 	$(BIN)/python benchmarks/wasm.py

@@ -48,6 +48,7 @@ GRAPH = [
     Pass("passes.loop_residuals.save_residuals", on_loops=True),
     Pass("passes.mask_propagation.propagate_masks", on_loops=True),
     Pass("passes.loop_fission.split_loops", on_loops=True),
+    Pass("passes.defer_sums.defer_sums", on_loops=True),
     Pass("passes.induction.make_induction_variables", on_loops=True),
     Pass("rewrite.simplify", on_loops=True),
     Pass("loopir.scalar_blocks.outline_scalar_blocks", takes_device=True),
@@ -55,11 +56,13 @@ GRAPH = [
 LOWERING = Pass("loopir.lower.lower_function", takes_device=True)
 # A program is changed in place.
 PROGRAM = [
-    Pass("loopir.scalarize.scalarize", each_body=True),
+    Pass("loopir.scalarize.scalarize", takes_device=True, each_body=True),
     Pass("loopir.fuse_kernels.fuse_kernels", takes_device=True, each_body=True),
+    Pass("loopir.rematerialize.rematerialize", takes_device=True, each_body=True),
     Pass("loopir.fuse_loops.fuse_loops", each_body=True),
     Pass("loopir.dead_stores.remove_dead_stores", each_body=True),
     Pass("loopir.inplace.update_in_place"),
+    Pass("loopir.interchange.interchange_loops", takes_device=True),
     Pass("schedule.kernels.schedule_kernels", takes_device=True, each_body=True),
     Pass("loopir.dedup.tabulate_repeats", takes_device=True),
 ]

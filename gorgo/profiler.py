@@ -11,15 +11,24 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from gorgo.backends.registry import Timing
 from gorgo.graph.collectives import collectives_in
-from gorgo.graph.node import Node
+from gorgo.graph.dims import product
+from gorgo.graph.estimates import guess
+from gorgo.graph.function import HigherOrderOp, nodes_within
+from gorgo.graph.node import MultiOutputOp, Node, Result
 from gorgo.graph.origins import Origin
+from gorgo.ops.contraction import Contract
 from gorgo.ops.debug_print import quietly
+from gorgo.ops.elementwise import Elementwise
+from gorgo.ops.reductions import Reduce
+from gorgo.ops.views import View
 
 if TYPE_CHECKING:
     from gorgo.vm import VM
 
 BUDGET = 0.2  # seconds of repeats
 FEWEST_RUNS, MOST_RUNS = 3, 200
+WHILE_STEPS = 16  # a guess
+LANES = 4  # an op on fewer elements takes as long as on this many
 
 
 class LineTiming(NamedTuple):
@@ -43,9 +52,9 @@ class Profile:
         self.total = sum(timing.seconds for timing in instructions)
         shares: dict[Origin, float] = defaultdict(float)
         for timing in instructions:
-            lines = source_lines(timing.nodes) or [Origin("<gorgo>", 0)]
-            for line in lines:
-                shares[line] += timing.seconds / len(lines)
+            work = _work_by_line(timing.nodes) or {Origin("<gorgo>", 0): 1}
+            for line, own in work.items():
+                shares[line] += timing.seconds * own / sum(work.values())
         found = (LineTiming(at.file, at.line, at.code, seconds) for at, seconds in shares.items())
         self.lines = sorted(found, key=lambda line: -line.seconds)
 
@@ -95,6 +104,30 @@ def measure(vm: VM, run: Callable[[], list[Timing]]) -> Profile:
         for key, timing in first.items()
     ]
     return Profile(vm, medians, len(runs))
+
+
+def _work_by_line(nodes: Sequence[Node]) -> dict[Origin, float]:
+    """About how much of an instruction's work each source line made, within its loops too."""
+    inner = {x for node in nodes for x in nodes_within(node)}
+    waiting, work = [(node, 1) for node in nodes if node not in inner], dict[Origin, float]()
+    for node, runs in waiting:  # grows as it goes
+        if isinstance(node, HigherOrderOp):
+            steps = guess(node.attrs.get("length", WHILE_STEPS)) if node.repeats else 1
+            waiting += ((x, runs * steps) for body in node.bodies for x in body.nodes if x.inputs)
+        line = Origin(node.origin.file, node.origin.line)
+        work[line] = work.get(line, 0) + runs * _work(node) + 1e-9  # so that none is left out
+    return work
+
+
+def _work(node: Node) -> float:
+    """A rough count of the additions that an op is worth."""
+    if isinstance(node, View | Result | HigherOrderOp):
+        return 0
+    if isinstance(node, Contract):
+        return guess(product(node.sizes.values())) / 2
+    sized = node.inputs if isinstance(node, Reduce | MultiOutputOp) else [node]
+    largest = max((guess(x.size) for x in sized), default=0)
+    return max(largest, LANES) * (node.cost if isinstance(node, Elementwise) else 1)
 
 
 def source_lines(nodes: Iterable[Node]) -> list[Origin]:

@@ -53,7 +53,7 @@ class _Builder:
             return selftest.run(library.address)
 
         # Longest first, so that the cores finish at about the same time.
-        jobs, cores = sorted(sources, key=len, reverse=True), target.usable_cores()
+        jobs, cores = sorted(sources, key=len, reverse=True), target.default_threads()
         place = store.folder(), self.setting
         wrong = _verdicts[place] if place in _verdicts else store.find_verdict(self.setting)
         if wrong is None:

@@ -14,6 +14,7 @@ INCLUDE: Path = Path(__file__).parent / "include"
 _INTEGER = ("lanes.h", "ordered.h", "integers.h")
 _REAL = ("lanes.h", "ordered.h", "reals.h")
 _COMPLEX = ("lanes.h", "complexes.h", "complex_functions.h")
+_COMPLEX_VECTOR = ("complex_lanes.h",)
 _NOT_ON_GPUS = ("complex_functions.h",)
 
 # These take most of the time to parse, and most kernels need few of them.
@@ -54,7 +55,7 @@ def preamble(
     """
     calls = set(_CALL.findall(source or ""))
     lines = [f'#include "{"gpu" if gpu else "base"}.h"']
-    for tag, lanes in sorted(set(variants)):
+    for tag, lanes in sorted(_with_parts(variants), key=lambda own: (own[0][0] == "c", own)):
         templates = _templates(tag, lanes, gpu)
         if source is not None:
             names = [name for name, *variant in calls if variant == [tag, str(lanes)]]
@@ -68,6 +69,16 @@ def preamble(
         ]
         lines += [f'#include "{header}"' for header in ("begin.h", *templates, "end.h")]
     return "\n".join(lines) + "\n"
+
+
+def _with_parts(variants: Iterable[tuple[str, int]]) -> set[tuple[str, int]]:
+    """Some variants, and those in whose terms the complex vectors among them are written."""
+    found = set(variants)
+    for tag, lanes in [(tag, lanes) for tag, lanes in found if tag[0] == "c" and lanes > 1]:
+        _templates(tag, lanes, gpu=False)  # so that an error names the variant that was asked for
+        part = f"f{int(tag[1:]) // 2}"
+        found |= {(tag, 1), (part, lanes), (part, 2 * lanes)}
+    return found
 
 
 def with_headers(text: str) -> str:
@@ -115,7 +126,9 @@ def _read(header: str) -> str:
 def _templates(tag: str, lanes: int, gpu: bool) -> tuple[str, ...]:
     if tag not in _TEMPLATES:
         raise ValueError(f"unknown type tag {tag!r}; the tags are {', '.join(_TEMPLATES)}")
-    most = 1 if tag[0] == "c" else _WIDEST_BITS // int(tag[1:])
+    most = _WIDEST_BITS // int(tag[1:])
     if not 1 <= lanes <= most or lanes & (lanes - 1):
         raise ValueError(f"{tag} cannot have {lanes} lanes; use a power of two up to {most}")
+    if tag[0] == "c" and lanes > 1:
+        return _COMPLEX_VECTOR
     return tuple(header for header in _TEMPLATES[tag] if not (gpu and header in _NOT_ON_GPUS))

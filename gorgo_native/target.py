@@ -1,10 +1,12 @@
-"""What this machine offers to kernels: an instruction set and a number of cores."""
+"""What this machine offers to kernels: an instruction set, caches and a number of cores."""
 
+import functools
 import importlib
 import math
 import os
 import platform
 import sys
+import warnings
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -36,6 +38,8 @@ GENERIC = Target("generic", 16, 16, (), fma=False)
 
 _AVX2_FEATURES = {"AVX2", "FMA3", "F16C"}
 _AVX512_FEATURES = _AVX2_FEATURES | {"AVX512F", "AVX512BW", "AVX512CD", "AVX512DQ", "AVX512VL"}
+
+_SYSCTL_CACHES = {1: b"hw.l1dcachesize", 2: b"hw.l2cachesize"}
 
 
 def current() -> Target:
@@ -72,6 +76,48 @@ def _cpu_features() -> set[str]:
     module = importlib.import_module("numpy._core._multiarray_umath")
     features: dict[str, bool] = getattr(module, "__cpu_features__", {})
     return {name for name, present in features.items() if present}
+
+
+@functools.cache
+def cache_bytes() -> dict[int, int]:
+    """The size of the first core's data cache at each level that the system reports."""
+    if sys.platform == "darwin":
+        return {level: n for level, name in _SYSCTL_CACHES.items() if (n := _sysctl(name))}
+    return _listed_caches(Path("/sys/devices/system/cpu/cpu0/cache"))
+
+
+def _listed_caches(folder: Path) -> dict[int, int]:
+    found = {}
+    for cache in folder.glob("index*"):
+        level, kind, size = (_read(cache / name).strip() for name in ("level", "type", "size"))
+        if kind != "Instruction" and level.isdigit() and size.removesuffix("K").isdigit():
+            found[int(level)] = int(size.removesuffix("K")) * 1024
+    return found
+
+
+def _sysctl(name: bytes) -> int:
+    import ctypes
+
+    value, length = ctypes.c_int64(0), ctypes.c_size_t(8)
+    ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(value), ctypes.byref(length), None, 0)
+    return value.value
+
+
+def default_threads() -> int:
+    """GORGO_NUM_THREADS if it is set, and else the usable cores, up to OMP_NUM_THREADS."""
+    if own := os.environ.get("GORGO_NUM_THREADS", "").strip():
+        if not own.isdecimal() or not int(own):
+            raise ValueError(f"GORGO_NUM_THREADS must be a positive integer, not {own!r}.")
+        return int(own)
+    limits = os.environ.get("OMP_NUM_THREADS", "").strip()
+    outermost = limits.partition(",")[0].strip()  # OpenMP takes a number for each level of nesting
+    if outermost.isdecimal() and int(outermost):
+        return min(int(outermost), usable_cores())
+    if limits:
+        warnings.warn(
+            f"gorgo ignores OMP_NUM_THREADS={limits!r}: it is no positive integer.", stacklevel=2
+        )
+    return usable_cores()
 
 
 def usable_cores() -> int:

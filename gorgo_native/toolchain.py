@@ -17,6 +17,7 @@ COMMON_FLAGS = (
     "-O2",
     "-ffp-contract=off",
     "-fno-math-errno",
+    "-fno-trapping-math",  # nothing reads the exception flags, so gcc may hoist arithmetic
     "-fwrapv",
     "-fno-strict-aliasing",
     "-fPIC",

@@ -6,11 +6,12 @@ It prints a line for each failure, and the first few as short scripts. GORGO_TES
 the backends. Some batches are also compared with their plain equivalents (see `equivalents`), and
 with --control, which favours loops, branches and calls, all are. With --masked, it puts zeros,
 infinities and NaNs into masked-out data, and compares the derivatives with those of the same model
-without that data.
+without that data. With --tiny, the compiler schedules these small arrays as it would large ones.
 """
 
 import argparse
 import collections
+import contextlib
 import faulthandler
 import gc
 import multiprocessing
@@ -27,6 +28,7 @@ from unittest import mock
 from masked_graphs import generate_masked, masked_failure
 from random_graphs import APART, MOST_STEPS, PLAIN, generate, shrunk
 from rounding import OutOfRange, compare_together
+from tiny_machine import tiny_machine
 
 from gorgo_native import target
 
@@ -79,7 +81,8 @@ def _search(seeds, backends, options, reports):
     """Check some seeds, and give the counts. A cache of its own spares the user's."""
     counts = collections.Counter()
     gc.set_threshold(100_000)  # collecting so often would take a tenth of the time
-    with tempfile.TemporaryDirectory() as os.environ["GORGO_CACHE_DIR"]:
+    machine = tiny_machine() if options.tiny else contextlib.nullcontext()
+    with tempfile.TemporaryDirectory() as os.environ["GORGO_CACHE_DIR"], machine:
         for start in range(0, len(seeds), BATCH):
             batch = seeds[start] // BATCH
             configurations = [configuration(backend, batch) for backend in backends]
@@ -134,6 +137,7 @@ def main():
     parser.add_argument("--quick", action="store_true", help="leave most of the C unoptimised")
     parser.add_argument("--control", action="store_true", help="favour loops, branches and calls")
     parser.add_argument("--masked", action="store_true", help="spoil masked-out data")
+    parser.add_argument("--tiny", action="store_true", help="schedule small arrays as large ones")
     options = parser.parse_args()
     search = _search_masked if options.masked else _search
     backends = os.environ.get("GORGO_TEST_BACKENDS", "native").split(",")

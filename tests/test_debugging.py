@@ -193,14 +193,25 @@ def test_profile(backend, rng, capsys):
         f.profile()
 
 
-def test_an_instruction_s_time_is_shared_among_its_distinct_lines():
+def test_an_instruction_s_time_is_shared_among_its_lines_by_their_work():
     a, b = x + 1, x + 2
     c = x + 3
-    timings = [Timing("fused", [a, b, c], 4e-3), Timing("alone", [c], 1e-3)]
+    timings = [Timing("fused", [a, b, c], 3e-3), Timing("alone", [c], 2e-3)]
     profile = Profile(gg.compile([x], c, backend="numpy"), timings, 1)
-    found = [(line.code, line.seconds) for line in profile.lines]
-    assert found == [("c = x + 3", 3e-3), ("a, b = x + 1, x + 2", 2e-3)]
-    assert "4 ms  80.0%  fused" in profile.table(1) and "1 more" in profile.table(1)
+    assert [line.code for line in profile.lines] == ["c = x + 3", "a, b = x + 1, x + 2"]
+    assert [line.seconds for line in profile.lines] == pytest.approx([3e-3, 2e-3])
+    assert "3 ms  60.0%  fused" in profile.table(1) and "1 more" in profile.table(1)
+
+
+def test_a_profile_shows_the_lines_within_a_loop(backend):
+    def step(y, _):
+        heavy = gg.sin(gg.exp(y))
+        return heavy + y, None
+
+    start = gg.Input("start", 3)
+    f = gg.compile([start], gg.scan(step, start, length=50)[0], backend=backend)
+    lines = [line.code for line in f.profile(np.zeros(3)).lines]
+    assert lines[:2] == ["heavy = gg.sin(gg.exp(y))", "return heavy + y, None"]
 
 
 @pytest.mark.parametrize("make", [lambda: gg.compile([x], x), lambda: gg.VM(gg.lower([x], x))])

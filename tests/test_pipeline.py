@@ -32,7 +32,8 @@ def test_the_architecture_page_prints_what_the_printers_do():
     page = (ROOT / "docs" / "architecture.md").read_text("utf-8")
     graph, program, nest = re.findall(r"```text\n(.*?)\n```", page, re.DOTALL)
     f = documented_loop()
-    assert (repr(f.portable_tape), repr(f.tape)) == (graph, program)
+    on_avx2 = re.sub(r"\d+ lanes", "4 lanes", repr(f.tape))
+    assert (repr(f.portable_tape), on_avx2) == (graph, program)
     printed = print_program(f.tape.program, nests=True)
     assert all(line.strip() in printed for line in nest.splitlines()[1:3])
 

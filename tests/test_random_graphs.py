@@ -11,6 +11,7 @@ from masked_graphs import generate_masked, masked_failure
 from random_graphs import APART, PLAIN, generate, shrunk
 from random_steps import DTYPES
 from rounding import OutOfRange, Reference, tolerances
+from tiny_machine import tiny_machine
 
 import gorgo as gg
 from gorgo.backends.registry import expansion
@@ -73,6 +74,12 @@ def control_scripts(batch):
 
 def test_backends_agree_on_loops_branches_and_calls():
     assert_agree(control_scripts(0), [(backend, True) for backend in BACKENDS])
+
+
+def test_small_arrays_that_are_scheduled_as_large_ones_agree():
+    scripts = {seed: script_for(seed) for seed in range(BATCH)}
+    with tiny_machine():
+        assert_agree(scripts, [("native", True)])
 
 
 @pytest.mark.parametrize("batch", range(2))

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from functools import cache
 
+import numpy as np
+
 from gorgo.codegen.writer import tag
 from gorgo.graph.dtypes import BOOL, DType
 from gorgo_native import library
@@ -15,7 +17,7 @@ _NUMBER = re.compile(r"(?<![\w{.])\.?\d(?:[eEpP][-+]|[\w.])*")
 _DECIMAL = re.compile(r"(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _INTEGER_OPERATORS = ("%", "<<", ">>", "&", "|", "^")
 _INNERMOST = re.compile(r"([a-z_][a-z_0-9]*)?\(([^()]*)\)")
-_PREDICATES = ("isnan", "isinf", "isfinite", "signbit")
+_PREDICATES = ("isnan", "isinf", "isfinite", "signbit", "iszero")
 
 # An expression is reduced to one letter: T a truth value, V a value, Z the number 0, or W the
 # result of integer arithmetic, which may have wrapped in a lane but not in a scalar's `int`.
@@ -23,6 +25,15 @@ _COMPARISON = "(T|[VZ]([<>]=?|[=!]=)[VZ]|T[=!]=[TZ])"
 _TRUTH = re.compile(f"{_COMPARISON}([&|^]{_COMPARISON})*")
 _REAL = re.compile(r"[-+]?[VZ]([-+*/][-+]?[VZ])*")
 _INTEGER = re.compile(r"[-+~]?[VZW]([-+*&|^][-+~]?[VZW])*")
+# C is a complex value, and V a real one.
+_COMPLEX_CALLS = {
+    "(C)": "C",
+    "mul(C,C)": "C",
+    "conj(C)": "C",
+    "select(T,C,C)": "C",
+    "iszero(C)": "T",
+}
+_COMPLEX_CALLS |= {"div(C,C)": "C", "real(C)": "V", "imag(C)": "V", "make(V,V)": "C"}
 
 
 @cache
@@ -61,6 +72,8 @@ def is_vectorizable(
     expression: str, operands: tuple[DType, ...], dtype: DType, result: DType
 ) -> bool:
     """Whether an expression in `dtype` is sure to mean the same on vectors, where true is -1."""
+    if dtype.kind == "c":
+        return _is_complex_vector(expression, operands, dtype, result)
     if unknown_calls(expression, dtype) or not {*operands, result} <= {dtype, BOOL}:
         return False
     if re.search("[A-Z]", _NUMBER.sub("", expression)):
@@ -71,6 +84,21 @@ def is_vectorizable(
     while count:
         text, count = _INNERMOST.subn(lambda match: _classify_call(match[1], match[2], dtype), text)
     return _classify(text, dtype) in ("T" if result == BOOL else "VZW")
+
+
+def _is_complex_vector(
+    expression: str, operands: tuple[DType, ...], dtype: DType, result: DType
+) -> bool:
+    """Whether an expression has only sums and the functions of complex vectors, rightly typed."""
+    letters = {dtype: "C", np.finfo(dtype).dtype: "V", BOOL: "T"}
+    text = OPERAND.sub(lambda match: letters.get(operands[int(match[1])], "?"), expression)
+    if re.search("[A-Z]", expression):
+        return False
+    text, count = "".join(text.split()), 1
+    while count:
+        text = re.sub(r"[-+]?C([-+]C)*", "C", text)
+        text, count = _INNERMOST.subn(lambda match: _COMPLEX_CALLS.get(match[0], "?"), text)
+    return text == letters.get(result)
 
 
 def _classify_number(number: str, dtype: DType) -> str:

@@ -61,7 +61,7 @@ class Lanes:
 
     def __init__(self, writer: Writer, lanes: int = 1, width: int = 4, count: str | None = None):
         self.w, self.lanes, self.count = writer, lanes, count
-        self._mask = f"i{8 * width}"
+        self._mask = f"i{8 * min(width, 8)}"
 
     def type(self, dtype: DType, wide: bool = True) -> str:
         """The C type of a value in a register."""
@@ -92,6 +92,8 @@ class Lanes:
         """Extract one lane of a value."""
         if not term.wide:
             return term
+        if term.dtype.kind == "c":
+            return Term(f"gg_lane_{self.type(term.dtype)}({term.text}, {lane})", term.dtype)
         text = f"({term.text})[{lane}]"
         return Term(f"({text} & 1)" if term.dtype == BOOL else text, term.dtype)
 
@@ -100,7 +102,10 @@ class Lanes:
         result = self.define("{0}", dtype, wide=True)
         with self.lane_loop():
             text = scalar("l")
-            self.w.line(f"{result.text}[l] = {'-' if dtype == BOOL else ''}({text});")
+            if dtype.kind == "c":
+                self.w.line(f"gg_set_lane_{self.type(dtype)}(&{result.text}, l, {text});")
+            else:
+                self.w.line(f"{result.text}[l] = {'-' if dtype == BOOL else ''}({text});")
         return result
 
     def _convert(self, text: str, source: str, target: str) -> str:
@@ -119,7 +124,8 @@ class Lanes:
 
     def _convert_mask(self, text: str, dtype: DType, inward: bool) -> str:
         """Convert between the nest's masks and those that comparing a dtype gives."""
-        own = self._mask if dtype == BOOL else f"i{8 * dtype.itemsize}"
+        bits = dtype.itemsize * (4 if dtype.kind == "c" else 8)
+        own = self._mask if dtype == BOOL else f"i{bits}"
         text = f"({self.w.variant(own if inward else self._mask, self.lanes)})({text})"
         if own == self._mask:
             return text
@@ -171,6 +177,12 @@ class Lanes:
             return self.apply("{0} != 0", [term], BOOL)
         if not term.wide:
             return f"({tag(dtype)}){term.text}"
+        if dtype.kind == "c" and term.dtype.kind == "f":
+            part = np.finfo(dtype).dtype
+            real = term.text if term.dtype == part else self.cast(term, part)
+            return f"gg_make_{self.type(dtype)}({real}, ({self.type(part)}){{0}})"
+        if "c" in (dtype.kind, term.dtype.kind):
+            return self.each_lane(dtype, lambda lane: self.cast(self.lane(term, lane), dtype)).text
         if term.dtype == BOOL:
             return self.apply(
                 "select({0}, {1}, {2})", [term, Term("1", dtype), Term("0", dtype)], dtype
@@ -217,7 +229,8 @@ class Lanes:
         else:
             variant = self.w.variant(tag(dtype), self.lanes)
             lanes = range(int(self.count or self.lanes))
-            text = f"({variant}){{{', '.join(element(str(lane)) for lane in lanes)}}}"
+            form = "GG_REAL({0}), GG_IMAG({0})" if dtype.kind == "c" else "{0}"
+            text = f"({variant}){{{', '.join(form.format(element(str(i))) for i in lanes)}}}"
         return self._widen_to_mask(text) if dtype == BOOL else text
 
     def _widen_to_mask(self, text: str) -> str:
@@ -246,12 +259,13 @@ class Lanes:
                 text = f"({variant}){self._convert_mask(text, np.dtype('u1'), inward=False)} & 1"
             self.w.line(self._access("store", variant, f"&{element('0')}, {text}") + ";")
         else:
-            with self.lane_loop():
+            with self.lane_loop(unrolled=True):
                 self.w.line(f"{element('l')} = {self.lane(term, 'l').text};")
 
-    def lane_loop(self) -> AbstractContextManager[None]:
+    def lane_loop(self, unrolled: bool = False) -> AbstractContextManager[None]:
         """Open a loop of `l` over the active lanes."""
-        return self.w.block(f"for (int l = 0; l < {self.count or self.lanes}; l++)")
+        unroll = "GG_UNROLL " if unrolled and not self.count and self.lanes <= 8 else ""
+        return self.w.block(f"{unroll}for (int l = 0; l < {self.count or self.lanes}; l++)")
 
     def _access(self, action: str, variant: str, arguments: str) -> str:
         if self.count:

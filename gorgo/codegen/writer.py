@@ -12,7 +12,9 @@ from gorgo.graph.dims import Dim, Size, exact_quotient, names_in, substitute
 from gorgo.graph.dtypes import DType
 from gorgo.loopir.extern_kernel import Symbol
 from gorgo.loopir.loop_nest import Affine, Buffer
+from gorgo.schedule.machine import Machine
 
+SCALAR = Machine(vector_bytes=0, registers=0)
 ALIGNMENT = 64  # bytes
 MAX_UNROLLED_COPY = 16  # elements
 MAX_LOCAL_BYTES = 512  # a larger buffer goes in scratch memory, not on the stack
@@ -59,8 +61,8 @@ def join_sources(sources: Iterable[Source]) -> tuple[list[tuple[str, int]], str]
 class Writer:
     """Collects a kernel's lines."""
 
-    def __init__(self, vector_bytes: int, registers: int) -> None:
-        self.vector_bytes, self.registers = vector_bytes, registers
+    def __init__(self, machine: Machine = SCALAR) -> None:
+        self.machine = machine
         self.source = Source()
         self._head: list[str] = []
         self._lines: list[str] = []
@@ -192,7 +194,7 @@ class Outlined(Writer):
     """
 
     def __init__(self, caller: Writer) -> None:
-        super().__init__(caller.vector_bytes, caller.registers)
+        super().__init__(caller.machine)
         self._caller, self._own_names = caller, set[str]()
         self.source = Source(variants=caller.source.variants, helpers=caller.source.helpers)
         self._parameters: dict[str, str] = {}  # each with its argument

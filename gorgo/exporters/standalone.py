@@ -25,6 +25,7 @@ from gorgo.ops.cumulative import Cumprod, Cumsum
 from gorgo.ops.gather_scatter import ScatterAdd
 from gorgo.ops.reductions import Prod, Sum
 from gorgo.rewrite import Rule, rewrite
+from gorgo.schedule.machine import Machine
 from gorgo.tape import Tape
 from gorgo_native.machine import Op
 from gorgo_native.target import Target
@@ -76,11 +77,12 @@ class Standalone:
     def _compile(self, tape: Tape, target: Target) -> None:
         values: dict[Node, Node] = {p: Constant(p.value) for p in tape.params.values()}
         outputs = with_nodes_replaced(tape.outputs, values)  # so that weights are packed now
-        _, ir = tape.with_graph(outputs, (), {}).build_program(_Alone(target))
+        machine = Machine(target.vector_bytes, target.registers, most_tasks=1)
+        _, ir = tape.with_graph(outputs, (), {}).build_program(_Alone(machine))
         _refuse(list(dict.fromkeys(_foreign(ir))))
         self.signature, self.target = tape.signature, target
         self.names = names_in(tuple(x.shape for x in tape.inputs))
-        self.program = program = Assembly({}, target)
+        self.program = program = Assembly({}, machine)
         program.axes.update({name: program.code.register() for name in self.names})
         sizes = [size for x in tape.inputs for size in x.shape if isinstance(size, Dim)]
         margins = [requirement.margin for requirement in tape.signature.requirements]

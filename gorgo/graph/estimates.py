@@ -28,6 +28,12 @@ def guess(size: Size) -> int:
     return size if isinstance(size, int) else size.estimate or _guess(size, _ESTIMATES.get())
 
 
+def is_estimated(size: Size) -> bool:
+    """Whether the guess at a size rests on the user's word, or is exact."""
+    told = dict(_ESTIMATES.get())
+    return isinstance(size, int) or bool(size.estimate) or told.keys() >= {*names_in(size)}
+
+
 @lru_cache(maxsize=4096)
 def _guess(size: Dim, estimates: tuple[tuple[str, int], ...]) -> int:
     # Work that a step may switch off is planned for when it is on.

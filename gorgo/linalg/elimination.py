@@ -29,6 +29,7 @@ from gorgo.linalg.per_matrix import (
 from gorgo.linalg.triangular import (
     C_COPY,
     System,
+    c_each_column,
     c_nan_if_singular,
     c_substitute,
     check_system,
@@ -70,14 +71,12 @@ def undo_elimination(x: Array, packed: Array, pivots: Array) -> None:
 
 def c_exchange_rows(pivots: str, backwards: bool) -> str:
     """C that exchanges the rows of `y0`. The pivots are an input, so they are not trusted."""
+    swap = """E *p = (E *)(y0 + i * k + c), *q = (E *)(y0 + other * k + c), held = *p;
+        *p = *q, *q = held;"""
     return f"""
     each (i64 i = {"n - 1; i >= 0; i--" if backwards else "0; i < n; i++"}) {{
         i64 other = {pivots}[i];
-        if (other != i && (u64)other < (u64)n)
-            for (i64 c = 0; c < k; c++) {{
-                T held = y0[i * k + c];
-                y0[i * k + c] = y0[other * k + c], y0[other * k + c] = held;
-            }}
+        if (other != i && (u64)other < (u64)n) {c_each_column(swap)}
     }}
     """
 

@@ -17,7 +17,7 @@ import numpy as np
 from gorgo.backends import registry
 from gorgo.errors import DTypeError, ShapeError
 from gorgo.extend.lapack import lapack_kernel
-from gorgo.graph.dims import Size
+from gorgo.graph.dims import Size, size_step
 from gorgo.graph.dtypes import Array
 from gorgo.graph.leaves import Iota
 from gorgo.graph.node import Node
@@ -26,6 +26,7 @@ from gorgo.ops.elementwise import Where
 from gorgo.ops.views import reshaped, stretched
 
 SMALL = 16  # up to this size, neither backend needs SciPy
+THREADED = 100  # from this size LAPACK's threads share each matrix; below it ours share the batch
 TINY = 4  # up to this size, the loops are unrolled
 
 C_TRANSPOSE = """
@@ -131,4 +132,5 @@ def matrix_kernel(node: Node, code: str, scratch: Size = 0, passes: int = 1) -> 
         sizes={"n": n, "k": k},
         scratch=scratch,
         work=passes * n * n * k,
+        parallel=size_step(THREADED - n) if "$" in code else True,
     )

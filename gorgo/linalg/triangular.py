@@ -66,20 +66,34 @@ def is_regular(a: Array) -> Array:
     return np.asarray((abs(a.diagonal(0, -2, -1)) > 0).all(-1))
 
 
+def c_each_column(statement: str) -> str:
+    """C that runs a statement for the `k` columns, a vector at a time. `E` is the type at `c`."""
+    return f"""{{
+        i64 c = 0;
+        for (; c + (i64)(32 / sizeof(T)) <= k; c += 32 / sizeof(T)) {{
+            typedef T E __attribute__((vector_size(32), aligned(sizeof(T)), may_alias));
+            {statement}
+        }}
+        for (; c < k; c++) {{
+            typedef T E;
+            {statement}
+        }}
+    }}"""
+
+
 def c_substitute(
     node: Node, limit: float, a: str, lower: bool, transposed: bool, unit: bool
 ) -> str:
     """C that solves with one triangle of the matrix `a`, in place in `y0`."""
     forward = lower != transposed
-    small = f"""
-    each (i64 i = {"0; i < n; i++" if forward else "n - 1; i >= 0; i--"})
-        for (i64 c = 0; c < k; c++) {{
-            T rest = y0[i * k + c];
-            each (i64 j = {"0; j < i; j++" if forward else "n - 1; j > i; j--"})
-                rest -= {a}[{"j * n + i" if transposed else "i * n + j"}] * y0[j * k + c];
-            y0[i * k + c] = rest{"" if unit else f" / {a}[i * n + i]"};
-        }}
-    """
+    row = f"""{{
+        E *y = (E *)(y0 + i * k + c), rest = *y;
+        each (i64 j = {"0; j < i; j++" if forward else "n - 1; j > i; j--"})
+            rest -= {a}[{"j * n + i" if transposed else "i * n + j"}] * *(E *)(y0 + j * k + c);
+        *y = rest{"" if unit else f" / {a}[i * n + i]"};
+    }}"""
+    rows = f"each (i64 i = {'0; i < n; i++' if forward else 'n - 1; i >= 0; i--'})"
+    small = f"{rows} {c_each_column(row)}"
     triangle, diagonal = '"U"' if lower else '"L"', '"U"' if unit else '"N"'
     same, opposite = ('"T"', '"N"') if transposed else ('"N"', '"T"')
     large = f"""

@@ -58,10 +58,10 @@ def _structure_of_launch(launch: Launch) -> tuple[Hashable, list[Buffer]]:
         number = numbers.setdefault(buffer, len(numbers))
         return number, at and (at.offset - launch.bases.get(buffer, 0), at.strides)
 
-    parts: list[Hashable] = [launch.rows, launch.block, launch.step, launch.chunk]
-    for nests in (launch.before, launch.nests, launch.after):
+    parts: list[Hashable] = [launch.grid, launch.steps]
+    for nests in (launch.setup, launch.before, launch.nests, launch.after):
         for nest in nests:
-            parts += [nest.shape, nest.roles, nest.vector, len(nest.values)]
+            parts += [nest.shape, nest.roles, nest.vector, nest.tile, len(nest.values)]
             for value in nest.values:
                 is_access = isinstance(value.what, Buffer)
                 parts.append(place(value.what, value.at) if is_access else (value.what, value.at))
@@ -76,7 +76,7 @@ def _structure_of_launch(launch: Launch) -> tuple[Hashable, list[Buffer]]:
 def _outline(launch: Launch) -> Hashable:
     """What a launch computes, without its literals and without which elements it touches."""
     buffers: dict[Buffer | None, int] = {}
-    parts: list[Hashable] = [launch.rows, len(launch.before), len(launch.nests)]
+    parts: list[Hashable] = [launch.rows, len(launch.setup), len(launch.before), len(launch.nests)]
     for nest in launch.all_nests:
         values = [(v.kind, v.dtype, v.args, v.kind == "op" and v.what) for v in nest.values]
         used = [buffers.setdefault(buffer, len(buffers)) for buffer, _ in nest.accesses()]

@@ -44,6 +44,6 @@ class ExternKernel:
     scratch: Size = 0
     work: Size = 0  # roughly the operations for one item, to judge whether threads would pay
     addresses: Mapping[str, int | Symbol] = field(default_factory=dict)
-    parallel: bool = True  # false for code that runs its own threads
+    parallel: bool | Size = True  # false, or 0 at these sizes, for code that runs its own threads
     helpers: Sequence[str] = ()  # C definitions that go before the function, as they are
     variants: Sequence[tuple[str, int]] = ()  # of the C library that they use, such as ("f64", 4)

@@ -6,12 +6,13 @@ between them then never leaves the cache.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 from gorgo.graph.dims import Shape, Size, exact_quotient, never_negative, product
-from gorgo.graph.estimates import guess
+from gorgo.graph.estimates import growth, guess
 from gorgo.loopir.clusters import Clusters, Link
 from gorgo.loopir.device import Device
 from gorgo.loopir.ir import Kernel, Program, Statement
@@ -21,7 +22,7 @@ SMALL = 1024  # points; nests this small share a kernel whatever their shapes
 MAX_VALUES = 640  # in one kernel, which bounds the C compiler's time
 MAX_NESTS = 48
 MAX_ROW_BYTES = 256 * 1024  # of one buffer that passes between a kernel's nests
-ENOUGH_ROWS = 8  # fusing may cost parallelism only down to this
+ENOUGH_ROWS = 16  # fusing may cost parallelism only down to this
 
 
 def aligned_rows(shape: Shape, at: Affine, buffer: Buffer) -> Shape:
@@ -52,15 +53,31 @@ def common_rows(a: Shape, b: Shape) -> Shape:
     return tuple(found)
 
 
-def rows_of(nest: LoopNest) -> Shape:
-    """The leading axes along which a nest's work can be cut into independent parts."""
+def rows_of(nest: LoopNest, columns: bool = False) -> Shape:
+    """The leading axes along which a nest's work can be cut: parallel ones, then reduced ones.
+
+    With `columns`, those of a matrix product count as parallel too.
+    """
     if 0 in nest.shape:
         return ()
-    roles = nest.roles.replace("m", "p")
-    rows = nest.shape[: len(roles) - len(roles.lstrip(roles[:1]))]
+    roles = nest.roles.replace("m", "p").replace("n", "p" if columns else "n")
+    rows = nest.shape[: len(roles) - len(roles.lstrip("p").lstrip("r"))]
     for store in nest.stores:
+        if store.shared:
+            continue
         if store.args or (store.onto and not distinct_places(nest.shape, store.at.strides)):
             rows = common_rows(rows, aligned_rows(nest.shape, store.at, store.buffer))
+    return rows
+
+
+def rows_in_common(nests: Sequence[LoopNest], columns: bool = False) -> Shape:
+    """The leading axes along which some nests can run a block at a time, one after another."""
+    rows = reduce(common_rows, (rows_of(nest, columns) for nest in nests))
+    users = Counter(buffer for nest in nests for buffer in {*nest.reads, *nest.writes})
+    passed = {buffer for nest in nests for buffer in nest.writes if users[buffer] > 1}
+    for nest in nests:
+        for buffer in passed.intersection([*nest.reads, *nest.writes]):
+            rows = common_rows(rows, _rows_for(nest, buffer))
     return rows
 
 
@@ -84,6 +101,8 @@ def distinct_places(shape: Sequence[Size], strides: Sequence[Size]) -> bool:
 def _rows_for(nest: Statement, buffer: Buffer) -> Shape:
     """The rows along which all of a nest's uses of a buffer are aligned."""
     assert isinstance(nest, LoopNest)
+    if any(store.shared and store.buffer is buffer for store in nest.stores):
+        return ()  # its tasks' copies are merged only after the kernel
     rows = [aligned_rows(nest.shape, at, buffer) for used, at in nest.accesses() if used is buffer]
     return min(rows, key=len)
 
@@ -95,6 +114,7 @@ class _State(NamedTuple):
     buffers: int  # at most
     room: float  # for buffers; none if nothing may join it
     small: bool
+    passed: Size = 0  # the bytes of the largest buffer that passes between its nests
 
 
 def _state(device: Device, step: Statement) -> _State:
@@ -124,9 +144,11 @@ def _join_rows(a: _State, b: _State, links: list[Link]) -> _State | None:
     before = [guess(product(state.rows)) for state in (a, b) if not state.small]
     if not rows or count < min([ENOUGH_ROWS, *before]):
         return None
-    if any(guess(buffer.nbytes) > MAX_ROW_BYTES * count for _, _, buffer in links):
+    passed = max([a.passed, b.passed, *(buffer.nbytes for _, _, buffer in links)], key=growth)
+    if guess(passed) > MAX_ROW_BYTES * count or growth(passed)[0] > growth(product(rows))[0] + 1:
         return None
-    return _together(a, b, rows, links)
+    state = _together(a, b, rows, links)
+    return state and state._replace(passed=passed)
 
 
 def _join_small(a: _State, b: _State, links: list[Link]) -> _State | None:

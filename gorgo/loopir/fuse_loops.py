@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gorgo.graph.dims import Shape, product
+from gorgo.loopir.access import transpose_axes
 from gorgo.loopir.clusters import Clusters, Link, links_between
 from gorgo.loopir.ir import Kernel, Program, Statement
 from gorgo.loopir.layout import CACHED
 from gorgo.loopir.loop_nest import Affine, Buffer, LoopNest, Store, Value, Values, renumber
-from gorgo.loopir.vectorize import transpose_axes
 
 MAX_LOOP_VALUES = 96  # more would only spill registers
 
@@ -80,11 +80,12 @@ def _fuse(nests: Sequence[LoopNest]) -> list[LoopNest]:
         clusters.merge(first, second, _join)
     last: dict[object, LoopNest] = {}
     for nest in nests:  # then those that read the same elements, and straight-line code
-        keys = [
+        keys: list[object] = [
             (nest.shape, load.what, load.at)
             for load in nest.loads
             if load.at and all(load.at.strides)
         ]
+        keys.append((nest.shape, frozenset((load.what, load.at) for load in nest.loads)))
         for key in keys if nest.shape else [()]:
             if key in last:
                 clusters.merge(last[key], nest, _join)

@@ -10,13 +10,27 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from gorgo.graph.dims import Dim, Shape, Size, product
+from gorgo.graph.dims import Dim, Shape, Size, product, size_max, size_min
 from gorgo.graph.node import Node
 from gorgo.lazy import lazy
 from gorgo.loopir.extern_kernel import ExternKernel
+from gorgo.loopir.grid import MOST_TASKS, Grid
 from gorgo.loopir.loop_nest import Buffer, LoopNest, distinct
 
 UNBOUNDED_CYCLES = 1 << 24  # the assumed cost of a while loop, or of a call into Python
+STEP = Dim("@step")
+
+
+class Steps(NamedTuple):
+    """A loop within a kernel: the nests at the positions `span` run for each `STEP`.
+
+    The `uniform` nests have no rows. Each block runs them whole, on buffers of its own.
+    """
+
+    length: Size
+    reverse: bool
+    span: range
+    uniform: tuple[LoopNest, ...] = ()
 
 
 @dataclass(eq=False)
@@ -25,6 +39,7 @@ class Kernel:
 
     rows: Shape
     nests: list[LoopNest]
+    steps: Steps | None = None
 
     @property
     def all_nests(self) -> list[LoopNest]:
@@ -49,16 +64,16 @@ class Kernel:
 
 @dataclass(eq=False)
 class Launch(Kernel):
-    """A kernel cut into tasks, each of `chunk` blocks of rows.
+    """A kernel with its schedule, which code generation only obeys.
 
-    A block takes one index of each of `rows` but the last, and `step` of the last. Its nests are
-    written in terms of the names below, and `local` buffers hold one block's or one task's data.
+    `grid` cuts it into blocks and tasks. The nests are those of one block, each with its vector
+    axis or its GEMM tiles, and `local` buffers hold one block's or one task's data.
     """
 
-    block: int = 1  # the most that `step` can be
-    step: Size = 1
-    chunk: Size = 1
-    before: list[LoopNest] = field(default_factory=list)  # once for each task
+    grid: Grid = field(default_factory=Grid)
+    partials: Size = 1  # into how many partial results a reduction over the rows is split
+    setup: list[LoopNest] = field(default_factory=list)  # at the start of each task
+    before: list[LoopNest] = field(default_factory=list)  # each group of `GROUP_BLOCKS` blocks
     after: list[LoopNest] = field(default_factory=list)
     local: list[Buffer] = field(default_factory=list)
     cycles: Size = 0  # a rough cost of the whole
@@ -67,31 +82,25 @@ class Launch(Kernel):
 
     @property
     def all_nests(self) -> list[LoopNest]:
-        return [*self.before, *self.nests, *self.after]
-
-    @property
-    def blocks(self) -> Size:
-        *outer, last = self.rows or (1,)
-        return product(outer) * ((last + self.step - 1) // self.step)
+        return [*self.setup, *self.before, *self.nests, *self.after]
 
     @property
     def tasks(self) -> Size:
-        return (self.blocks + self.chunk - 1) // self.chunk
+        return self.grid.tasks
 
     @property
     def description(self) -> str:
-        """How it goes through its work, in a few words."""
+        """Its schedule, in a few words."""
         over = "loops" if any(nest.shape for nest in self.nests) else "scalars"
-        over = f"rows [{', '.join(map(str, self.rows))}]" if self.rows else over
-        return f"kernel over {over}" + (f" in blocks of {self.block}" if self.blocks != 1 else "")
-
-
-TASK, START, COUNT = Dim("@task"), Dim("@start"), Dim("@count")
-
-
-def row_index(axis: int) -> Dim:
-    """A block's index along one of the outer rows."""
-    return Dim(f"@row{axis}")
+        parts = [f"kernel over {self.grid if self.rows else over}"]
+        if self.steps:
+            parts.append(
+                f"each in a loop of {self.steps.length} steps{' in reverse' * self.steps.reverse}"
+            )
+        if lanes := max((nest.vector[1] for nest in self.nests if nest.vector), default=0):
+            parts.append(f"{lanes} lanes")
+        parts += distinct(str(nest.tile) for nest in self.nests if nest.tile)
+        return ", ".join(parts + ["partial sums"] * bool(self.partials != 1))
 
 
 @dataclass(eq=False)
@@ -155,7 +164,11 @@ class Extern(WholeOp):
 
     @property
     def tasks(self) -> Size:
-        return self.items if self.kernel and self.kernel.parallel else 1
+        return (
+            size_max(size_min(self.items, MOST_TASKS) * self.kernel.parallel, 1)
+            if self.kernel
+            else 1
+        )
 
     @property
     def cycles(self) -> Size:
@@ -225,14 +238,14 @@ class Loop(Compound):
         return self.bodies[0]
 
     @property
-    def _all_carries(self) -> list[Carry]:
+    def all_carries(self) -> list[Carry]:
         columns = self.operands, self.body.arguments, self.body.results, self.results
         return list(map(Carry, *(column[: self.carry_count] for column in columns)))
 
     @property
     def carries(self) -> list[Carry]:
         """The carries that need memory of their own. The others are among the `bindings`."""
-        return [c for c in self._all_carries if c.first is not c.last or c.now is not c.next]
+        return [c for c in self.all_carries if c.first is not c.last or c.now is not c.next]
 
     @property
     def slices(self) -> list[tuple[Buffer, Buffer]]:
@@ -243,7 +256,7 @@ class Loop(Compound):
 
     def bindings(self, body: Program) -> list[tuple[Buffer, Buffer]]:
         end, own = self.carry_count + self.sequence_count, set(self.carries)
-        in_place = [(carry.now, carry.last) for carry in self._all_carries if carry not in own]
+        in_place = [(carry.now, carry.last) for carry in self.all_carries if carry not in own]
         return [*in_place, *zip(body.arguments[end:], self.operands[end:], strict=True)]
 
     @property

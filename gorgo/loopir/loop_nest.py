@@ -104,7 +104,9 @@ class Store(NamedTuple):
     """Writes a value where a load with the same `at`, `args` and `scales` would read.
 
     With `combine`, it first merges the values along the nest's reduced axes. With `onto`, it also
-    merges in what the buffer holds. With `lanes`, each element is a vector whose lanes stay apart.
+    merges in what the buffer holds. Unless `lanes` is 0, each SIMD lane has its own element, that
+    far from the last one.
+    A `shared` scatter has so many updates that each task may merge its own into a copy.
     """
 
     buffer: Buffer
@@ -114,7 +116,30 @@ class Store(NamedTuple):
     onto: bool = False
     args: tuple[int, ...] = ()
     scales: tuple[Size, ...] = ()
-    lanes: bool = False
+    lanes: Size = 0
+    shared: bool = False
+
+
+class GemmTile(NamedTuple):
+    """How a matrix product goes through registers and cache.
+
+    The right operand is read in panels, each `columns` wide and `depth` deep. Each is read where it
+    lies ("in place"), copied first ("packed"), or laid out as panels already ("prepacked"). In that
+    case the operand's stride along the columns holds only from the start of one panel to another.
+    """
+
+    rows: int  # of the register tile
+    columns: int
+    last_rows: int  # in a last, narrower panel
+    last_columns: int | None  # its width, or None if only the call knows it
+    summed: int  # which of the reduced axes is cut into `depth`; the later ones are taken whole
+    depth: int
+    right: str
+    packs_left: bool
+
+    def __str__(self) -> str:
+        packing = "" if self.right == "in place" else f" {self.right}"
+        return f"register tile {self.rows} x {self.columns}{packing}"
 
 
 class Values:
@@ -151,6 +176,7 @@ class LoopNest:
     stores: list[Store]
     nodes: list[Node] = field(default_factory=list)  # the ops whose work it does
     vector: tuple[int, int] | None = None  # the axis that runs in SIMD lanes, and how many
+    tile: GemmTile | None = None
 
     @property
     def is_product(self) -> bool:

@@ -19,6 +19,8 @@ from gorgo.graph.traversal import toposort
 from gorgo.lazy import lazy
 from gorgo.loopir.device import Device
 from gorgo.loopir.extern_kernel import ExternKernel
+from gorgo.loopir.fuse_kernels import ENOUGH_ROWS, aligned_rows
+from gorgo.loopir.index_sets import cut_axis, segments
 from gorgo.loopir.ir import Call, Compound, Copy, Extern, If, Loop, ParallelFor, Program, Statement
 from gorgo.loopir.layout import Layout, natural_order, reducing_order, split_axes
 from gorgo.loopir.loop_nest import Affine, Buffer, LoopNest, Store, Value, fill_nest, literal
@@ -102,7 +104,10 @@ class _Lowering:
         elif isinstance(node, Contract):
             self._contract(node)
         elif isinstance(node, Assembly):
-            self._assemble(node)
+            if not self._device.is_processor or cut_axis(node) is None:
+                self._assemble(node)
+            elif not self._materialization.inlines(node):
+                self._materialize(node)
         elif isinstance(node, Overwrite):
             self._layouts[node] = layout = self._writable(node)
             self._put(node, node.inputs[1], layout, node.region, onto=False)
@@ -112,7 +117,12 @@ class _Lowering:
             self._extern(node, None)
 
     def _builder(self, shape: Shape) -> Builder:
-        return Builder(len(shape), self._layouts.get)
+        def layout_of(node: Node) -> Layout | None:
+            return (
+                self._materialize(node) if isinstance(node, Assembly) else self._layouts.get(node)
+            )
+
+        return Builder(len(shape), layout_of)
 
     def _emit(
         self,
@@ -131,12 +141,13 @@ class _Lowering:
 
     def _copy(self, node: Node, c_order: bool = True) -> Layout:
         """A new buffer that holds a node's value."""
-        builder = self._builder(node.shape)
-        value = builder.value(node, builder.index)
-        order = range(node.ndim) if c_order else natural_order(node.shape, builder.values.items)
+        parts = segments(node, self._layouts.get, self._materialize)
+        largest = max(parts, key=lambda part: guess(product(part.shape))).builder.values.items
+        order = range(node.ndim) if c_order else natural_order(node.shape, largest)
         layout = Layout.new(node.dtype, node.shape, order)
-        store = Store(layout.buffer, layout.at(builder.index, node.ndim), value)
-        self._emit(node, builder, node.shape, "p" * node.ndim, store, order)
+        for shape, builder, value in parts:
+            store = Store(layout.buffer, layout.at(builder.index, node.ndim), value)
+            self._emit(node, builder, shape, "p" * node.ndim, store, order)
         return layout
 
     def _materialize(self, node: Node) -> Layout:
@@ -203,7 +214,7 @@ class _Lowering:
         self._reduction(node, type(node), builder, x.shape, builder.value(x, builder.index), kept)
 
     def _contract(self, node: Contract) -> None:
-        if suits_tiles(node):
+        if suits_tiles(node, self._device.tiled_kinds):
             a, b = map(self._materialize, node.inputs)
             nest, self._layouts[node] = product_nest(node, a, b, self._device.vector_bytes)
             self._statements += self._device.arrange(nest)
@@ -264,15 +275,27 @@ class _Lowering:
         combine = combiner(Sum, node.dtype) if isinstance(node, ScatterAdd) else None
         value = builder.value(values, builder.index)
         store = Store(layout.buffer, at, value, combine, combine is not None, args, scales)
+        has_rows = guess(product(aligned_rows(values.shape, at, layout.buffer))) >= ENOUGH_ROWS
+        if combine and args and not (has_rows or self._may_work_in_place(node)):
+            store = store._replace(shared=self._device.shares_scatter(values.size, node.size))
         self._emit(node, builder, values.shape, "p" * values.ndim, store, range(values.ndim))
+
+    def _may_work_in_place(self, node: Node) -> bool:
+        root = permuted_from(base := node.inputs[0])
+        owned = isinstance(root, Argument | Param | Result) or is_indexed_update(root)
+        return (
+            owned
+            and base in self._layouts
+            and is_indexed_update(node)
+            and root not in self._read_only
+        )
 
     def _writable(self, node: Node) -> Layout:
         """A copy of the first input of an indexed update, which may turn out to need no copying."""
         base = node.inputs[0]
-        root, layout = permuted_from(base), self._layouts.get(base)
-        owned = isinstance(root, Argument | Param | Result) or is_indexed_update(root)
-        if not (owned and layout and is_indexed_update(node)) or root in self._read_only:
+        if not self._may_work_in_place(node):
             return self._copy(base)
+        layout = self._layouts[base]
         return layout._replace(buffer=self._donate(node, base, layout.buffer))
 
     def _donate(self, node: Node, operand: Node, buffer: Buffer) -> Buffer:

@@ -7,25 +7,28 @@ and its result in vectors along one axis, the columns. Either operand may take e
 from __future__ import annotations
 
 from gorgo.graph.dims import Size, product
-from gorgo.graph.estimates import guess
+from gorgo.graph.estimates import guess, is_estimated
+from gorgo.graph.node import Node
 from gorgo.loopir.layout import Layout, magnitude
-from gorgo.loopir.loop_nest import Affine, LoopNest, Store, Value
+from gorgo.loopir.loop_nest import Affine, Buffer, LoopNest, Store, Value
 from gorgo.loopir.nest_builder import combiner, term_expression
+from gorgo.loopir.rematerialize import is_outsized
 from gorgo.ops.contraction import Contract, Labels, Sides, roles
 from gorgo.ops.reductions import Sum
+from gorgo.ops.views import View
 
-LARGE_OPERAND = 1 << 16  # elements; threads should each read a part of such a one, not all of it
+FEW_RESULTS = 4096  # so few that each task can sum its rows into a copy of them
 MIN_TILED_WORK = 512  # multiplications in one matrix product; fewer are quicker as plain loops
 
 
-def suits_tiles(node: Contract) -> bool:
+def suits_tiles(node: Contract, kinds: str) -> bool:
     """Whether both operands' elements are used often enough to be worth holding in registers."""
     sizes = node.sizes
     batch, rows, columns, depth = (
         guess(product(sizes[label] for label in group)) for group in roles(node.labels)
     )
     return (
-        node.dtype.kind == "f"
+        node.dtype.kind in kinds
         and batch > 0
         and min(rows, columns, depth) > 1
         and max(rows, columns) >= 4
@@ -42,9 +45,14 @@ def product_nest(
         _arrange(node, a, b, (left, right, out), node.strong),
         _arrange(node, b, a, (right, left, out), node.strong[::-1]),
     ]
-    lanes = vector_bytes // node.dtype.itemsize
+    computed = {own.buffer for x, own in zip(node.inputs, (a, b), strict=True) if _is_computed(x)}
+    lanes = max(1, vector_bytes // node.dtype.itemsize)
     nest, layout = min(choices, key=lambda choice: _cost(choice[0], choice[1], lanes))
-    return _with_task_axis_first(_with_joined_columns(nest)), layout
+    return _with_task_axis_first(_with_joined_columns(nest), computed), layout
+
+
+def _is_computed(node: Node) -> bool:
+    return _is_computed(node.inputs[0]) if isinstance(node, View) else bool(node.inputs)
 
 
 def _with_joined_columns(nest: LoopNest) -> LoopNest:
@@ -61,16 +69,37 @@ def extent(nest: LoopNest, roles: str) -> int:
     )
 
 
-def _with_task_axis_first(nest: LoopNest) -> LoopNest:
-    """The nest with the axes first that are best cut into tasks. Usually those are the rows."""
-    batch, rows, columns, depth = (extent(nest, role) for role in "pmnr")
-    left, lead = nest.values[0].at, "m"
+def _sums_rows(nest: LoopNest) -> bool:
+    """Whether a lone product sums over the rows of its left operand, as `x.T @ y` does."""
+    left = nest.values[0].at
     assert left is not None
+    if "p" in nest.roles or not {"m", "r"} <= {*nest.roles}:
+        return False
     along = {role: magnitude(left.strides[nest.roles.index(role)]) for role in "mr"}
-    if batch == 1 and depth >= max(1024, 4 * rows, 4 * columns) and along["r"] > along["m"]:
-        lead = "r"
-    elif batch == 1 and rows < 64 and columns >= 128 and nest.roles.count("n") == 1:
-        lead = "n" if columns * depth >= LARGE_OPERAND else "m"
+    return along["r"] > along["m"]
+
+
+def sums_named_rows(nest: LoopNest) -> bool:
+    """Whether a product sums over rows of which there may be any number, such as a data set's."""
+    return _sums_rows(nest) and not is_estimated(nest.shape[nest.roles.index("r")])
+
+
+def _with_task_axis_first(nest: LoopNest, computed: set[Buffer]) -> LoopNest:
+    """The nest with the axes first along which it is best fused. Usually those are the rows.
+
+    It is the reduced ones if an operand lies along them and is much larger than the result. Each
+    block of that operand is then used as soon as it is made.
+    """
+    rows, columns, depth = (extent(nest, role) for role in "mnr")
+    is_long = depth >= max(1024, 4 * rows, 4 * columns)
+    if sums_named_rows(nest):
+        is_long = rows * columns <= FEW_RESULTS and is_estimated(nest.stores[0].buffer.size)
+    lead = "r" if is_long and _sums_rows(nest) else "m"
+    for load, role in zip(nest.values, "mn", strict=False):
+        assert load.at is not None
+        along, across = (magnitude(load.at.strides[nest.roles.index(own)]) for own in ("r", role))
+        if along > across and load.what in computed and is_outsized(load.what, nest.writes):
+            lead = "r"
     return nest.with_axes(
         sorted(range(len(nest.shape)), key=lambda i: nest.roles[i] not in "p" + lead)
     )

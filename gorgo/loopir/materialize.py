@@ -18,6 +18,7 @@ from gorgo.ops.views import View
 
 MAX_OPS = 48  # in one expression; it also bounds how deep building one recurses
 MAX_RECOMPUTED_COST = 4  # twice this for a value made from broadcasts alone
+FREE_COST = 2  # no more than that of a load
 
 
 class Expression(NamedTuple):
@@ -58,7 +59,8 @@ class Materialization:
             return False
         if not isinstance(node, View):
             cheap = whole.cost <= MAX_RECOMPUTED_COST * (2 - len(whole.arrays))
-            if node in self._repeated or (self._readers[node] > 1 and not cheap):
+            free = whole.cost <= FREE_COST and not whole.arrays  # as a causal mask is
+            if (node in self._repeated and not free) or (self._readers[node] > 1 and not cheap):
                 return False
         self._inline[node] = whole
         return True

@@ -32,7 +32,7 @@ def term_expression(dtype: DType, strong: Sides) -> str:
     """The C expression of one term of a contraction, whose zeros may be strong on either side."""
     text = expression_of(Mul, dtype)
     for x in (f"{{{side}}}" for side in (0, 1) if strong[side]):
-        zero = f"(real({x}) == 0) & (imag({x}) == 0)" if dtype.kind == "c" else f"{x} == 0"
+        zero = f"iszero({x})" if dtype.kind == "c" else f"{x} == 0"
         text = f"select({zero}, {x}, {text})"
     return text
 

@@ -74,6 +74,7 @@ class _Printer:
         axes = enumerate(zip(nest.shape, nest.roles, strict=True))
         head = ", ".join(f"{'reduced ' if r == 'r' else ''}i{i} < {n}" for i, (n, r) in axes)
         lanes = f", with i{nest.vector[0]} in {nest.vector[1]} lanes" if nest.vector else ""
+        lanes += f", in a {nest.tile}" if nest.tile else ""
         yield f"for {head}{lanes}:" if head else "once:"
         yield from (f"    v{i} = {self._value(value)}" for i, value in enumerate(nest.values))
         for store in nest.stores:

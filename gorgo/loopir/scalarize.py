@@ -6,6 +6,7 @@ import itertools
 import math
 from dataclasses import replace
 
+from gorgo.loopir.device import Device
 from gorgo.loopir.ir import Program
 from gorgo.loopir.loop_nest import Affine, LoopNest, Store, Value, Values, renumber
 
@@ -14,15 +15,15 @@ MAX_POINTS = 64
 MAX_COST = 220
 
 
-def scalarize(program: Program) -> None:
+def scalarize(program: Program, device: Device) -> None:
     """Unroll each of a program's nests that is quicker as scalar code."""
     program.statements = [
-        _unroll(nest) if isinstance(nest, LoopNest) and _is_worth_unrolling(nest) else nest
-        for nest in program.statements
+        _unroll(x) if isinstance(x, LoopNest) and _is_worth_unrolling(x, device) else x
+        for x in program.statements
     ]
 
 
-def _is_worth_unrolling(nest: LoopNest) -> bool:
+def _is_worth_unrolling(nest: LoopNest, device: Device) -> bool:
     """Whether scalar code, with its values in registers, should beat a loop over vectors."""
     sizes = [size for size in nest.shape if isinstance(size, int)]
     if len(sizes) < len(nest.shape) or nest.is_product:
@@ -36,8 +37,9 @@ def _is_worth_unrolling(nest: LoopNest) -> bool:
     arithmetic = sum(value.cost for value in nest.values if value.kind != "load") + 1
     if points == 0:
         return False
+    lanes = min(max(device.vector_bytes // 8, 4), 8)  # alike for all dtypes, since forms mix badly
     return points <= ALWAYS or (
-        points <= MAX_POINTS and points * arithmetic <= MAX_COST and max(sizes) < 16
+        points <= MAX_POINTS and points * arithmetic <= MAX_COST and max(sizes) < 2 * lanes - 1
     )
 
 

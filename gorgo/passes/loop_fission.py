@@ -79,7 +79,7 @@ def _pretranspose(scan: Scan) -> Scan:
     return scan.replace([*scan.inputs, *added.values()], [new_body])
 
 
-def _terms(scan: Scan) -> dict[int, Node]:
+def added_terms(scan: Scan) -> dict[int, Node]:
     """For each carry that only adds something up, what it adds at each step."""
     body = scan.body
     uses = Counter([*(x for node in body.nodes for x in node.inputs), *body.outputs])
@@ -100,7 +100,7 @@ def _is_outer_product(node: Node) -> bool:
 
 def _sink(scan: Scan, growth: int) -> list[Node]:
     """The loop's results, with the costly ones that no carry needs computed afterwards."""
-    body, terms = scan.body, _terms(scan)
+    body, terms = scan.body, added_terms(scan)
     ends = terms | dict(list(enumerate(body.outputs))[scan.carries :])
     order = body.nodes
     needed = [y for i, y in enumerate(body.outputs) if i not in ends]

@@ -1,127 +1,222 @@
-"""Schedules a kernel for a CPU: tiles it into blocks that fit in cache and vectorises its loops."""
+"""Schedules a kernel for a CPU: cuts it into blocks and tasks, and vectorises each nest."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence, Set
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any
 
-from gorgo.graph.dims import Shape, Size, product
-from gorgo.graph.estimates import guess
+from gorgo.graph.dims import Shape, Size, names_in, never_negative, product, size_max, size_min
+from gorgo.graph.estimates import guess, is_estimated
 from gorgo.loopir.fuse_kernels import rows_of
-from gorgo.loopir.ir import COUNT, Kernel, Launch
-from gorgo.loopir.loop_nest import (
-    Affine,
-    Buffer,
-    Combine,
-    LoopNest,
-    Store,
-    c_strides,
-    copy_nest,
-    fill_nest,
-)
-from gorgo.loopir.vectorize import vectorize
-from gorgo.schedule.block_size import (
-    BLOCK_POINTS,
-    MAX_BLOCK_BYTES,
-    choose_block_size,
-    live_bytes,
-)
+from gorgo.loopir.grid import GROUP_BLOCKS, Grid, GridAxis
+from gorgo.loopir.ir import STEP, Kernel, Launch, Steps
+from gorgo.loopir.loop_nest import Affine, Buffer, LoopNest, Store, c_strides, copy_nest, distinct
+from gorgo.schedule.blocks import BLOCK_POINTS, ENOUGH_TASKS, blocks_across_rows, count_parts
+from gorgo.schedule.cost import NEST_CYCLES, THREAD_CYCLES
+from gorgo.schedule.gemm import with_tile
+from gorgo.schedule.jam import unroll_and_jam
+from gorgo.schedule.machine import Machine
+from gorgo.schedule.pack import Packer
 from gorgo.schedule.prefetch import add_prefetches
-from gorgo.schedule.tiling import BlockSize, Tiling, collapse_rows, reduction_nest
+from gorgo.schedule.product_grids import Panels
+from gorgo.schedule.stages import Stage, plan_stages
+from gorgo.schedule.tiling import Tiling
+from gorgo.schedule.vectorize import vectorize
 
-TASKS = 16  # in a reduction over rows, unless each would then exceed MAX_CHUNK blocks
-MAX_LANE_BYTES = 32 * 1024  # of the per-lane accumulators of a reduction over blocks
-MIN_TASK_ROWS = 16  # in a reduction with no GEMM, so that the partial results stay small
-NEST_CYCLES = 10  # the fixed cost of entering a loop nest
 ROWS_LAST_PENALTY = 1.15  # a factor on the cost of vectorising across rows
 
 
-def schedule_kernel(kernel: Kernel, private: Set[Buffer], vector_bytes: int) -> list[Launch]:
-    """Return a kernel's launch, followed by any launches that merge its tasks' partial results."""
-    own = [buffer for buffer in kernel.writes if buffer in private]
-    kernel = collapse_rows(kernel)
-    if not kernel.rows:
-        choices = [vectorize(nest.collapse(), vector_bytes, {}) for nest in kernel.nests]
-        cycles = sum(_count_cycles(nest, vector_bytes) for nest, _ in choices)
-        return [Launch((), [nest for nest, _ in choices], local=own, cycles=cycles)]
-    lanes = vector_bytes // max((buffer.dtype.itemsize for buffer in kernel.writes), default=8)
-    block_size = choose_block_size(kernel, own, lanes)
-    options = [_VectorTiling(kernel, own, block_size, vector_bytes, rows_last=False)]
-    for across in _block_sizes_across_rows(kernel, own, block_size, lanes):
-        options.append(_VectorTiling(kernel, own, across, vector_bytes, rows_last=True))
-    best = min(options, key=lambda option: option.cost)
-    launch = best.launch
-    min_rows = 1 if any(nest.is_product for nest in launch.nests) else MIN_TASK_ROWS
-    merges = best.split_reductions(TASKS, min_rows)
-    for nests in (launch.before, launch.after):
-        nests[:] = [vectorize(nest.collapse(), vector_bytes, {})[0] for nest in nests]
-    add_prefetches(launch)
-    if merges and all(guess(merge.stores[0].buffer.size) <= BLOCK_POINTS for merge in merges):
-        kernels = [Kernel((), merges)]
-    else:
-        kernels = [Kernel(rows_of(merge), [merge]) for merge in merges]
-    return [
-        launch,
-        *(last for merge in kernels for last in schedule_kernel(merge, set(), vector_bytes)),
-    ]
+class CpuScheduler:
+    """Schedules the kernels of one program."""
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine, self._packer = machine, Packer()
+
+    def schedule(self, kernel: Kernel, private: Set[Buffer]) -> list[Launch]:
+        """A kernel's launches, with any that pack its operands or merge its partial results."""
+        if kernel.steps:
+            return self._schedule_loop(kernel, kernel.steps)
+        stages = plan_stages(kernel, private, self.machine)
+        return [launch for stage in stages for launch in self._launches(stage)]
+
+    def interchanges(self, kernel: Kernel) -> bool:
+        """Whether a kernel with a loop has several blocks, and no product that wants other ones."""
+        assert kernel.steps is not None
+        stages = list(plan_stages(_by_rows(kernel), set(_loop_buffers(kernel)), self.machine))
+        if len(stages) > 1 or stages[0].kernel.steps is None:
+            return False
+        # One step's own kernels may have more rows to share out than all of them have in common.
+        blocks, rows = guess(Grid.of(stages[0].axes).blocks), guess(product(kernel.rows))
+        return blocks > 1 and rows >= ENOUGH_TASKS
+
+    def _schedule_loop(self, kernel: Kernel, steps: Steps) -> list[Launch]:
+        if not kernel.rows:
+            nests = [vectorize(nest.collapse(), self.machine)[0] for nest in kernel.nests]
+            cycles = steps.length * sum(_count_cycles(nest, self.machine) for nest in nests)
+            return [
+                Launch((), nests, Steps(*steps[:3]), local=_loop_buffers(kernel), cycles=cycles)
+            ]
+        local = distinct(buffer for nest in steps.uniform for buffer in nest.writes)
+        (stage,) = plan_stages(_by_rows(kernel), set(_loop_buffers(kernel)), self.machine)
+        packs, tiling = self._tile(stage)
+        launch, starts = tiling.launch, iter(itertools.pairwise([*tiling.starts, None]))
+        tiling.finish()
+        groups = [
+            [vectorize(nest.collapse(), self.machine)[0]]
+            if nest in steps.uniform
+            else launch.nests[slice(*next(starts))]
+            for nest in kernel.nests
+        ]
+        span = range(*(sum(map(len, groups[:end])) for end in (steps.span.start, steps.span.stop)))
+        launch.nests = [nest for group in groups for nest in group]
+        launch.steps, launch.cycles = Steps(*steps[:2], span), launch.cycles * (steps.length + 1)
+        launch.local += local
+        return [*packs, launch]
+
+    def shares_scatter(self, updates: Size, elements: Size) -> bool:
+        """Whether a scatter-add has enough updates to pay for several copies of its result."""
+        if not is_estimated(updates):  # the call will decide how many copies there are
+            return True
+        return guess(updates) >= max(BLOCK_POINTS, 4 * guess(elements))
+
+    def _prepack(self, stage: Stage) -> tuple[list[Launch], Kernel, dict[LoopNest, Panels]]:
+        """The launches that pack a stage's operands, and its kernel and panels afterwards."""
+        packs, nests, panels = list[Launch](), [], {}
+        for nest in stage.kernel.nests:
+            if (own := stage.panels.get(nest)) and own.prepacked:
+                width = own.vectors * self.machine.lanes(nest.values[1].dtype.itemsize)
+                copies, nest = self._packer.pack(nest, width)
+                packs += self._each_alone(copies)
+            nests.append(nest)
+            panels.update({nest: own} if own else {})
+        return packs, Kernel(stage.kernel.rows, nests), panels
+
+    def _tile(self, stage: Stage) -> tuple[list[Launch], _CpuTiling]:
+        """The launches that pack a stage's operands, and its cheapest tiling."""
+        (packs, kernel, panels), machine = self._prepack(stage), self.machine
+        grids = () if panels else blocks_across_rows(kernel, stage.own, stage.axes, machine)
+        options = [_CpuTiling(kernel, stage.own, stage.axes, machine, panels, rows_last=False)]
+        options += [_CpuTiling(kernel, stage.own, axes, machine, {}, True) for axes in grids]
+        return packs, min(options, key=lambda option: option.cost)
+
+    def _launches(self, stage: Stage) -> Iterator[Launch]:
+        if not stage.axes:
+            _, kernel, panels = self._prepack(stage)
+            nests = [_finish(nest, nest, panels, self.machine, {})[0] for nest in kernel.nests]
+            cycles = sum(_count_cycles(nest, self.machine) for nest in nests)
+            yield self._jam(Launch((), nests, local=stage.own, cycles=cycles))
+            return
+        packs, best = self._tile(stage)
+        merges = best.finish()
+        add_prefetches(best.launch, self.machine)
+        yield from packs
+        yield self._jam(best.launch)
+        if merges and all(guess(merge.stores[0].buffer.size) <= BLOCK_POINTS for merge in merges):
+            yield from self.schedule(Kernel((), merges), set())
+        else:
+            yield from self._each_alone(merges)
+
+    def _jam(self, launch: Launch) -> Launch:
+        """Unroll a launch's reductions, if it runs for long enough to repay the compiler."""
+        if guess(launch.cycles) >= THREAD_CYCLES:
+            launch.nests = [x for nest in launch.nests for x in unroll_and_jam(nest, self.machine)]
+        return launch
+
+    def _each_alone(self, nests: Iterable[LoopNest]) -> Iterator[Launch]:
+        for nest in nests:
+            rows = rows_of(nest)[: nest.roles.count("p")]
+            yield from self.schedule(Kernel(rows, [nest]), set())
 
 
-def _block_sizes_across_rows(
-    kernel: Kernel, own: Sequence[Buffer], block_size: BlockSize, lanes: int
-) -> Iterator[BlockSize]:
-    """Block sizes for vectorising across rows (the outer loop), which can pay for short rows."""
-    if any(nest.is_product for nest in kernel.nests):
-        return
-    for depth in range(1, block_size.depth + 1):
-        row_bytes = live_bytes(kernel, own) // max(1, guess(product(kernel.rows[:depth])))
-        if (
-            guess(kernel.rows[depth - 1]) >= lanes // 2
-            and row_bytes * lanes <= MAX_BLOCK_BYTES
-            and any(len(nest.shape) > depth for nest in kernel.nests)
-        ):
-            rows = max(lanes, block_size.most // lanes * lanes if depth == block_size.depth else 0)
-            yield BlockSize(depth, rows, rows)
+def _by_rows(kernel: Kernel) -> Kernel:
+    """A kernel with a loop, without its uniform nests."""
+    assert kernel.steps is not None
+    return replace(kernel, nests=[x for x in kernel.nests if x not in kernel.steps.uniform])
 
 
-def _count_cycles(nest: LoopNest, vector_bytes: int) -> Size:
-    lanes = (
-        vector_bytes // nest.values[0].dtype.itemsize
-        if nest.is_product
-        else (nest.vector or (0, 1))[1]
-    )
-    return nest.work // (2 * lanes)
+def _loop_buffers(kernel: Kernel) -> list[Buffer]:
+    """The carries and the temporaries of a kernel's loop."""
+    assert kernel.steps is not None
+    inside = kernel.nests[: kernel.steps.span.stop]
+    stores = (store for nest in inside for store in nest.stores)
+    return distinct(s.buffer for s in stores if str(STEP) not in names_in(s.at.offset))
 
 
-class _VectorTiling(Tiling):
+def _finish(
+    whole: LoopNest,
+    part: LoopNest,
+    panels: Mapping[LoopNest, Panels],
+    machine: Machine,
+    bounds: Mapping[str, int],
+) -> tuple[LoopNest, float]:
+    """A block's part of a nest with its vector axis or its GEMM tile, and the cost of the first."""
+    if whole not in panels:
+        return vectorize(part.collapse(), machine, bounds)
+    vectors, prepacked, *_ = panels[whole]
+    columns = whole.shape[whole.roles.rindex("n")]
+    return with_tile(part.collapse(), machine, bounds, vectors, prepacked, columns), 0
+
+
+def _count_cycles(nest: LoopNest, machine: Machine) -> Size:
+    """A rough time, from which the runtime decides how many threads a kernel is worth."""
+    if nest.is_product:
+        dtype = nest.values[0].dtype
+        return nest.work * (2 if dtype.kind == "c" else 1) // (2 * machine.lanes(dtype.itemsize))
+    return nest.work // (2 * (nest.vector or (0, 1))[1])
+
+
+class _CpuTiling(Tiling):
     """A tiling whose loop nests are vectorised, with its estimated `cost` in cycles."""
 
     def __init__(
         self,
         kernel: Kernel,
         own: Sequence[Buffer],
-        block_size: BlockSize,
-        vector_bytes: int,
+        axes: Sequence[GridAxis],
+        machine: Machine,
+        panels: Mapping[LoopNest, Panels],
         rows_last: bool,
     ) -> None:
-        self._vector_bytes, self.cost = vector_bytes, 0.0
+        self._kernel, self._machine, self._panels, self.cost = kernel, machine, panels, 0.0
         self._staged: dict[tuple[Buffer, Affine, Shape], Buffer] = {}
-        super().__init__(kernel, own, block_size, rows_last)
-        blocks = guess(product(self.launch.rows)) / self.launch.block
-        self.cost *= blocks * (ROWS_LAST_PENALTY if rows_last else 1)
+        self._bounds = Grid.of(axes).bounds
+        super().__init__(kernel, own, axes, rows_last)
+        self._blocks = guess(product(self.launch.rows)) / math.prod(guess(x.step) for x in axes)
+        self.cost *= self._blocks * (ROWS_LAST_PENALTY if rows_last else 1)
+
+    def finish(self) -> list[LoopNest]:
+        """Share the blocks among tasks. Returns the nests that merge the tasks' partial results."""
+        launch, machine, grid = self.launch, self._machine, self.launch.grid
+        nests = [launch.nests[reduction.position] for reduction in self.reductions]
+        stores = [(nest, store) for nest in nests for store in nest.stores if store.combine]
+        others = grid._replace(parts=1).tasks
+        partial = sum(guess(s.buffer.nbytes) * (self._lanes_kept(n, s) or 1) for n, s in stores)
+        each = guess(launch.cycles) / self._blocks
+        parts = count_parts(grid.shared_blocks, each, -(-partial // guess(others)), others, machine)
+        for nest in self._kernel.nests:  # a scatter's copies never hold more than its updates
+            for size in (store.buffer.size for store in nest.stores if store.shared):
+                parts = size_min(parts, size_max(product(nest.shape) // size, 1))
+        short = never_negative(GROUP_BLOCKS * parts - grid.shared_blocks)
+        merges = self.share_blocks(parts, grouped=not short)
+        for nests in (launch.setup, launch.before, launch.after):
+            nests[:] = [vectorize(nest.collapse(), machine, self._bounds)[0] for nest in nests]
+        return merges
 
     def _finish_nest(self, whole: LoopNest, part: LoopNest) -> list[LoopNest]:
-        launch, nests = self.launch, []
+        nests = []
         for nest in self._stage_operands(part) if self._rows_last else [part]:
-            nest, cost = vectorize(nest.collapse(), self._vector_bytes, {str(COUNT): launch.block})
+            nest, cost = _finish(whole, nest, self._panels, self._machine, self._bounds)
             nests.append(nest)
             self.cost += cost + NEST_CYCLES
-        launch.cycles += _count_cycles(replace(whole, vector=nests[-1].vector), self._vector_bytes)
+        self.launch.cycles += _count_cycles(replace(whole, vector=nests[-1].vector), self._machine)
         return nests
 
     def _stage_operands(self, nest: LoopNest) -> list[LoopNest]:
         """Return copies that transpose the operands so that rows are contiguous, then the nest."""
-        copies = []
+        copies, rows = [], self.launch.grid.axes[-1].most
 
         def stage(access: Any, buffer: Buffer) -> Any:
             if isinstance(access, Store) or access.args or access.at.strides[0] in (0, 1):
@@ -129,10 +224,10 @@ class _VectorTiling(Tiling):
             offset, strides = access.at
             axes = [axis for axis, stride in enumerate(strides) if stride != 0]
             shape = tuple(nest.shape[axis] for axis in axes)
-            transposed = (1, *(stride * self.launch.block for stride in c_strides(shape[1:])))
+            transposed = (1, *(stride * rows for stride in c_strides(shape[1:])))
             key = (buffer, Affine(offset, tuple(strides[axis] for axis in axes)), shape)
             if key not in self._staged:
-                self._staged[key] = Buffer(buffer.dtype, product(shape[1:]) * self.launch.block)
+                self._staged[key] = Buffer(buffer.dtype, product(shape[1:]) * rows)
                 self.launch.local.append(self._staged[key])
                 copies.append(
                     copy_nest(shape, buffer, key[1], self._staged[key], Affine(0, transposed))
@@ -144,18 +239,17 @@ class _VectorTiling(Tiling):
         rewired = nest.map_accesses(stage)
         return [*copies, rewired]
 
-    def _redirect_store(
-        self, nest: LoopNest, store: Store, combine: Combine, part: Buffer, offset: Size
-    ) -> Store:
-        """A small reduction along the vector axis keeps an accumulator per lane in each task."""
-        launch, size = self.launch, store.buffer.size
+    def _lanes_kept(self, nest: LoopNest, store: Store) -> int:
+        """A small reduction along the vector axis keeps an accumulator for each lane.
+
+        So does a small scatter, in which runs of equal indices would each wait for the last.
+        """
         axis, lanes = nest.vector or (0, 0)
-        across = lanes and nest.roles[axis] == "r" and part.dtype.kind != "b"
-        if not across or not isinstance(size, int) or size * self._vector_bytes > MAX_LANE_BYTES:
-            return super()._redirect_store(nest, store, combine, part, offset)
-        accs = Buffer(part.dtype, size * lanes)
-        launch.local.append(accs)
-        launch.before.append(fill_nest(accs, combine.identity, size * lanes))
-        launch.after.append(reduction_nest((size, lanes), accs, (lanes, 1), part, offset, combine))
-        at = Affine(store.at.offset * lanes, tuple(stride * lanes for stride in store.at.strides))
-        return store._replace(buffer=accs, at=at, lanes=True)
+        across = lanes and (
+            store.at.strides[axis] == 0 if store.shared else nest.roles[axis] == "r"
+        )
+        size = store.buffer.size
+        small = (
+            isinstance(size, int) and size * self._machine.vector_bytes <= self._machine.l1_bytes
+        )
+        return lanes if across and small and store.buffer.dtype.kind != "b" else 0

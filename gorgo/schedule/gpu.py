@@ -10,17 +10,19 @@ import math
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 
-from gorgo.graph.dims import Size, never_negative, product
+from gorgo.graph.dims import Size, never_negative, product, size_max, size_min
 from gorgo.graph.estimates import guess
 from gorgo.loopir.fuse_kernels import distinct_places, rows_of
+from gorgo.loopir.grid import GROUP_BLOCKS, Grid, GridAxis
 from gorgo.loopir.ir import Kernel, Launch
 from gorgo.loopir.loop_nest import Affine, Buffer, LoopNest
 from gorgo.loopir.lower_contract import extent
 from gorgo.loopir.nest_builder import strong_sides
-from gorgo.schedule.tiling import BlockSize, Tiling, collapse_rows, reduction_nest, row_size
+from gorgo.schedule.tiling import Tiling, collapse_rows, cut_last, reduction_nest, row_size
 
 GROUP_POINTS = 1024  # iterations of the largest loop nest in a work-group's block
 GROUPS = 256  # work-groups that keep a large GPU busy
+MIN_GROUP_ROWS = 8  # in a reduction, so that the partial results stay small
 ADJACENT = 32  # threads in a warp, whose reads of adjacent elements are coalesced
 MANY_RESULTS = 4096  # a reduction with this many outputs needs no partial sums
 # With few outputs and many terms, one work-group per output would leave most of a GPU idle.
@@ -147,12 +149,22 @@ class GpuScheduler:
         if not kernel.rows:
             local = self._pick_shared({buffer: buffer.size for buffer in own})
             return Launch((), [nest.collapse() for nest in kernel.nests], local=local), []
-        block = self._choose_block_size(kernel, own)
-        local = self._pick_shared({b: row_size(kernel, b, block.depth) * block.most for b in own})
-        tiling = Tiling(kernel, local, block)
-        return tiling.launch, tiling.split_reductions(GROUPS, min_rows=8)
+        # A reduced axis after parallel ones is left to the threads of one group.
+        mixed = (nest.roles.find("r") for nest in kernel.nests if nest.roles[0] != "r")
+        kernel.rows = kernel.rows[: min((axis for axis in mixed if axis > 0), default=None)]
+        depth, rows = self._choose_block_size(kernel, own)
+        local = self._pick_shared({b: row_size(kernel, b, depth) * rows for b in own})
+        last = GridAxis.cut(kernel.rows[depth - 1], rows)
+        tiling = Tiling(kernel, local, cut_last(kernel.rows[: depth - 1], last))
+        blocks = tiling.launch.grid.shared_blocks
+        each = size_min(
+            size_max((blocks + GROUPS - 1) // GROUPS, -(-MIN_GROUP_ROWS // rows)), GROUP_BLOCKS
+        )
+        parts = (blocks + each - 1) // each if tiling.reductions else blocks
+        return tiling.launch, tiling.share_blocks(parts)
 
-    def _choose_block_size(self, kernel: Kernel, own: Sequence[Buffer]) -> BlockSize:
+    def _choose_block_size(self, kernel: Kernel, own: Sequence[Buffer]) -> tuple[int, int]:
+        """How many axes a block cuts, and its length along the last of them."""
         heaviest = max(kernel.nests, key=lambda nest: nest.points)
         own_bytes = sum(guess(buffer.nbytes) for buffer in own)
         blocks = max(heaviest.points / GROUP_POINTS, own_bytes / self.shared_bytes, 1)
@@ -165,7 +177,7 @@ class GpuScheduler:
             rows = max(rows, ADJACENT)
         if isinstance(length, int) and length <= max(rows, wanted):
             rows = length
-        return BlockSize(depth, rows, rows)
+        return depth, rows
 
     def _pick_shared(self, sizes: Mapping[Buffer, Size]) -> list[Buffer]:
         """Choose the buffers that go in shared memory. The others stay in the arena."""
@@ -183,7 +195,8 @@ class GpuScheduler:
         targets = guess(nest.stores[0].buffer.size) // max(guess(width), 1)
         wanted = min(steps // 16, targets, SCATTER_THREADS // max(guess(width), 1), MAX_OWNERS)
         owners = power_of_two(wanted)
-        return ScatterLaunch((owners * width,), [nest], self.threads, self.threads, owners=owners)
+        grid = Grid.of([GridAxis(owners * width, self.threads, self.threads)])
+        return ScatterLaunch((owners * width,), [nest], grid=grid, owners=owners)
 
     def _schedule_gemm(self, nest: LoopNest) -> tuple[Launch, list[LoopNest]]:
         side = math.isqrt(self.threads)
@@ -204,7 +217,10 @@ class GpuScheduler:
             )
             merges = [replace(merge, nodes=nest.nodes)]
             nest = replace(nest, stores=[store._replace(buffer=parts)])
-        launch = GemmLaunch((splits, batch, *across), [nest], side=side, in_library=in_library)
+        grid = Grid.of([GridAxis.cut(length, 1) for length in (splits, batch, *across)])
+        launch = GemmLaunch(
+            (splits, batch, *across), [nest], grid=grid, side=side, in_library=in_library
+        )
         launch.rows_each, launch.columns_each, launch.splits = tall, wide, splits
         return launch, merges
 

@@ -1,4 +1,4 @@
-"""Packs a GEMM's right operand into panels ahead of time, where all blocks can share one copy."""
+"""Prepacking: lays out a GEMM's right operand as panels once, so that all blocks share one copy."""
 
 from __future__ import annotations
 
@@ -6,66 +6,81 @@ from dataclasses import replace
 
 import numpy as np
 
-from gorgo.graph.dims import product
-from gorgo.graph.estimates import guess
+from gorgo.graph.dims import Shape, product
+from gorgo.graph.dtypes import Array
 from gorgo.graph.leaves import aligned_copy
 from gorgo.loopir.loop_nest import Affine, Buffer, LoopNest, c_strides, copy_nest
 
-MIN_ROWS_TO_PACK = 48  # from this many rows, the blocks would each transpose the operand again
-PANEL_VECTORS = (4, 3, 2)  # panel widths to try, in vectors
+
+def is_constant(nest: LoopNest) -> bool:
+    """Whether a product's right operand can be packed while compiling, in little more memory."""
+    right = nest.values[1]
+    assert right.at is not None
+    axes = zip(nest.shape, nest.roles, right.at.strides, strict=True)
+    lengths = [size for size, role, step in axes if step != 0 or role == "r"]
+    fixed = all(isinstance(size, int) for size in (right.at.offset, *right.at.strides, *lengths))
+    return right.what.constant is not None and fixed and product(lengths) <= right.what.size
 
 
 class Packer:
     """Packs constants at compile time, and makes loop nests that pack other operands."""
 
-    def __init__(self, vector_bytes: int, registers: int) -> None:
-        self._vector_bytes = vector_bytes
-        self._widest = 4 if registers >= 32 else 2
-        self._packed: dict[object, Buffer] = {}
+    def __init__(self) -> None:
+        self._constants: dict[object, Buffer] = {}
 
-    def pack(self, nest: LoopNest) -> list[LoopNest]:
-        """Return a GEMM nest, preceded by a nest that packs its right operand if that pays."""
-        right = nest.values[1]
+    def pack(self, nest: LoopNest, width: int) -> tuple[list[LoopNest], LoopNest]:
+        """The nests that pack a product's right operand, and the product that reads the panels."""
+        right, column = nest.values[1], nest.roles.rindex("n")
         assert right.at is not None
-        columns = [axis for axis, role in enumerate(nest.roles) if role == "n"]
-        used = [axis for axis, role in enumerate(nest.roles) if role in "nr"]
-        sizes = [right.at.offset, *right.at.strides, *(nest.shape[axis] for axis in used)]
-        shared = all(right.at.strides[i] == 0 for i in range(len(nest.shape)) if i not in used)
-        if not shared or not all(isinstance(size, int) for size in sizes):
-            return [nest]
-        rows = guess(product(size for i, size in enumerate(nest.shape) if i not in used))
-        transposed = right.at.strides[columns[-1]] != 1
-        if right.what.constant is None and not (transposed and rows >= MIN_ROWS_TO_PACK):
-            return [nest]
-        lanes, length = self._vector_bytes // right.dtype.itemsize, guess(nest.shape[columns[-1]])
-        widths = [
-            v * lanes for v in PANEL_VECTORS if v <= self._widest and length % (v * lanes) == 0
-        ]
-        if widths and length > widths[0]:
-            nest = nest.split(columns[-1], length // widths[0])
-        elif not transposed:
-            return [nest]
-        return self._pack_panels(nest)
+        (offset, strides), columns = right.at, int(nest.shape[column])
+        summed = [axis for axis, role in enumerate(nest.roles) if role == "r"]
+        outer = [i for i, step in enumerate(strides) if step != 0 and i not in (column, *summed)]
 
-    def _pack_panels(self, nest: LoopNest) -> list[LoopNest]:
-        right = nest.values[1]
-        assert right.at is not None
-        *panels, column = (axis for axis, role in enumerate(nest.roles) if role == "n")
-        order = [*panels, *(axis for axis, role in enumerate(nest.roles) if role == "r"), column]
-        shape = tuple(nest.shape[axis] for axis in order)
-        read = Affine(right.at.offset, tuple(right.at.strides[axis] for axis in order))
-        key, steps = (right.what, read, shape), []
-        if key not in self._packed:
-            self._packed[key] = target = Buffer(right.dtype, product(shape))
-            if (array := right.what.constant) is None:
-                copy = copy_nest(shape, right.what, read, target, Affine(0, c_strides(shape)))
-                steps.append(replace(copy, nodes=nest.nodes).collapse())
-            else:
-                strides = [int(stride) * array.itemsize for stride in read.strides]
-                start = array.reshape(-1)[int(read.offset) :]
-                view = np.lib.stride_tricks.as_strided(start, [*map(int, shape)], strides)
-                target.constant = aligned_copy(view)
-        dense = dict(zip(order, c_strides(shape), strict=True))
-        at = Affine(0, tuple(dense.get(axis, 0) for axis in range(len(nest.shape))))
-        values = [nest.values[0], right._replace(what=self._packed[key], at=at), nest.values[2]]
-        return [*steps, replace(nest, values=values)]
+        def lay_out(panels: int, used: int, first: int) -> tuple[Shape, Affine]:
+            shape = (
+                *(nest.shape[i] for i in outer),
+                panels,
+                *(nest.shape[i] for i in summed),
+                used,
+            )
+            steps = (*(strides[i] for i in outer), width * strides[column])
+            steps += (*(strides[i] for i in summed), strides[column])
+            return shape, Affine(offset + first * width * strides[column], steps)
+
+        whole, rest = divmod(columns, width)
+        shape, read = lay_out(whole + bool(rest), width, 0)
+        dense, key = c_strides(shape), (right.what, read, shape, columns)
+        target, copies = self._constants.get(key) or Buffer(right.dtype, product(shape)), []
+        for panels, used, first in ((whole, width, 0), (1, rest, whole)):
+            if panels and used and key not in self._constants:
+                own, read = lay_out(panels, used, first)
+                write = Affine(first * dense[len(outer)], dense)
+                copies.append(
+                    replace(copy_nest(own, right.what, read, target, write), nodes=nest.nodes)
+                )
+        if copies and is_constant(nest):
+            target.constant, self._constants[key] = _evaluate(copies, target), target
+            copies = []
+        by_axis = dict(zip([*outer, column, *summed], dense, strict=False))
+        by_axis[column] = product(nest.shape[i] for i in summed)  # `width` of these make a panel
+        at = Affine(0, tuple(by_axis.get(axis, 0) for axis in range(len(strides))))
+        values = [nest.values[0], right._replace(what=target, at=at), nest.values[2]]
+        return [copy.collapse() for copy in copies], replace(nest, values=values)
+
+
+def _evaluate(copies: list[LoopNest], target: Buffer) -> Array:
+    """What some copies from a constant leave in a buffer."""
+    result = aligned_copy(np.broadcast_to(np.zeros((), target.dtype), int(target.size)))
+    for copy in copies:
+        (load,), (store,) = copy.values, copy.stores
+        assert load.at is not None
+        source, place = (
+            np.lib.stride_tricks.as_strided(
+                array.reshape(-1)[int(at.offset) :],
+                [*map(int, copy.shape)],
+                [int(stride) * array.itemsize for stride in at.strides],
+            )
+            for array, at in ((load.what.constant, load.at), (result, store.at))
+        )
+        place[...] = source
+    return result

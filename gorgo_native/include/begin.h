@@ -27,6 +27,9 @@ typedef SU U;
 #define LANE(v) (v)
 #define TO_BITS(x) GG_REINTERPRET(S, U, x)
 #define FROM_BITS(x) GG_REINTERPRET(U, S, x)
+#elif GG_KIND == 'c'
+typedef GG_JOIN(f, GG_BITS, , ) V __attribute__((vector_size(2 * BYTES)));
+typedef SI M __attribute__((vector_size(BYTES)));
 #else
 typedef S V __attribute__((vector_size(BYTES)));
 typedef SI M __attribute__((vector_size(BYTES)));

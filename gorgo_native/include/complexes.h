@@ -1,4 +1,4 @@
-/* Template for c64 and c128, which have one lane: the arithmetic. It uses no operator on complex
+/* Template for c64 and c128 in one lane: the arithmetic. It uses no operator on complex
    numbers but + and -, so that it serves GPUs too. */
 
 #define R BY_WIDTH(f32, f64)
@@ -21,7 +21,7 @@ GG_INLINE V FN(conj)(V z) { return FN(make)(RE(z), -IM(z)); }
 GG_INLINE V FN(rint)(V z) { return FN(make)(LIBM(rint)(RE(z)), LIBM(rint)(IM(z))); }
 
 GG_INLINE M HELPER(infinite)(R part) { return LIBM(fabs)(part) == GG_INF; }
-GG_INLINE M HELPER(zero)(V z) { return RE(z) == 0 && IM(z) == 0; }
+GG_INLINE M FN(iszero)(V z) { return RE(z) == 0 && IM(z) == 0; }
 GG_INLINE M FN(isnan)(V z) { return RE(z) != RE(z) || IM(z) != IM(z); }
 GG_INLINE M FN(isinf)(V z) { return HELPER(infinite)(RE(z)) || HELPER(infinite)(IM(z)); }
 GG_INLINE M FN(isfinite)(V z) { return !FN(isnan)(z) && !FN(isinf)(z); }
@@ -45,10 +45,12 @@ GG_INLINE V FN(mul)(V a, V b) {
 }
 
 GG_INLINE V FN(fma)(V a, V b, V c) { return FN(mul)(a, b) + c; }
+GG_INLINE V FN(axpy)(S a, V x, V y) { return FN(fma)(a, x, y); }
+GG_INLINE int FN(has_nan)(V z) { return FN(isnan)(z); }
 
 /* Smith's method: dividing through by b's larger part keeps |b|^2 from overflowing. */
 GG_STATIC V FN(div)(V a, V b) {
-    if (HELPER(zero)(b))
+    if (FN(iszero)(b))
         return FN(make)(RE(a) / (R)0, IM(a) / (R)0);
     if (LIBM(fabs)(RE(b)) >= LIBM(fabs)(IM(b))) {
         R ratio = IM(b) / RE(b), scale = 1 / (RE(b) + IM(b) * ratio);
@@ -59,7 +61,7 @@ GG_STATIC V FN(div)(V a, V b) {
     return FN(make)((PRODUCT(RE(a), ratio) + IM(a)) * scale, (PRODUCT(IM(a), ratio) - RE(a)) * scale);
 }
 
-GG_INLINE V FN(div_no_nan)(V a, V b) { return HELPER(zero)(b) ? FN(make)(0, 0) : FN(div)(a, b); }
+GG_INLINE V FN(div_no_nan)(V a, V b) { return FN(iszero)(b) ? FN(make)(0, 0) : FN(div)(a, b); }
 
 /* z / |z|. One infinite part gives the direction of its axis; two give none. */
 GG_STATIC V FN(sign)(V z) {

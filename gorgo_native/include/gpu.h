@@ -98,6 +98,7 @@ typedef unsigned int u32;
 #define GG_REAL(z) (z).x
 #define GG_IMAG(z) (z).y
 #define GG_LIKELY(x) (x)
+#define GG_UNUSED __attribute__((unused))
 #define GG_UNLIKELY(x) (x)
 #define GG_UNROLL _Pragma("unroll")
 #define GG_CLANG_HAS(builtin) 0

@@ -59,15 +59,54 @@ GG_INLINE void FN(store_n)(S *p, V v, ptrdiff_t n) {
 
 #elif ON_X86 && defined(__AVX2__) && GG_BITS >= 32
 
-typedef BY_WIDTH(float, double) HELPER(floats) __attribute__((vector_size(BYTES)));
 typedef BY_WIDTH(int, long long) HELPER(ints) __attribute__((vector_size(BYTES)));
 
+/* A masked store is very slow on AMD's cores, and no later load can be forwarded from it. So a
+   part of a vector goes in pieces of 16, 8 and 4 bytes, and a known part is loaded in the same. */
+typedef i32 HELPER(words) __attribute__((vector_size(16), aligned(4), may_alias));
+typedef i64 HELPER(pairs) __attribute__((vector_size(16)));
+typedef i64 HELPER(pair) __attribute__((aligned(4), may_alias));
+typedef union { V value; HELPER(words) halves[BYTES / 16]; } HELPER(halves);
+
 GG_INLINE V FN(load_n)(const S *p, ptrdiff_t n) {
-    return (V)X86(maskload)((const void *)p, (HELPER(ints))((M){INDICES(0)} < (SI)n));
+    if (!__builtin_constant_p(n))
+        return (V)X86(maskload)((const void *)p, (HELPER(ints))((M){INDICES(0)} < (SI)n));
+    const ptrdiff_t bytes = n * sizeof(S);
+    if (bytes == BYTES)
+        return FN(load)(p);
+    const char *rest = (const char *)p + (bytes & 16);
+    HELPER(words) last = {0};
+    if (bytes & 8)
+        last = (HELPER(words))(HELPER(pairs)){*(const HELPER(pair) *)rest, 0};
+    if (GG_BITS == 32 && bytes & 4)
+        last[(bytes & 8) / 4] = *(const i32 *)(rest + (bytes & 8));
+#if BYTES == 32
+    const HELPER(words) low = bytes & 16 ? *(const HELPER(words) *)p : last;
+    const HELPER(words) high = bytes & 16 ? last : (HELPER(words)){0};
+    typedef i32 Words __attribute__((vector_size(32)));
+    const Words wide = __builtin_ia32_vinsertf128_si256((Words){0}, low, 0);
+    return (V)(bytes > 16 ? __builtin_ia32_vinsertf128_si256(wide, high, 1) : wide);
+#else
+    return (V)last;
+#endif
 }
 
 GG_INLINE void FN(store_n)(S *p, V v, ptrdiff_t n) {
-    X86(maskstore)((void *)p, (HELPER(ints))((M){INDICES(0)} < (SI)n), (HELPER(floats))v);
+    const ptrdiff_t bytes = n * sizeof(S);
+    if (bytes == BYTES) {
+        FN(store)(p, v);
+        return;
+    }
+    __asm__("" : "+x"(v)); /* gcc 12 crashes if it sees pieces taken from a list of lanes */
+    const HELPER(halves) whole = {v};
+    HELPER(words) last = whole.halves[0];
+    char *rest = (char *)p;
+    if (BYTES == 32 && bytes & 16)
+        *(HELPER(words) *)rest = last, last = whole.halves[BYTES / 32], rest += 16;
+    if (bytes & 8)
+        *(HELPER(pair) *)rest = ((HELPER(pairs))last)[0];
+    if (GG_BITS == 32 && bytes & 4)
+        *(i32 *)(rest + (bytes & 8)) = bytes & 8 ? last[2] : last[0];
 }
 
 #else

@@ -33,22 +33,30 @@ GG_INLINE V HELPER(long_exp)(V t, V low) {
     return HELPER(scale)(sum + FMA(r * r, POLYNOMIAL(exp_p, r), lost), rounded, t, EXP_LOWEST);
 }
 
+/* x^y for finite x and y, given `size`, which is |x|^y. */
+GG_INLINE V HELPER(pow_signed)(V x, V y, V size) {
+    V halved = y * (S)0.5;
+    V whole = SELECT(FN(rint)(halved) == halved, size, FN(copysign)(size, x));
+    return SELECT(FN(rint)(y) == y, whole, SELECT((x < 0) & FN(isfinite)(x), K(GG_NAN), size));
+}
+
 /* x^y by C's rules for signs, zeros, infinities and NaN, given `size`, which is |x|^y elsewhere. */
-GG_INLINE V HELPER(pow_edges)(V x, V y, V size) {
-    V a = FN(abs)(x), halved = y * (S)0.5;
+GG_STATIC V HELPER(pow_edges)(V x, V y, V size) {
+    V a = FN(abs)(x);
     V limit = SELECT(a == 1, a, SELECT((a > 1) ^ (y > 0), K(0), K(GG_INF)));
     size = SELECT((a == 0) | FN(isinf)(x) | FN(isinf)(y), limit, size);
-    V whole = SELECT(FN(rint)(halved) == halved, size, FN(copysign)(size, x));
-    V fractional = SELECT((x < 0) & FN(isfinite)(x), K(GG_NAN), size);
-    V result = SELECT((x != x) | (y != y), x + y, SELECT(FN(rint)(y) == y, whole, fractional));
+    V result = SELECT((x != x) | (y != y), x + y, HELPER(pow_signed)(x, y, size));
     return SELECT((y == 0) | (x == 1), K(1), result);
 }
 
-GG_STATIC V FN(pow)(V x, V y) {
+/* It is inlined so that a loop over the exponent takes the logarithm only once. */
+GG_INLINE V FN(pow)(V x, V y) {
     V low, high = HELPER(long_log)(FN(abs)(x), &low), t = y * high;
     V result = HELPER(long_exp)(t, FMA(y, low, HELPER(residue)(y, high, -t)));
     /* t is NaN if x is 0 or not finite. */
-    if (FN(any)(((x > 0) & FN(isfinite)(t)) == 0))
-        result = HELPER(pow_edges)(x, y, result);
+    if (GG_UNLIKELY(FN(any)(FN(isfinite)(t) == 0)))
+        return HELPER(pow_edges)(x, y, result);
+    if (FN(any)(x < 0))
+        return HELPER(pow_signed)(x, y, result);
     return result;
 }

@@ -38,6 +38,10 @@ GG_INLINE V FN(fma)(V a, V b, V c) {
 #endif
 }
 
+GG_INLINE V FN(axpy)(S a, V x, V y) { return FMA(K(a), x, y); }
+GG_INLINE M FN(iszero)(V x) { return x == 0; }
+GG_INLINE int FN(has_nan)(V x) { return FN(any)(x != x); }
+
 GG_INLINE V FN(sqrt)(V x) {
 #if GG_CLANG_HAS(__builtin_elementwise_sqrt)
     return __builtin_elementwise_sqrt(x);

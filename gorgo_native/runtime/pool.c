@@ -1,6 +1,7 @@
 /* Each thread starts on its own share of the tasks, so that it meets the same data in every kernel,
    and then takes from the others'. The caller never waits for a worker that has not joined the job:
-   a sleeping or descheduled worker costs only its help. */
+   a sleeping or descheduled worker costs only its help, and a slow core simply takes fewer tasks.
+   Each worker has its own bell, so those that a job does not need stay asleep. */
 #define _GNU_SOURCE
 #include "pool.h"
 
@@ -25,6 +26,13 @@ typedef struct {
     i64 end;
 } Share;
 
+typedef struct {
+    _Alignas(128) _Atomic u64 bell; /* the number of the last job that it was asked to join */
+    atomic_int asleep;
+    pthread_mutex_t mutex;
+    pthread_cond_t wake;
+} Worker;
+
 static struct {
     _Alignas(128) _Atomic u64 gate;
     Job job;
@@ -32,13 +40,10 @@ static struct {
     i64 take;
     _Alignas(128) GgFault fault;
     _Alignas(128) atomic_flag taken;
-    atomic_int sleepers;
-    int workers;
-    pthread_mutex_t mutex;
-    pthread_cond_t wake;
+    int started;
     Share shares[POOL_MAX_THREADS];
-} pool = {
-    .taken = ATOMIC_FLAG_INIT, .mutex = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
+    Worker workers[POOL_MAX_THREADS]; /* by thread; the caller is thread 0 */
+} pool = {.taken = ATOMIC_FLAG_INIT};
 
 i64 now_ns(void) {
     struct timespec time;
@@ -96,34 +101,46 @@ static void work(const Job *job, int thread) {
     }
 }
 
-static u64 await_job_after(u64 seen) {
+static u64 await_bell(Worker *self, u64 seen) {
     unsigned spins = 0;
     i64 deadline = 0;
-    u64 gate;
-    while (JOB_OF(gate = atomic_load(&pool.gate)) == seen) {
+    u64 job;
+    while ((job = atomic_load(&self->bell)) == seen) {
         if (!relax(&spins))
             continue;
         if (!deadline)
             deadline = now_ns() + SPIN_NS;
         if (now_ns() < deadline)
             continue;
-        pthread_mutex_lock(&pool.mutex);
-        atomic_fetch_add(&pool.sleepers, 1);
-        while (JOB_OF(atomic_load(&pool.gate)) == seen)
-            pthread_cond_wait(&pool.wake, &pool.mutex);
-        atomic_fetch_sub(&pool.sleepers, 1);
-        pthread_mutex_unlock(&pool.mutex);
+        pthread_mutex_lock(&self->mutex);
+        atomic_store(&self->asleep, 1);
+        while (atomic_load(&self->bell) == seen)
+            pthread_cond_wait(&self->wake, &self->mutex);
+        atomic_store(&self->asleep, 0);
+        pthread_mutex_unlock(&self->mutex);
     }
-    return gate;
+    return job;
+}
+
+/* Waking a thread takes a system call, so the threads form a binary tree and each wakes only two. */
+static void wake_children(int thread, u64 job) {
+    for (int child = 2 * thread + 1; child <= 2 * thread + 2 && child < POOL_MAX_THREADS; child++) {
+        Worker *other = &pool.workers[child];
+        if (atomic_load(&other->asleep) && atomic_load(&other->bell) >= job) {
+            pthread_mutex_lock(&other->mutex);
+            pthread_cond_signal(&other->wake);
+            pthread_mutex_unlock(&other->mutex);
+        }
+    }
 }
 
 static void *worker(void *argument) {
-    int thread = (int)(intptr_t)argument;
+    const int thread = (int)(intptr_t)argument;
     is_worker = 1;
     for (u64 seen = 0;;) {
-        u64 gate = await_job_after(seen);
+        wake_children(thread, seen = await_bell(&pool.workers[thread], seen));
+        u64 gate = atomic_load(&pool.gate);
         while ((gate & OPEN) && !atomic_compare_exchange_weak(&pool.gate, &gate, gate + 1)) {}
-        seen = JOB_OF(gate);
         if (!(gate & OPEN))
             continue;
         if (thread < pool.threads)
@@ -138,12 +155,10 @@ static void *worker(void *argument) {
 static void forget_workers(void) {
     if (atomic_load(&pool.gate) & (OPEN | INSIDE))
         atomic_store(pool.job.stop, GG_FORKED);
-    pool.workers = 0;
+    pool.started = 0;
+    memset(pool.workers, 0, sizeof pool.workers);
     atomic_store(&pool.gate, 0);
-    atomic_store(&pool.sleepers, 0);
     atomic_flag_clear(&pool.taken);
-    pthread_mutex_init(&pool.mutex, NULL);
-    pthread_cond_init(&pool.wake, NULL);
 }
 
 __attribute__((constructor)) static void watch_for_forks(void) {
@@ -158,9 +173,12 @@ static void start_workers(int count) {
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, 8 << 20);
     pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
-    for (pthread_t thread; pool.workers < count; pool.workers++)
-        if (pthread_create(&thread, &attributes, worker, (void *)(intptr_t)(pool.workers + 1)))
+    for (pthread_t thread; pool.started < count; pool.started++) {
+        pthread_mutex_init(&pool.workers[pool.started + 1].mutex, NULL);
+        pthread_cond_init(&pool.workers[pool.started + 1].wake, NULL);
+        if (pthread_create(&thread, &attributes, worker, (void *)(intptr_t)(pool.started + 1)))
             break;
+    }
     pthread_attr_destroy(&attributes);
     pthread_sigmask(SIG_SETMASK, &old, NULL);
 }
@@ -169,7 +187,7 @@ int pool_run(const Job *job, int threads) {
     threads = (int)gg_least(gg_least(threads, POOL_MAX_THREADS), job->tasks);
     if (threads < 2 || atomic_flag_test_and_set(&pool.taken))
         return work_alone(job);
-    if (pool.workers < threads - 1)
+    if (pool.started < threads - 1)
         start_workers(threads - 1);
     pool.job = *job;
     pool.threads = threads;
@@ -180,12 +198,11 @@ int pool_run(const Job *job, int threads) {
         atomic_store_explicit(&pool.shares[thread].next, begin, memory_order_relaxed);
         pool.shares[thread].end = begin + each + (thread < spare);
     }
-    atomic_fetch_add(&pool.gate, NEXT_JOB + OPEN);
-    if (atomic_load(&pool.sleepers)) {
-        pthread_mutex_lock(&pool.mutex);
-        pthread_cond_broadcast(&pool.wake);
-        pthread_mutex_unlock(&pool.mutex);
-    }
+    const u64 number = JOB_OF(atomic_fetch_add(&pool.gate, NEXT_JOB + OPEN)) + 1;
+    for (int thread = threads - 1; thread > 0; thread--) /* children before their parents */
+        atomic_store_explicit(&pool.workers[thread].bell, number, memory_order_release);
+    atomic_thread_fence(memory_order_seq_cst);
+    wake_children(0, number);
     work(job, 0);
     unsigned spins = 0;
     atomic_fetch_and(&pool.gate, ~OPEN);

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "pool.h"
 #include "sizes.h"
@@ -10,6 +11,7 @@
 #define CYCLES_PER_POLL 1000000
 #define COPIED_BYTES_PER_CYCLE 8
 #define CYCLES_PER_TAKE (1 << 26) /* about 20 ms, so an estimate may be far too low and do no harm */
+#define HUGE_PAGE_BYTES (2 << 20)
 #define MOST_IDLE_BYTES (16 << 20) /* memory beyond this is given up when a call needs far less */
 
 /* What `gg_interrupted` calls. An exception overrides a task's failure, as Python already has it. */
@@ -36,6 +38,19 @@ void machine_close(Machine *machine) {
     free(machine->registers);
 }
 
+/* Huge pages save TLB misses, and they spread an array evenly over the sets of the L2 cache. */
+static char *allocate(size_t bytes) {
+    void *memory;
+    const int is_huge = bytes >= 2 * HUGE_PAGE_BYTES;
+    if (posix_memalign(&memory, is_huge ? HUGE_PAGE_BYTES : 64, bytes))
+        return NULL;
+#ifdef MADV_HUGEPAGE
+    if (is_huge)
+        madvise(memory, bytes, MADV_HUGEPAGE);
+#endif
+    return memory;
+}
+
 int machine_resize(Machine *machine) {
     const Layout *layout = machine->tape.layout;
     i64 *r = machine->registers, scratch;
@@ -45,13 +60,13 @@ int machine_resize(Machine *machine) {
         return GG_BAD_SIZES;
     const i64 needed = machine->needed, capacity = machine->capacity;
     if (needed > capacity || (capacity > MOST_IDLE_BYTES && needed < capacity / 4)) {
-        void *memory;
         free(machine->scratch);
-        machine->scratch = NULL, machine->capacity = 0;
-        if (posix_memalign(&memory, 64, (size_t)needed))
+        machine->capacity = 0;
+        if (!(machine->scratch = allocate((size_t)needed)))
             return GG_NO_MEMORY;
-        machine->scratch = memory, machine->capacity = needed;
+        machine->capacity = needed;
     }
+    machine->shared = 0;
     machine->scratch_bytes = r[layout->scratch_bytes];
     r[layout->arena] = (intptr_t)(machine->scratch + scratch);
     return tape_run(machine, layout->placing);
@@ -61,12 +76,15 @@ static int run_kernel(Machine *machine, const Instruction *step) {
     const i64 *r = machine->registers, tasks = r[step->b], cycles = r[step->c];
     GgKernel kernel = (GgKernel)(intptr_t)r[step->a];
     const i32 *operands = machine->tape.operands + step->target;
-    if (tasks < 2 || cycles < 2 * CYCLES_PER_THREAD)
+    /* Once the threads have shared a kernel, they are awake, and their caches hold the data. */
+    const i64 least = machine->shared ? CYCLES_PER_THREAD / 3 : CYCLES_PER_THREAD;
+    if (tasks < 2 || cycles < 2 * least)
         return kernel(r, operands, 0, tasks, machine->scratch);
+    machine->shared = 1;
     const i64 most = cycles > CYCLES_PER_TAKE ? 1 + tasks / (1 + cycles / CYCLES_PER_TAKE) : tasks;
     Job job = {kernel, r, operands, machine->scratch, machine->scratch_bytes, tasks, most,
                &machine->stop};
-    return pool_run(&job, (int)gg_least(machine->tape.layout->threads, cycles / CYCLES_PER_THREAD));
+    return pool_run(&job, (int)gg_least(machine->tape.layout->threads, cycles / least));
 }
 
 int tape_run(Machine *machine, int start) {

@@ -60,6 +60,7 @@ typedef struct Machine {
     i64 *nanoseconds;              /* if not null, each instruction's time is added */
     atomic_int stop;               /* why the run's threads should stop, or GG_DONE */
     int committed;                 /* whether a Param may be written, so that the run must finish */
+    int shared;                    /* whether a kernel of these sizes has been worth threads */
     int failed_at;
 } Machine;
 

@@ -84,6 +84,8 @@ import joblib
 f = model()
 check(joblib.Parallel(2)(joblib.delayed(f)(x) for x in CHUNKS))
 assert joblib.hash(f) == joblib.hash(f)
+from gorgo_native.target import default_threads
+assert joblib.Parallel(os.cpu_count() + 1)([joblib.delayed(default_threads)()]) == [1]
 """
     run(tmp_path, MODEL + script)
 
@@ -97,6 +99,8 @@ if __name__ == "__main__":
     f = model()
     with Client(n_workers=1, threads_per_worker=2, host="127.0.0.1", dashboard_address=None) as c:
         check(c.gather(c.map(f, CHUNKS)))
+        from gorgo_native.target import default_threads
+        assert c.submit(default_threads).result() == 1
         there = c.scatter(f)
         check(c.gather([c.submit(lambda f, x: f(x), there, x) for x in CHUNKS]))
         f.params["w"].value = [0, 0, 1]  # so the same call is another task

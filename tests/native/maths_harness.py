@@ -17,11 +17,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gorgo_native import library
+from gorgo_native import library, toolchain
 
 COMPILER = os.environ.get("CC", "cc")
 SWEEP = bool(os.environ.get("GORGO_MATHS_SWEEP"))
-FLAGS = ["-O2", "-ffp-contract=off", "-fno-math-errno", "-fwrapv", "-fno-strict-aliasing"]
+FLAGS = [flag for flag in toolchain.COMMON_FLAGS if flag != "-shared"]
 
 REALS = {"f32": np.float32, "f64": np.float64}
 COMPLEXES = {"c64": np.complex64, "c128": np.complex128}
@@ -46,6 +46,8 @@ BINARY |= {"right_shift", "xlogy"}
 # What each loop stores, where that is not simply the function of a, or of a and b.
 EXPRESSIONS = {
     "fma": "@fma(a, b, c)",
+    "axpy": "@axpy(pa[0], b, c)",
+    "has_nan": "@splat(@has_nan(a))",
     "select": "@select(a == b, a, c)",
     "splat": "@splat(pa[i])",
     "iota": "@iota()",
@@ -54,7 +56,7 @@ EXPRESSIONS = {
     **{name: f"@splat(@{name}(a))" for name in ("hsum", "hprod", "hmax", "hmin")},
     **{
         name: f"@select(@{name}(a), @splat(1), @splat(0))"
-        for name in ("isnan", "isinf", "isfinite", "signbit")
+        for name in ("isnan", "isinf", "isfinite", "iszero", "signbit")
     },
 }
 MEMORY = {"load", "store", "load_n", "store_n"}
@@ -70,6 +72,10 @@ void {name}_{variant}(ptrdiff_t n, const {tag} *pa, const {tag} *pb, const {tag}
 TAILS = """
 void load_n_{variant}(ptrdiff_t n, const {tag} *in, {tag} *out) {{ @store(out, @load_n(in, n)); }}
 void store_n_{variant}(ptrdiff_t n, const {tag} *in, {tag} *out) {{ @store_n(out, @load(in), n); }}
+void known_load_n_{variant}(ptrdiff_t n, const {tag} *in, {tag} *out) {{
+    GG_UNROLL for (int known = 1; known <= {lanes}; known++)
+        if (n == known) @store(out, @load_n(in, known));
+}}
 """
 
 
@@ -106,7 +112,7 @@ def variants(tags):
 
 def loops(tag, lanes):
     variant = f"{tag}x{lanes}"
-    text = TAILS.format(variant=variant, tag=tag)
+    text = TAILS.format(variant=variant, tag=tag, lanes=lanes)
     names = sorted(library.functions(tag, lanes))
     for name in names:
         if name not in MEMORY:

@@ -109,6 +109,9 @@ def test_select_and_fma(level, tag):
     a, b, c = np.random.default_rng(0).integers(0, 4, (3, 200)).astype(DTYPES[tag])
     assert np.array_equal(apply_all(level, tag, "select", a, b, c), np.where(a == b, a, c))
     assert np.array_equal(apply_all(level, tag, "fma", a, b, c), a * b + c)
+    if tag not in INTEGERS:
+        assert np.array_equal(apply_all(level, tag, "axpy", 0 * a + 3, b, c), 3 * b + c)
+        assert np.array_equal(apply_all(level, tag, "iszero", a), a == 0)
 
 
 @pytest.mark.parametrize(("level", "tag"), variants(REALS))
@@ -130,6 +133,7 @@ def test_functions_across_lanes(level, tag):
         one_hot = np.eye(lanes + 1, lanes, dtype=bool)  # each lane in turn, then none
         if tag in REALS:
             rows = np.vstack([rows, np.where(one_hot, np.nan, 1).astype(dtype)])
+            assert np.array_equal(by_row("has_nan", rows)[:, 0], np.isnan(rows).any(axis=1))
             assert np.signbit(by_row("splat", -np.zeros((1, lanes)))).all()
         for name in ("sum", "prod", "max", "min"):
             expected = getattr(rows, name)(axis=1).astype(dtype)
@@ -157,11 +161,11 @@ def test_tails_stop_at_their_last_element(level, tag, guarded_page):
         for count in range(1, lanes + 1):
             tail = guarded_page.view(DTYPES[tag])[-count:]
             tail[:] = 0
-            loaded = np.ones_like(values)
             harness.call(level, tag, lanes, "store_n", count, values, tail)
-            harness.call(level, tag, lanes, "load_n", count, tail, loaded)
             assert np.array_equal(tail, values[:count])
-            assert np.array_equal(loaded, np.where(np.arange(lanes) < count, values, 0))
+            for name in ("load_n", "known_load_n"):
+                harness.call(level, tag, lanes, name, count, tail, loaded := np.ones_like(values))
+                assert np.array_equal(loaded, np.where(np.arange(lanes) < count, values, 0))
 
 
 def complex_grid(tag, parts):
@@ -228,7 +232,7 @@ def test_preamble_keeps_only_what_the_source_needs(name):
     harness.run_compiler(next(iter(harness.LEVELS)), text + source, "-c", "-o", os.devnull)
 
 
-@pytest.mark.parametrize("variant", [("f16", 1), ("f32", 3), ("f32", 0), ("f64", 16), ("c64", 2)])
+@pytest.mark.parametrize("variant", [("f16", 1), ("f32", 3), ("f32", 0), ("f64", 16), ("c64", 3)])
 def test_impossible_variants_are_refused(variant):
     with pytest.raises(ValueError, match=variant[0]):
         library.preamble([variant])

@@ -22,7 +22,7 @@ from gorgo.codegen.gpu.points import suits_gpus
 from gorgo.codegen.gpu.writer import FAULT
 from gorgo.control.custom_ops import drop_marker
 from gorgo.errors import UnsupportedError
-from gorgo.graph.dims import substitute
+from gorgo.graph.dims import Size, substitute
 from gorgo.graph.estimates import guess
 from gorgo.graph.node import MultiOutputOp, Node
 from gorgo.loopir.ir import Compound, Kernel, Launch, Loop, Program, Statement
@@ -48,7 +48,9 @@ class _Gpu:
     """See `gorgo.loopir.device.Device`."""
 
     vector_bytes = 128
+    tiled_kinds = "f"
     most_buffers: float = MOST_BUFFERS
+    is_processor = False
     copies_by_kernel = True
     reads_tables = False
 
@@ -77,11 +79,17 @@ class _Gpu:
     def can_scatter(self, node: Node) -> bool:
         return self._doubles or not needs_doubles(node)
 
+    def shares_scatter(self, updates: Size, elements: Size) -> bool:
+        return False
+
     def arrange(self, nest: LoopNest) -> list[LoopNest]:
         return [self.grouping.arrange(nest)]
 
     def stands_alone(self, nest: LoopNest) -> bool:
         return nest.is_product or scatters(nest)
+
+    def interchanges(self, kernel: Kernel) -> bool:
+        return False
 
     def schedule(self, kernel: Kernel, private: Set[Buffer]) -> list[Launch]:
         return self.grouping.schedule(kernel, private)

@@ -31,8 +31,8 @@ from gorgo.loopir.ir import (
 )
 from gorgo.loopir.loop_nest import Buffer, distinct
 from gorgo.loopir.memory import assign_offsets
+from gorgo.schedule.machine import Machine
 from gorgo_native.machine import Assembler, Op
-from gorgo_native.target import Target
 
 Lives = dict["Buffer | Program", tuple[int, int]]  # the first and last instruction that use each
 
@@ -49,7 +49,7 @@ class _Subroutine(NamedTuple):
 class Assembly:
     """The instructions for a program. Buffers that are not fixed beforehand go in the arena."""
 
-    def __init__(self, bindings: Mapping[str, Size], target: Target) -> None:
+    def __init__(self, bindings: Mapping[str, Size], machine: Machine) -> None:
         self.code = Assembler()
         self.statements: dict[int, Statement] = {}  # by the place of their instruction
         self.tasks: dict[int, Size] = {}
@@ -59,7 +59,7 @@ class Assembly:
         self.arrays: dict[int, Array] = {}  # by the register that is to hold the address
         self.symbols: dict[int, Symbol] = {}  # likewise
         self._bindings = bindings
-        self._writer = KernelWriter(target.vector_bytes, target.registers)
+        self._writer = KernelWriter(machine)
         self._sizes: dict[Size, int] = {}
         self._addresses: dict[Buffer, int] = {}
         self._homes: dict[Buffer, Buffer] = {}  # for a body's buffer that is an outer one

@@ -6,10 +6,9 @@ from collections.abc import Iterable, Sequence
 
 from gorgo.codegen.writer import Source, join_sources
 from gorgo_native import cache, library
-from gorgo_native.target import usable_cores
 
 FILE_CHARACTERS = 6000  # less than this is not worth starting another compiler for
-MAX_FILE_CHARACTERS = 400_000
+PAIR_CHARACTERS = 150_000  # for which two more are started
 
 
 def c_file(sources: Iterable[Source]) -> str:
@@ -27,7 +26,8 @@ def link_kernels(sources: Sequence[Source]) -> tuple[list[int], list[cache.Libra
     """Each kernel's address, and the libraries, which must outlive any use of those."""
     unique = sorted({source.text: source for source in sources}.values(), key=lambda s: -_weight(s))
     total = sum(map(_weight, unique))
-    count = max(min(usable_cores(), 1 + total // FILE_CHARACTERS), 1 + total // MAX_FILE_CHARACTERS)
+    # The files are the keys of the cache, so their number must not depend on that of the cores.
+    count = 1 if total < FILE_CHARACTERS else 2 * (1 + total // PAIR_CHARACTERS)
     files: list[list[Source]] = [[] for _ in range(min(count, len(unique)))]
     helpers, weights = [set[str]() for _ in files], [0] * len(files)
     for source in unique:

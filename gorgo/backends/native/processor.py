@@ -11,6 +11,7 @@ from gorgo.backends.registry import expansion, has_kernel, kernel_for
 from gorgo.backends.rules import wide_scatter
 from gorgo.codegen.expr import unknown_calls
 from gorgo.control.custom_ops import drop_marker
+from gorgo.graph.dims import Size
 from gorgo.graph.node import Node
 from gorgo.loopir.extern_kernel import ExternKernel
 from gorgo.loopir.ir import Kernel, Launch
@@ -18,22 +19,22 @@ from gorgo.loopir.layout import transpose_operands
 from gorgo.loopir.loop_nest import Buffer, LoopNest
 from gorgo.ops.elementwise import Elementwise
 from gorgo.rewrite import Rule
-from gorgo.schedule.cpu import schedule_kernel
-from gorgo.schedule.pack import Packer
-from gorgo_native.target import Target
+from gorgo.schedule.cpu import CpuScheduler
+from gorgo.schedule.machine import Machine
 
 
 class Processor:
     """See `gorgo.loopir.device.Device`."""
 
+    tiled_kinds = "fc"
     most_buffers = math.inf
+    is_processor = True
     copies_by_kernel = False
     reads_tables = True
     rules: Sequence[Rule] = (expansion("native"), drop_marker, wide_scatter)
 
-    def __init__(self, target: Target) -> None:
-        self.vector_bytes = target.vector_bytes
-        self._packer = Packer(target.vector_bytes, target.registers)
+    def __init__(self, machine: Machine) -> None:
+        self.vector_bytes, self._scheduler = machine.vector_bytes, CpuScheduler(machine)
 
     def extern_kernel(self, node: Node) -> ExternKernel | None:
         kernel: ExternKernel | None = kernel_for(node, "native")
@@ -51,11 +52,17 @@ class Processor:
     def can_scatter(self, node: Node) -> bool:
         return True
 
+    def shares_scatter(self, updates: Size, elements: Size) -> bool:
+        return self._scheduler.shares_scatter(updates, elements)
+
     def arrange(self, nest: LoopNest) -> list[LoopNest]:
-        return self._packer.pack(nest) if nest.is_product else transpose_operands(nest)
+        return [nest] if nest.is_product else transpose_operands(nest)
 
     def stands_alone(self, nest: LoopNest) -> bool:
         return False
 
+    def interchanges(self, kernel: Kernel) -> bool:
+        return self._scheduler.interchanges(kernel)
+
     def schedule(self, kernel: Kernel, private: Set[Buffer]) -> list[Launch]:
-        return schedule_kernel(kernel, private, self.vector_bytes)
+        return self._scheduler.schedule(kernel, private)

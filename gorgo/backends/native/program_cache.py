@@ -20,6 +20,7 @@ from gorgo.graph.digest import is_builtin
 from gorgo.graph.function import all_nodes
 from gorgo.graph.leaves import Constant, aligned_copy
 from gorgo.graph.node import Node
+from gorgo.schedule.machine import Machine
 from gorgo.tape import Tape
 from gorgo_native import store
 from gorgo_native.target import Target
@@ -31,7 +32,7 @@ MOST_CONSTANT_BYTES = 8 << 20  # an entry holds its constants, and the cache is 
 class ProgramCache:
     """The entry of one tape, if it can have one."""
 
-    def __init__(self, tape: Tape, target: Target) -> None:
+    def __init__(self, tape: Tape, target: Target, machine: Machine) -> None:
         self._nodes, self._key = all_nodes(tape.source.outputs, tape.source.nodes), ""
         # The code of a user's op may change between runs, under the same name.
         builtin = all(map(is_builtin, set(map(type, self._nodes))))
@@ -45,8 +46,10 @@ class ProgramCache:
         ):
             signature, leaves = tape.signature, {x: i for i, x in enumerate(tape.source.arguments)}
             margins = [requirement.margin for requirement in signature.requirements]
-            options = len(tape.inputs), tape.optimize, tape.is_final, signature.estimates, target
-            rest = repr((options, margins, [leaves[param] for param in tape.updated]))
+            options = len(tape.inputs), tape.optimize, tape.is_final, signature.estimates
+            rest = repr(
+                (options, target, machine, margins, [leaves[param] for param in tape.updated])
+            )
             self._key = store.make_key(_installation(), tape.source.digest, rest)
 
     def find(self) -> Executable | None:

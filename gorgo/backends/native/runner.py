@@ -20,6 +20,7 @@ from gorgo.graph.estimates import estimate_scope
 from gorgo.graph.gc_pause import pause_gc
 from gorgo.graph.param_lock import ParamLock
 from gorgo.lazy import lazy
+from gorgo.schedule.machine import Machine
 from gorgo.tape import Tape
 from gorgo_native import target, toolchain
 
@@ -38,12 +39,12 @@ class NativeRunner:
         self._lock = ParamLock(tape.params.values(), tape.updated, writes_last=True)
         try:
             toolchain.find_compiler()
-            self._target = target.current()
+            self._machine = Machine.here(isa := target.current())
             with pause_gc():
-                cache = ProgramCache(tape, self._target)
+                cache = ProgramCache(tape, isa, self._machine)
                 executable = (found := cache.find()) or self._compiled.executable
             with pipeline.stage("link"):
-                self.call = executable.link(tape, self._lock, threads or target.usable_cores())
+                self.call = executable.link(tape, self._lock, threads or target.default_threads())
         except toolchain.ToolchainError as error:
             rejected = isinstance(error, toolchain.CompilerRejected)
             kind = MiscompilationError if rejected else BackendError
@@ -56,8 +57,8 @@ class NativeRunner:
         """After a warm start, the passes run only if someone asks to see what they made."""
         tape = self._portable
         with estimate_scope(tape.signature.estimates):
-            results, program = tape.build_program(Processor(self._target))
-            assembly = Assembly(tape.signature.bindings, self._target)
+            results, program = tape.build_program(Processor(self._machine))
+            assembly = Assembly(tape.signature.bindings, self._machine)
             with pipeline.stage("assemble"):
                 executable = assemble(tape, program, assembly)
             sizes = assembly.code.value(executable.layout["arena_bytes"]), assembly.live_bytes()

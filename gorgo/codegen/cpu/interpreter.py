@@ -27,7 +27,7 @@ for (const i64 *part = __atomic_load_n((const i64 **)cell, __ATOMIC_ACQUIRE);; p
 
 def interpreter_kernel(block: ScalarBlock, cell: Symbol | None = None) -> ExternKernel:
     """The kernel that interprets a block, or else runs the parts that a cell points to."""
-    w, code = Writer(0, 0), block.code
+    w, code = Writer(), block.code
     name = _write_interpreter(w, code)
     arrays = [f"y{i}" for i in range(len(block.types))]
     arrays += [f"x{i}" for i in range(1, len(block.inputs))]

@@ -11,13 +11,14 @@ from typing import Any
 from gorgo.codegen.control import write_compound
 from gorgo.codegen.cpu.gemm import write_product
 from gorgo.codegen.cpu.loops import write_nest
+from gorgo.codegen.grid import write_block_indices, write_task_indices
 from gorgo.codegen.writer import MAX_LOCAL_BYTES, Address, Outlined, Source, Writer, tag
 from gorgo.graph.dims import Size, names_in, product, substitute
 from gorgo.graph.estimates import guess
 from gorgo.graph.node import MultiOutputOp
 from gorgo.loopir.dedup import structure
+from gorgo.loopir.grid import GROUP_BLOCKS
 from gorgo.loopir.ir import (
-    COUNT,
     Call,
     Compound,
     Copy,
@@ -28,6 +29,7 @@ from gorgo.loopir.ir import (
     Statement,
 )
 from gorgo.loopir.loop_nest import Affine, Buffer, LoopNest, retarget
+from gorgo.schedule.machine import Machine
 from gorgo_native import library
 
 SMALL_BODY_CYCLES = 2000  # beyond this, a step of the register machine costs nothing by comparison
@@ -55,25 +57,24 @@ def is_one_kernel(step: Statement) -> bool:
         return False
     if isinstance(step, ParallelFor) and guess(count_tasks(step)) >= FEWEST_PARALLEL_ITEMS:
         externs = (s.kernel for s in step.body.all_statements() if isinstance(s, Extern))
-        if values <= PARALLEL_BODY_VALUES and all(k and k.parallel for k in externs):
+        if values <= PARALLEL_BODY_VALUES and all(k and k.parallel != 0 for k in externs):
             return True
     return isinstance(cycles, int) and cycles <= SMALL_BODY_CYCLES and values <= SMALL_BODY_VALUES
 
 
 class KernelWriter:
-    """Writes kernels for one target. Launches of the same structure are written once."""
+    """Writes kernels for one machine. Launches of the same structure are written once."""
 
-    def __init__(self, vector_bytes: int, registers: int) -> None:
-        self._target = vector_bytes, registers
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
         self._written: dict[Hashable, tuple[Source, list[Buffer]]] = {}
 
     def source(self, step: Statement) -> Source:
         """The kernel that runs tasks `begin` to `end` of a statement."""
         key, buffers = structure(step)
         if key not in self._written:
-            w = Writer(*self._target)
-            if isinstance(step, Compound):
-                w.line("i64 ticks = 0;")
+            w = Writer(self._machine)
+            w.line("i64 ticks GG_UNUSED = 0;")
             _write_statement(w, step, "begin", "end")
             self._written[key] = w.finished(), buffers
         source, theirs = self._written[key]
@@ -88,8 +89,12 @@ def _write_statement(w: Writer, step: Statement, begin: str, end: str) -> None:
         elif isinstance(step, Copy):
             w.copy(step.target, step.source)
         elif isinstance(step, Extern):
-            serial = step.kernel is not None and not step.kernel.parallel
-            _write_extern(w, step, "0" if serial else begin, w.size(step.items) if serial else end)
+            each = (
+                ""
+                if step.tasks == step.items
+                else f" * {w.size(step.items)} / {w.size(step.tasks)}"
+            )
+            _write_extern(w, step, begin + each, end + each)
         else:
             assert isinstance(step, Compound)
             write_compound(
@@ -105,7 +110,11 @@ def _poll(w: Writer, step: Compound) -> str | None:
     """The statement with which a loop that may run for long checks for Ctrl-C."""
     if not isinstance(step, Loop) or (isinstance(step.cycles, int) and step.cycles < POLL_CYCLES):
         return None
-    due = f"(ticks += {w.size(step.body.inline_size.cycles + 5)}) > {POLL_CYCLES}"
+    return _poll_after(w, step.body.inline_size.cycles)
+
+
+def _poll_after(w: Writer, cycles: Size) -> str:
+    due = f"(ticks += {w.size(cycles + 5)}) > {POLL_CYCLES}"
     return f"if (GG_UNLIKELY({due}) && (ticks = 0, gg_interrupted(r))) return GG_RAISED;"
 
 
@@ -116,11 +125,17 @@ def _write_nests(w: Writer, nests: Sequence[LoopNest], known: dict[str, int]) ->
         if nest.points < least or nest.may_fail:
             write(w, nest, known)
             continue
-        if nest.vector and len(nest.shape) > 1 and nest.shape[nest.vector[0]] == COUNT:
+        if (
+            nest.vector
+            and len(nest.shape) > 1
+            and str(count := nest.shape[nest.vector[0]]) in known
+        ):
             # Its innermost loop is short, so knowing the length of a full block matters.
-            rows = known[str(COUNT)]
-            full = replace(nest, shape=tuple(substitute(size, known) for size in nest.shape))
-            w.line(f"if (count == {rows}) {_call(w, write, full, known)} else")
+            rows = {str(count): known[str(count)]}
+            full = replace(nest, shape=tuple(substitute(size, rows) for size in nest.shape))
+            w.line(
+                f"if ({w.size(count)} == {rows[str(count)]}) {_call(w, write, full, known)} else"
+            )
         w.line(_call(w, write, nest, known))
 
 
@@ -157,52 +172,56 @@ def _from_bases(w: Writer, launch: Launch) -> Launch:
         at = Affine(access.at.offset - launch.bases[buffer], access.at.strides)
         return retarget(access, moved[buffer])._replace(at=at)
 
-    before, nests, after = (
+    setup, before, nests, after = (
         [nest.map_accesses(change) for nest in part]
-        for part in (launch.before, launch.nests, launch.after)
+        for part in (launch.setup, launch.before, launch.nests, launch.after)
     )
-    return replace(launch, before=before, nests=nests, after=after)
+    return replace(launch, setup=setup, before=before, nests=nests, after=after)
 
 
 def _write_launch(w: Writer, launch: Launch, begin: str, end: str) -> None:
     launch = _from_bases(w, launch) if launch.bases else launch
+    grid, known = launch.grid, launch.grid.bounds
     _declare(w, launch)
-    if launch.blocks == 1:
-        return _write_nests(w, launch.all_nests, {})
-    with w.block(f"for (i64 task = {begin}; task < {end}; task++)"), ExitStack() as loop:
-        _write_nests(w, launch.before, {})
-        block = "task"
-        if launch.chunk != 1:
-            block, chunk = "block", w.size(launch.chunk)
-            stop = f"gg_least((task + 1) * {chunk}, {w.size(launch.blocks)})"
-            loop.enter_context(
-                w.block(f"for (i64 block = task * {chunk}; block < {stop}; block++)")
-            )
-            if not isinstance(launch.cycles, int) or launch.cycles > POLL_CYCLES:
-                # The runtime polls only between tasks, so a block of a million cycles does too.
-                slow = f"({w.size(launch.cycles)} >> 20) > {w.size(launch.blocks)}"
-                w.line(f"if (GG_UNLIKELY({slow}) && gg_interrupted(r)) return GG_RAISED;")
-        write_block_indices(w, launch, block)
-        _write_nests(w, launch.nests, {str(COUNT): launch.block})
-        loop.close()
-        _write_nests(w, launch.after, {})
+    if not grid.cuts:
+        return _write_block(w, launch)
+    is_long = not isinstance(launch.cycles, int) or launch.cycles > POLL_CYCLES
+    with w.block(f"for (i64 task = {begin}; task < {end}; task++)"), ExitStack() as groups:
+        first, last = write_task_indices(w, grid)
+        _write_nests(w, launch.setup, known)
+        if launch.setup and launch.after:
+            head = f"for (i64 group = {first}; group < {last}; group += {GROUP_BLOCKS})"
+            groups.enter_context(w.block(head))
+            first, last = "group", f"gg_least(group + {GROUP_BLOCKS}, {last})"
+        _write_nests(w, launch.before, known)
+        with w.block(f"for (i64 block = {first}; block < {last}; block++)"):
+            if is_long and grid.parts != grid.shared_blocks:  # the runtime polls between tasks
+                w.line(_poll_after(w, launch.cycles // grid.blocks))
+            write_block_indices(w, grid, "block")
+            _write_block(w, launch)
+        _write_nests(w, launch.after, known)
     return None
 
 
-def write_block_indices(w: Writer, launch: Launch, block: str) -> None:
-    """Define `start`, `count` and each `row`, for the block that has this number."""
-    *outer, last = launch.rows
-    across, step = w.size((last + launch.step - 1) // launch.step), w.size(launch.step)
-    w.line(f"const i64 start = {f'{block} % {across}' if outer else block} * {step};")
-    w.line(f"const i64 count = gg_least({step}, {w.size(last)} - start);")
-    for axis, size in enumerate(outer):
-        rest = w.size(product(outer[axis + 1 :]))
-        w.line(f"const i64 row{axis} = {block} / ({across} * {rest}) % {w.size(size)};")
+def _write_block(w: Writer, launch: Launch) -> None:
+    nests, known = launch.nests, launch.grid.bounds
+    if not launch.steps:
+        return _write_nests(w, nests, known)
+    length, reverse, span, _ = launch.steps
+    end = w.size(length)
+    head = f"step = {end}; step-- > 0;" if reverse else f"step = 0; step < {end}; step++"
+    _write_nests(w, nests[: span.start], known)
+    with w.block(f"for (i64 {head})"):
+        _write_nests(w, nests[span.start : span.stop], known)
+        w.line(_poll_after(w, launch.cycles // (launch.grid.blocks * (length + 1))))
+    return _write_nests(w, nests[span.stop :], known)
 
 
 def _declare(w: Writer, launch: Launch) -> None:
     """Give the local buffers memory. A finished one passes it to the next of its size."""
-    lasting = {b for nest in (*launch.before, *launch.after) for b in (*nest.reads, *nest.writes)}
+    carried = launch.nests[: launch.steps.span.start] if launch.steps else ()
+    outside = (*launch.setup, *launch.before, *launch.after, *carried)
+    lasting = {buffer for nest in outside for buffer in (*nest.reads, *nest.writes)}
     last_use = {b: i for i, nest in enumerate(launch.nests) for b in (*nest.reads, *nest.writes)}
     waiting, free = set(launch.local), dict[Size, list[Buffer]]()
     held: list[Buffer] = []

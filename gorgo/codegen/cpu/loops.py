@@ -16,8 +16,8 @@ from gorgo.codegen.values import Lanes, Term
 from gorgo.codegen.writer import Writer
 from gorgo.graph.dims import Size, substitute
 from gorgo.graph.dtypes import BOOL
+from gorgo.loopir.access import dependence, lane_bytes, transpose_axes
 from gorgo.loopir.loop_nest import Affine, Buffer, LoopNest, Store, Value
-from gorgo.loopir.vectorize import dependence, lane_bytes, transpose_axes
 
 STRIP = 16  # iterations
 MAX_INLINED_FUNCTIONS = 12  # in one kernel
@@ -50,6 +50,9 @@ class _NestWriter:
         self._width = lane_bytes(nest, self._axis, self._varying) if nest.vector else 4
         axes = range(len(nest.shape))
         self._order = sorted(axes, key=lambda axis: (nest.roles[axis] == "r", axis == self._axis))
+        indices = {self._varying[i] for store in nest.stores for i in store.args}
+        if nest.vector and indices == {1 << self._axis}:  # then each index is read only once
+            self._order.sort(key=lambda axis: axis != self._axis)
         self._kept = len(nest.shape) - nest.roles.count("r")
         self._indices = [writer.fresh("x") for _ in axes]
         self._levels: dict[int, list[int]] = {}
@@ -190,7 +193,7 @@ class _NestWriter:
 
     def _store_accumulator(self, store: Store, acc: Term, lanes: Lanes) -> None:
         assert store.combine is not None
-        if acc.wide and self.nest.roles[self._axis] == "r" and not store.lanes:
+        if acc.wide and self.nest.roles[self._axis] == "r" and store.lanes == 0:
             across, variant = store.combine.across, lanes.type(acc.dtype)
             if acc.dtype == BOOL:  # true is -1 in a mask, so "any" is the least lane
                 across = "hmin" if across in ("hmax", "hsum") else "hmax"
@@ -200,11 +203,11 @@ class _NestWriter:
 
     def _store(self, store: Store, term: Term, lanes: Lanes) -> None:
         pointer, stride, extra = self._address(store.buffer, store.at, store.args, store.scales)
-        stride = "1" if store.lanes else stride
+        stride = stride if store.lanes == 0 else self.w.size(store.lanes)
         if not (store.onto and store.combine):
             return lanes.store(pointer, term, stride, extra)
         if any(index.wide for index, _ in extra):  # lanes may conflict, so they run one at a time
-            with lanes.lane_loop():
+            with lanes.lane_loop(unrolled=True):
                 pointer = f"{pointer[:-1]} + l * {stride}]" if stride else pointer
                 extra = [(lanes.lane(index, "l"), scale) for index, scale in extra]
                 return self._update(store, lanes.lane(term, "l"), lanes, pointer, None, extra)

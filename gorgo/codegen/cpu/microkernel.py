@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from gorgo.codegen.writer import Writer
 
-FMA_LATENCY = 8  # independent accumulators that keep two FMA units busy
-PANEL_LOAD = 3  # FMAs in the time that it takes to load a vector from the L2 cache
+SMALL_SIZE = 32  # a length or a pitch up to this is worth having as a constant
 STRONG_ROWS = 4  # rows at a time in the strong-zero fallback, which hides most FMA latency
-MAX_TILE_ROWS = 14
 
 
 class Depth(NamedTuple):
@@ -35,38 +34,32 @@ class Tile(NamedTuple):
     result_pitch: str
     depths: Sequence[Depth]
     strong: tuple[bool, bool]  # whether a 0 on the left, or on the right, beats inf and NaN
-
-
-def tile_cost(rows: int, vectors: int) -> float:
-    """The time of one step along K, in FMAs. It is bound by FMAs, by loads or by latency."""
-    loads = max(1.15 * (rows + vectors), PANEL_LOAD * vectors)
-    return max(rows * vectors, loads, FMA_LATENCY) + 0.37 * rows + 0.24 * vectors + 0.5
-
-
-def max_tile_rows(vectors: int, registers: int) -> int:
-    """The tallest tile whose accumulators, right vectors and one left element fit in registers."""
-    return min(MAX_TILE_ROWS, (registers - vectors - 1) // vectors)
+    unrolled: bool  # which pays where the right operand's rows lie far apart
 
 
 def call_microkernel(w: Writer, tile: Tile, left: str, right: str, result: str, onto: str) -> str:
     """Return a call that computes a tile, and accumulates into the result if `onto` is true."""
     arguments: dict[str, str] = {}
 
-    def as_argument(text: str) -> str:
-        if text.strip("(-)").isdigit():
+    def as_argument(text: str, most: float = math.inf) -> str:
+        """A number above `most` is passed too, so that layers of all sizes share one function."""
+        if (digits := text.strip("(-)")).isdigit() and int(digits) <= most:
             return text
-        return arguments.setdefault(text, f"n{len(arguments)}")
+        arguments[name := f"n{len(arguments)}"] = text
+        return name
 
-    depths = [Depth(*map(as_argument, depth)) for depth in tile.depths]
+    *outer, last = tile.depths
+    depths = [Depth(*(as_argument(text, SMALL_SIZE) for text in depth)) for depth in outer]
+    depths.append(Depth(as_argument(last.length, SMALL_SIZE), *map(as_argument, last[1:])))
     own = tile._replace(
         used_rows=as_argument(tile.used_rows),
         used_columns=as_argument(tile.used_columns),
-        left_pitch=as_argument(tile.left_pitch),
-        result_pitch=as_argument(tile.result_pitch),
+        left_pitch=as_argument(tile.left_pitch, SMALL_SIZE if tile.rows <= 6 else math.inf),
+        result_pitch=as_argument(tile.result_pitch, SMALL_SIZE),
         depths=depths,
     )
-    name = _define(w, "tile", tile.type_, arguments.values(), _render_body(w, own))
-    return f"{name}({', '.join([left, right, result, onto, *arguments])});"
+    name = _define(w, "tile", tile.type_, arguments, _render_body(w, own))
+    return f"{name}({', '.join([left, right, result, onto, *arguments.values()])});"
 
 
 def _define(w: Writer, kind: str, type_: str, sizes: Iterable[str], lines: list[str]) -> str:
@@ -102,19 +95,19 @@ def _render_body(w: Writer, tile: Tile) -> list[str]:
         row = i if fixed_rows else f"gg_least({i}, {tile.used_rows} - 1)"
         lines.append(f"const {tile.type_} *a{i} = a + {row} * {tile.left_pitch};")
     loops, left, right = _render_loops(tile.depths)
-    lines += [*loops, "{"]
+    lines += [*loops[:-1], *["GG_UNROLL_BY_4"] * tile.unrolled, loops[-1], "{"]
     for j in vectors:
         lines.append(
             f"    {vector} b{j} = {access('load', f'b + {right} + {j * lanes}', j, tile.padded)};"
         )
     for i in rows:
-        lines.append(f"    {vector} x{i} = gg_splat_{vector}(a{i}[{left}]);")
-        lines += [f"    s{i}_{j} = gg_fma_{vector}(x{i}, b{j}, s{i}_{j});" for j in vectors]
+        lines.append(f"    {tile.type_} x{i} = a{i}[{left}];")
+        lines += [f"    s{i}_{j} = gg_axpy_{vector}(x{i}, b{j}, s{i}_{j});" for j in vectors]
     lines.append("}")
     if any(tile.strong):  # strong zeros can matter only where a sum is NaN
         lines += [
             f"{vector} probe = {' + '.join(f's{i}_{j}' for i in rows for j in vectors)};",
-            f"if (GG_UNLIKELY(gg_any_{vector}(probe != probe))) {{",
+            f"if (GG_UNLIKELY(gg_has_nan_{vector}(probe))) {{",
             f"    {_call_strong_zero_kernel(w, tile)}",
             "    return;",
             "}",
@@ -137,8 +130,8 @@ def _call_strong_zero_kernel(w: Writer, tile: Tile) -> str:
     depths = [Depth(f"length{d}", f"left{d}", f"right{d}") for d in range(len(tile.depths))]
     loops, left, right = _render_loops(depths)
     zero = f"({vector}){{0}}"
-    x = f"gg_select_{vector}(y == 0, {zero}, x)" if tile.strong[1] else "x"
-    y = f"gg_select_{vector}(x == 0, {zero}, y)" if tile.strong[0] else "y"
+    x = f"gg_select_{vector}(gg_iszero_{vector}(y), {zero}, x)" if tile.strong[1] else "x"
+    y = f"gg_select_{vector}(gg_iszero_{vector}(x), {zero}, y)" if tile.strong[0] else "y"
     lines = [
         f"for (i64 i = 0; i < rows; i += {STRONG_ROWS})",
         f"for (i64 j = 0; j < columns; j += {lanes}) {{",

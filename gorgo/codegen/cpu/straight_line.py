@@ -87,7 +87,7 @@ def _pack_run(run: Run, width: int, read: set[int], groups: set[int]) -> list[Pa
 
 class _ChunkWriter:
     def __init__(self, code: Bytecode) -> None:
-        self._w, self._code = Writer(0, 0), code
+        self._w, self._code = Writer(), code
         self._held: dict[int, tuple[Term, int]] = {}  # by slot, with the lane
 
     def write(self, packs: Sequence[Pack], last_read: dict[int, int], chunk: int) -> Source:

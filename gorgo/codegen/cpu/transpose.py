@@ -15,7 +15,7 @@ def write_transpose(w: Writer, nest: LoopNest, source_axis: int, target_axis: in
     (load,), (store,) = nest.values, nest.stores
     assert load.at is not None
     sizes = [nest.shape[target_axis], nest.shape[source_axis]]
-    lanes = w.vector_bytes // load.dtype.itemsize
+    lanes = w.machine.lanes(load.dtype.itemsize)
     while lanes > 2 and lanes // 2 >= min(map(guess, sizes)):
         lanes //= 2
     transpose = _define_transpose(w, load.dtype, lanes)

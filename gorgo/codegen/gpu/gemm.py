@@ -18,17 +18,20 @@ STRIP = 256  # terms in one accumulation; the sums of the strips are then added
 
 
 def write_tile(w: GroupWriter, launch: GemmLaunch) -> None:
-    """Write the tile of the block whose indices are `row0` (split), `row1`, `row2` and `start`."""
+    """Write one tile of a grid over the splits, the batch, the rows and the columns."""
     (nest,), side = launch.nests, launch.side
     (store,), point = nest.stores, Point(w, nest)
     left, right = (nest.values[i] for i in nest.values[store.value].args)
     tall, wide, type_ = launch.rows_each, launch.columns_each, tag(left.dtype)
     depth = length_of(nest, axes_of(nest, "r"))
     share = w.size((depth + launch.splits - 1) // launch.splits)
-    w.line(f"const i64 top = row2 * {tall * side}, edge = start * {wide * side};")
-    w.line(f"const i64 first = row0 * {share}, last = gg_least(first + {share}, {w.size(depth)});")
+    split, item, row, column = (w.size(launch.grid.start(axis)) for axis in range(4))
+    w.line(f"const i64 top = {row} * {tall * side}, edge = {column} * {wide * side};")
+    w.line(
+        f"const i64 first = {split} * {share}, last = gg_least(first + {share}, {w.size(depth)});"
+    )
     w.line(f"const u32 down = thread / {side}, across = thread % {side};")
-    point.locate(axes_of(nest, "p"), "row1")
+    point.locate(axes_of(nest, "p"), item)
     w.line(f"{type_} total[{tall}][{wide}] = {{{{0}}}}, sum[{tall}][{wide}] = {{{{0}}}};")
 
     def each(statement: str) -> None:

@@ -8,14 +8,14 @@ from functools import partial
 from typing import NamedTuple
 
 from gorgo.codegen.control import write_compound
-from gorgo.codegen.cpu.kernels import write_block_indices
 from gorgo.codegen.gpu.gemm import write_tile
 from gorgo.codegen.gpu.loops import write_nest_in_group, write_scatter
 from gorgo.codegen.gpu.writer import FAULT, GroupWriter
+from gorgo.codegen.grid import write_block_indices, write_task_indices
 from gorgo.codegen.writer import Source, join_sources
 from gorgo.graph.dims import names_in, product, substitute
 from gorgo.graph.estimates import guess
-from gorgo.loopir.ir import COUNT, Call, Compound, Extern, If, Launch, Loop, Statement
+from gorgo.loopir.ir import Call, Compound, Extern, If, Launch, Loop, Statement
 from gorgo.schedule.gpu import ADJACENT, GemmLaunch, ScatterLaunch, power_of_two
 from gorgo_native import library
 
@@ -51,7 +51,7 @@ def is_one_kernel(step: Statement) -> bool:
     # A branch may hold only for some sizes, and the host must then see that its check has passed.
     if any(isinstance(c, If) and names_in(tuple(b.size for b in c.operands)) for c in calls):
         return False
-    if any(launch.blocks != 1 or isinstance(launch, GemmLaunch) for launch in launches):
+    if any(launch.grid.blocks != 1 or isinstance(launch, GemmLaunch) for launch in launches):
         return False
     nests = [nest for launch in launches for nest in launch.nests]
     bodies = [body for call in calls for body in call.bodies]
@@ -86,8 +86,8 @@ def _threads(step: Statement, most: int) -> int:
     if isinstance(step, GemmLaunch):
         return step.side**2
     if isinstance(step, ScatterLaunch):
-        return step.block
-    known = {str(COUNT): step.block}
+        return int(step.grid.axes[0].most)
+    known = step.grid.bounds
     points = max(guess(substitute(product(nest.shape), known)) for nest in step.all_nests)
     return 1 if points <= 1 else min(max(power_of_two(points), ADJACENT), most)
 
@@ -105,20 +105,19 @@ def _write_launch(w: GroupWriter, launch: Launch, task: str) -> None:
     for buffer in launch.local:
         w.declare(buffer)
     w.line(f"const i64 task = {task};")
+    grid, repeats = launch.grid, launch.grid.parts != launch.grid.shared_blocks
+    first, last = write_task_indices(w, grid)
     for nest in launch.before:
-        write_nest_in_group(w, nest, {})
-    chunk, repeats = w.size(launch.chunk), launch.chunk != 1
-    stop = f"gg_least((task + 1) * {chunk}, {w.size(launch.blocks)})" if repeats else ""
-    head = f"for (i64 block = task * {chunk}; block < {stop}; block++)"
+        write_nest_in_group(w, nest, grid.bounds)
+    head = f"for (i64 block = {first}; block < {last}; block++)"
     with w.block(head) if repeats else nullcontext():
-        if launch.rows:
-            write_block_indices(w, launch, "block" if repeats else "task")
+        write_block_indices(w, grid, "block" if repeats else first)
         if isinstance(launch, GemmLaunch):
             write_tile(w, launch)
         elif isinstance(launch, ScatterLaunch):
             write_scatter(w, launch)
         else:
             for nest in launch.nests:
-                write_nest_in_group(w, nest, {str(COUNT): launch.block})
+                write_nest_in_group(w, nest, grid.bounds)
         if repeats:
             w.barrier()

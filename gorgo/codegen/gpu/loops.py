@@ -41,7 +41,7 @@ def write_nest_in_group(w: GroupWriter, nest: LoopNest, known: dict[str, int]) -
 
 
 def write_scatter(w: GroupWriter, launch: ScatterLaunch) -> None:
-    """Write the work of `count` threads from `start` on. Each is one owner of one column."""
+    """Write the work of one block of threads. Each is one owner of one column."""
     (nest,) = launch.nests
     nest_writer, parallel, (store,) = (
         _GroupNestWriter(w, nest, {}),
@@ -54,7 +54,8 @@ def write_scatter(w: GroupWriter, launch: ScatterLaunch) -> None:
     first = set(store.args)
     for position in reversed(range(len(nest.values))):
         first.update(nest.values[position].args if position in first else ())
-    with w.block(f"for (i64 i = start + thread; i < start + count; i += {w.threads})"):
+    start, count = w.size(launch.grid.start(0)), w.size(launch.grid.extent(0))
+    with w.block(f"for (i64 i = {start} + thread; i < {start} + {count}; i += {w.threads})"):
         width = w.size(length_of(nest, parallel))
         w.line(f"const i64 owner = i / {width}, column = i % {width};")
         point.locate(parallel, "column")

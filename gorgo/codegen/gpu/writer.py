@@ -22,7 +22,7 @@ class GroupWriter(Writer):
     """
 
     def __init__(self, threads: int) -> None:
-        super().__init__(vector_bytes=0, registers=0)
+        super().__init__()
         self.threads = threads
         self._parameters: list[str] = []
         self._spaces: dict[Buffer, str] = {}
