@@ -8,6 +8,7 @@ from gorgo.graph.leaves import Constant
 from gorgo.graph.node import Node
 from gorgo.ops.arithmetic import Add, Div, Mul, Neg, Pow, Sqrt, Sub
 from gorgo.ops.bitwise import BitwiseAnd, BitwiseOr
+from gorgo.ops.complexes import Conj
 from gorgo.ops.elementwise import Cast, Where
 from gorgo.ops.logic import NotEqual
 from gorgo.ops.reductions import Any, Sum
@@ -57,6 +58,12 @@ def absorb_negation(node: Node) -> Node | None:
         case Sub(a, Neg(b)):
             return stretched(a + b, node.shape)
     return None
+
+
+@rewrite(Conj, guard=any_input(Conj))
+def cancel_conjugates(node: Conj) -> Node:
+    """conj(conj(z)) -> z."""
+    return node.inputs[0].inputs[0]
 
 
 @rewrite(Div, guard=_HAS_CONSTANT)
@@ -122,6 +129,7 @@ RULES = [
     no_change,
     neutral_operand,
     absorb_negation,
+    cancel_conjugates,
     divide_by_power_of_two,
     small_power,
     known_choice,
