@@ -172,6 +172,20 @@ ADDED = np.where(ALLOWED, np.arange(4) / 3, -INF)
 CAUSAL = np.where(np.tri(3, 4), 0, -INF)
 
 
+@pytest.mark.parametrize(("queries", "keys"), [(530, 530), (800, 300), (520, 700)])
+@pytest.mark.parametrize("mask_shape", [None, "keys", "all"])
+def test_long_causal_attention_is_that_with_a_triangular_mask(queries, keys, mask_shape, rng):
+    shapes = (2, queries, 3), (keys, 3), (1, keys, 2)
+    q, k, v = variables = [gg.Param(rng.normal(size=shape)) for shape in shapes]
+    shape = {None: None, "keys": keys, "all": (2, queries, keys)}[mask_shape]
+    mask = shape and rng.random(shape) < 0.7
+    triangle = np.tri(queries, keys, dtype=bool) & (True if mask is None else mask)
+    ways = nn.attention(q, k, v, mask, causal=True), nn.attention(q, k, v, triangle)
+    found = gg.compile([], [[y, *gg.grad(gg.sin(y).sum(), variables)] for y in ways])()
+    for ours, right in zip(*found, strict=True):
+        np.testing.assert_allclose(ours, right, rtol=0, atol=1e-12, strict=True)
+
+
 @pytest.mark.parametrize(
     ("mask", "causal", "bias"),
     [

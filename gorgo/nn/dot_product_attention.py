@@ -9,13 +9,17 @@ from gorgo.errors import DTypeError, ShapeError
 from gorgo.graph.dims import may_equal, size_max
 from gorgo.graph.leaves import Iota
 from gorgo.graph.node import Node
+from gorgo.ops.assembly import Concatenate
 from gorgo.ops.elementwise import Where
 from gorgo.ops.operands import as_float, as_node, with_dtype
 from gorgo.ops.shapes import matrix_transpose
 from gorgo.ops.softmax_family import Softmax, SoftmaxOrZero
+from gorgo.ops.views import stretched
 
 if TYPE_CHECKING:
     from gorgo.ops.operands import Operand
+
+SHORTEST_BAND, MOST_BANDS = 256, 4
 
 
 def _apply_mask(scores: Node, mask: Node) -> Node:
@@ -33,6 +37,20 @@ def _apply_mask(scores: Node, mask: Node) -> Node:
     if mask.dtype.kind == "b":
         return Where(mask, scores, -math.inf)
     return scores + with_dtype(mask, scores.dtype)
+
+
+def _hide_future(scores: Node, first_query: int) -> Node:
+    queries, keys = (Iota(length, "int32") for length in scores.shape[-2:])
+    positions = queries + first_query if first_query else queries
+    return Where(keys <= positions[:, None], scores, -math.inf)
+
+
+def _count_bands(scores: Node, scale: Node, mask: Node | None) -> int:
+    """Into how many bands causal attention cuts its queries. Each band is more code to compile."""
+    sizes = [*scores.shape[-2:], *(() if mask is None else mask.shape[-2:])]
+    if scale.ndim or not all(isinstance(size, int) for size in sizes):
+        return 1
+    return max(1, min(int(scores.shape[-2]) // SHORTEST_BAND, MOST_BANDS))
 
 
 def attention(
@@ -62,10 +80,22 @@ def attention(
     if scale is None:
         width = size_max(q.shape[-1], 1)
         scale = (width if isinstance(width, int) else as_node(width)) ** -0.5
-    scores = scores * with_dtype(scale, scores.dtype)
+    scores = scores * (scale := with_dtype(scale, scores.dtype))
     if mask is not None:
-        scores = _apply_mask(scores, as_node(mask))
-    if causal:
-        queries, keys = (Iota(length, "int32") for length in scores.shape[-2:])
-        scores = Where(keys <= queries[:, None], scores, -math.inf)
-    return (Softmax if mask is None else SoftmaxOrZero)(scores) @ v
+        scores = _apply_mask(scores, mask := as_node(mask))
+    softmax = Softmax if mask is None else SoftmaxOrZero
+    if not causal:
+        return softmax(scores) @ v
+    if (bands := _count_bands(scores, scale, mask)) == 1:
+        return softmax(_hide_future(scores, 0)) @ v
+    # A band of queries leaves out the keys that none of them sees.
+    parts, queries = [], int(scores.shape[-2])
+    step = -(-queries // (16 * bands)) * 16
+    for start in range(0, queries, step):
+        rows, seen = slice(start, start + step), slice(start + step)
+        own = q[..., rows, :] @ matrix_transpose(k[..., seen, :]) * scale
+        if mask is not None:
+            whole = stretched(mask, (*mask.shape[:-2], *scores.shape[-2:]))
+            own = _apply_mask(own, whole[..., rows, seen])
+        parts.append(softmax(_hide_future(own, start)) @ v[..., seen, :])
+    return Concatenate(*parts, axis=-2)
