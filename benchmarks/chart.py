@@ -14,7 +14,10 @@ PEERS = {
 
 def draw(times, path):
     """`times` has, for each workload, each system's seconds for a call."""
-    times = {name: row for name, row in times.items() if "gorgo" in row}
+    times = {name: dict(row) for name, row in times.items() if "gorgo" in row}
+    for row in times.values():  # each peer is shown at its best
+        if "jax.loops" in row:
+            row["jax"] = min(row["jax.loops"], row.get("jax", row["jax.loops"]))
     with plt.rc_context({"svg.fonttype": "none", "svg.hashsalt": "gorgo"}):
         figure, axes = plt.subplots(figsize=(7.5, 0.38 * len(times) + 1.3), layout="constrained")
         for system, (label, marker) in PEERS.items():

@@ -1,6 +1,6 @@
 """gorgo against itself and OpenBLAS: matrix products, named sizes, threads, memory, import time.
 
-    properties.py [products] [named] [threads] [crowd] [memory] [import]
+    properties.py [products] [named] [unknown] [threads] [ceiling] [crowd] [memory] [import]
 
 Every figure is a ratio of two measurements that are taken in turn, in one run.
 """
@@ -99,10 +99,36 @@ def named():
         print(f"{name:10}{ratio(built(name, named=True), built(name)):5.2f}", flush=True)
 
 
+def unknown():
+    """The time of multinomial regression's gradient with every size named, over that with none."""
+    sizes, rng = {"n": 20_000, "d": 20, "k": 3}, np.random.default_rng(0)
+    arrays = {axes: rng.normal(size=[sizes[name] for name in axes]) for axes in ("nd", "dk", "nk")}
+
+    def gradient(shape_of):
+        x, w, y = inputs = [gg.Input(axes, shape_of(axes)) for axes in arrays]
+        loss = gg.sum(gg.logsumexp(x @ w, axis=1)) - gg.sum(x @ w * y)
+        return partial(gg.compile(inputs, [loss, gg.grad(loss, inputs)]), *arrays.values())
+
+    fixed = gradient(lambda axes: arrays[axes].shape)
+    estimated = gradient(lambda axes: [gg.Dim(name, estimate=sizes[name]) for name in axes])
+    print(
+        f"plain names {ratio(gradient(tuple), fixed):.2f}, estimates {ratio(estimated, fixed):.2f}"
+    )
+
+
 def threads():
     """The time on one thread, over the time on two."""
     for name in workloads.ALL:
         print(f"{name:10}{ratio(built(name, threads=1), built(name, threads=2)):5.2f}", flush=True)
+
+
+def ceiling(cores=16):
+    """The most that 16 cores could gain over one, if memory and barriers cost nothing."""
+    for name in workloads.ALL:
+        call = built(name, threads=1)
+        rows = call.func.profile(*call.args).instructions
+        turns = sum(row.seconds / row.tasks * -(-row.tasks // cores) for row in rows)
+        print(f"{name:10}{sum(row.seconds for row in rows) / turns:5.1f}", flush=True)
 
 
 def crowd():
@@ -149,7 +175,8 @@ def import_time():
     print(f"{np.median(times) * 1e3:.0f} ms")
 
 
-ALL = {f.__name__: f for f in (products, named, threads, crowd, memory)} | {"import": import_time}
+ALL = {f.__name__: f for f in (products, named, unknown, threads, ceiling, crowd, memory)}
+ALL["import"] = import_time
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or ALL:
