@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import gorgo as gg
 from gorgo.graph.function import HigherOrderOp, all_nodes
 from gorgo.ops.assembly import Place
+from gorgo.ops.complexes import Conj
 from gorgo.ops.contraction import StrongContract
 from gorgo.ops.views import Region
 from gorgo.rewrite import EXACT, optimize_graph, stabilize
@@ -56,6 +57,7 @@ EXACT_CASES = {  # rule: (graphs that it changes, graphs that it must leave)
         [x + 0.0, x - -0.0, 0 - x, x * 0, z * 1],
     ),
     "absorb_negation": ([gg.negative(-x), x + -x[::-1], x - -x], [-(x - row)]),
+    "cancel_conjugates": ([Conj(Conj(z))], [Conj(-Conj(z))]),
     "divide_by_power_of_two": ([x / 4, x / -0.5], [x / 3, x / 5e-324]),
     "small_power": ([x**k for k in (0, 1, 2, 3, -1, -2, 0.5, -0.5)], [x**2.5, x**17, z**2]),
     "known_choice": ([gg.where(False, x, -x)], [gg.where([True, False] * 2, x, -x)]),
