@@ -9,6 +9,7 @@ import pytest
 
 import gorgo as gg
 from gorgo.graph.traversal import toposort
+from gorgo.ops.complexes import Conj
 from gorgo.ops.indexing import select
 from gorgo.rewrite import EXACT, apply_rules, rewrite, stabilize
 from gorgo.rewrite.rewriter import any_input
@@ -23,6 +24,7 @@ def small_expressions():
     pairs = list(itertools.product(operands, repeat=2))
     found = [op(a, b) for op in (gg.add, gg.subtract, gg.multiply, gg.divide) for a, b in pairs]
     found += [gg.power(a, 2.0) for a in operands] + [gg.negative(a) for a in operands]
+    found += [Conj(Conj(x * 1j))]
     return toposort(
         [*found, gg.where(True, x, 0), (x > 0) & True, x[None].T.T, -gg.broadcast_to(s, 3)]
     )

@@ -61,9 +61,12 @@ def absorb_negation(node: Node) -> Node | None:
 
 
 @rewrite(Conj, guard=any_input(Conj))
-def cancel_conjugates(node: Conj) -> Node:
+def cancel_conjugates(node: Conj) -> Node | None:
     """conj(conj(z)) -> z."""
-    return node.inputs[0].inputs[0]
+    match node:
+        case Conj(Conj(z)):
+            return stretched(z, node.shape)
+    return None
 
 
 @rewrite(Div, guard=_HAS_CONSTANT)

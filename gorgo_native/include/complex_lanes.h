@@ -15,6 +15,7 @@
 #define HALF GG_JOIN(R, x, GG_LANES, )
 #define WIDE GG_JOIN(R, x, PARTS, )
 #define ON_PARTS(name) GG_PASTE_NAME(gg_##name##_, WIDE)
+#define ON_HALVES(name) GG_PASTE_NAME(gg_##name##_, HALF)
 #define ON_SCALARS(name) GG_PASTE_NAME(gg_##name##_, GG_JOIN(GG_TAG, x1, , ))
 #ifdef __clang__
 #define PICK(z, f) __builtin_shufflevector(z, z, EACH(f))
@@ -75,8 +76,7 @@ GG_INLINE V FN(axpy)(S a, V x, V y) {
 }
 
 GG_INLINE S FN(hsum)(V z) {
-    return ON_SCALARS(make)(GG_PASTE_NAME(gg_hsum_, HALF)(FN(real)(z)),
-                            GG_PASTE_NAME(gg_hsum_, HALF)(FN(imag)(z)));
+    return ON_SCALARS(make)(ON_HALVES(hsum)(FN(real)(z)), ON_HALVES(hsum)(FN(imag)(z)));
 }
 
 #undef PARTS
@@ -85,6 +85,7 @@ GG_INLINE S FN(hsum)(V z) {
 #undef HALF
 #undef WIDE
 #undef ON_PARTS
+#undef ON_HALVES
 #undef ON_SCALARS
 #undef PICK
 #undef OF_SCALAR
