@@ -63,7 +63,7 @@ def write_tile(w: GroupWriter, launch: GemmLaunch) -> None:
             point.locate(rows, "m")
             point.locate(columns, "n")
             part = w.size(length_of(nest, axes_of(nest, "pmn")))
-            at = f"row0 * {part} + {w.position(store.at, point.indices)}"
+            at = f"{split} * {part} + {w.position(store.at, point.indices)}"
             w.line(f"{w.operand(store.buffer)}[{at}] = total[i][j] + sum[i][j];")
 
 
