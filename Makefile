@@ -42,7 +42,7 @@ cuda: $(VENV)/installed-gpu-benchmarks
 	$(BIN)/python benchmarks/race.py --systems gorgo.cuda,torch.cuda,jax.cuda
 
 benchmarks: $(VENV)/installed-benchmarks $(VENV)/installed-examples $(VENV)/installed-tools
-	$(BIN)/python benchmarks/race.py --rounds 5 --chart docs/images/speed.svg
+	$(BIN)/python benchmarks/race.py --chart docs/images/speed.svg
 	$(BIN)/python benchmarks/race.py --module families --systems gorgo,jax,jax.loops,torch --rounds 1
 	$(BIN)/python benchmarks/race.py --module onnx_workloads --systems gorgo,onnxruntime
 	$(BIN)/python benchmarks/properties.py
