@@ -157,3 +157,9 @@ def test_a_reshape_is_checked_at_the_call(backend):
     assert function(np.ones(6)).shape == (6,)
     with pytest.raises(gg.ShapeError, match=r"test_dims\.py.*n = 7"):
         function(np.ones(7))
+
+
+def test_substituting_one_name_leaves_the_other_terms_as_they_are():
+    a, b, m = map(gg.Dim, "abm")
+    padded = (((m + 1) // 2) * 2 + 7) // 8
+    assert str(substitute(a + b * padded, {"a": 0}) - b * padded) == "0"

@@ -387,6 +387,9 @@ def substitute(size: Size, values: Mapping[str, Size]) -> Size:
     def value(factor: Factor) -> Size:
         if isinstance(factor, str):
             return values[factor] if factor in values else Dim(factor)
+        alone = _polynomial({(factor,): 1})
+        if not any(name in values for name in names_in(alone)):
+            return alone  # building it again might give another form of it, which would not cancel
         if isinstance(factor, Positive):
             return size_max(substitute(factor.of, values), 0)
         if isinstance(factor, Heaviside | Root):
