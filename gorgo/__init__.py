@@ -84,20 +84,24 @@ if _typing.TYPE_CHECKING:
     from gorgo import (
         distributed as distributed,
         extend as extend,
+        fft as fft,
         linalg as linalg,
         nn as nn,
         optim as optim,
         random as random,
+        stats as stats,
     )
     from gorgo.drawing import draw as draw
     from gorgo.exporters import export as export
     from gorgo.gradcheck import check_grad as check_grad
+    from gorgo.routines import *
+    from gorgo.special_functions import *
     from gorgo.storage import load as load, save as save
 
 __version__ = "0.1.0"
 
 # Loaded on first use, to keep `import gorgo` quick.
-_MODULES = ("distributed", "extend", "linalg", "nn", "onnx", "optim", "random")
+_MODULES = ("distributed", "extend", "fft", "linalg", "nn", "onnx", "optim", "random", "stats")
 _FUNCTIONS = {
     "check_grad": "gradcheck",
     "draw": "drawing",
@@ -105,23 +109,27 @@ _FUNCTIONS = {
     "load": "storage",
     "save": "storage",
 }
+_COLLECTIONS = ("routines", "special_functions")  # all of whose public names are gorgo's too
 
 
 def __getattr__(name: str) -> _typing.Any:
-    if name in _MODULES:
+    if name == "__all__":
+        return [name for name in __dir__() if name[0] != "_" and name != "onnx"]  # it is an extra
+    if name in _MODULES or name in _COLLECTIONS:
         return _importlib.import_module(f"gorgo.{name}")
     if name in _FUNCTIONS:
         return getattr(_importlib.import_module(f"gorgo.{_FUNCTIONS[name]}"), name)
+    for collection in map(__getattr__, () if name.startswith("_") else _COLLECTIONS):
+        if name in collection.__all__:
+            return globals().setdefault(name, getattr(collection, name))
     raise AttributeError(f"module 'gorgo' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
+    lazy = [name for collection in _COLLECTIONS for name in __getattr__(collection).__all__]
     eager = (name for name, value in globals().items() if not isinstance(value, type(_typing)))
-    return sorted({*eager, *_MODULES, *_FUNCTIONS})
+    return sorted({*eager, *lazy, *_MODULES, *_FUNCTIONS})
 
-
-if not _typing.TYPE_CHECKING:  # type checkers read the imports above instead
-    __all__ = [name for name in __dir__() if name[0] != "_" and name != "onnx"]  # it is an extra
 
 _bind(_importlib.import_module(__name__))
 _install_pickle_migration()

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from gorgo import pipeline
+import gorgo.pipeline as pipeline
 from gorgo.errors import ArgumentError, GraphError
 from gorgo.graph.collectives import Collective
 from gorgo.graph.dims import names_in

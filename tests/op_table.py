@@ -11,7 +11,7 @@ import scipy.special as sp
 
 import gorgo as gg
 from gorgo.nn.activations import Relu
-from gorgo.ops.exponential import Softplus, Xexpy
+from gorgo.ops.exponential import Expm1mx, Softplus, Xexpy
 from gorgo.ops.trigonometric import SechSquared
 
 ANY, POSITIVE, UNIT = (-3, 3), (0.5, 3), (-0.9, 0.9)
@@ -67,6 +67,11 @@ def _log1mexp(x):
     return np.where(x < -1, np.log1p(-np.exp(x)), np.log(-np.expm1(x)))
 
 
+def expm1mx(x):
+    near = sum(x**k / x.dtype.type(math.factorial(k)) for k in range(20, 1, -1))
+    return np.where(abs(x) < 0.5, near, np.where(x == np.inf, x, np.expm1(x) - x))
+
+
 def _xexpy(x, y):
     return np.where((x == 0) & (y == y), x, x * np.exp(y))
 
@@ -106,6 +111,7 @@ ELEMENTWISE = rows(
     Row(gg.Log10, np.log10, math.log10, (POSITIVE,)),
     Row(gg.Log1p, np.log1p, math.log1p, ((-0.9, 9),)),
     real(gg.Log1mexp, floating(_log1mexp), lambda x: math.log(1 - math.exp(x)), ((-3, -0.2),)),
+    real(Expm1mx, floating(expm1mx), lambda x: math.expm1(x) - x),
     real(Xexpy, floating(_xexpy), lambda x, y: x * math.exp(y), TWO),
     Row(gg.Sigmoid, floating(_sigmoid), lambda x: 1 / (1 + math.exp(-x))),
     real(Softplus, floating(lambda x: 0 - sp.log_expit(-x)), lambda x: math.log1p(math.exp(x))),

@@ -90,10 +90,10 @@ def taking(table, dtype):
 
 def test_every_elementwise_op_has_a_row():
     assert gg.nn, "the lazy modules define ops too"
-    ops = {
+    ops = {  # those with a formula in place of `numpy` have their rows in special_table.py
         name
         for name, op in gg.Node.ops.items()
-        if issubclass(op, gg.Elementwise) and "." not in name and hasattr(op, "numpy")
+        if issubclass(op, gg.Elementwise) and "." not in name and getattr(op, "numpy", None)
     }
     assert ops - set(TESTED_ELSEWHERE) == {name for name in ELEMENTWISE if name[0].isupper()}
 

@@ -20,7 +20,7 @@ LAYERS = [  # a part imports only from its own layer and those before it
     "rewrite",
     "autodiff",
     "control",
-    "passes search",
+    "passes search special_functions",
     "loopir",
     "schedule",
     "pipeline",
@@ -30,7 +30,7 @@ LAYERS = [  # a part imports only from its own layer and those before it
     "backends",
     "vm profiler",
     "functions",
-    "derivatives extend gradcheck linalg random nn optim drawing storage",
+    "derivatives extend gradcheck linalg fft routines stats random nn optim drawing storage",
     "__init__ operators onnx exporters distributed cli __main__",  # these may use `gorgo` itself
 ]
 LEVELS = {part: level for level, layer in enumerate(LAYERS) for part in layer.split()}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from gorgo.autodiff.activity import LINEAR, SMOOTH, WHOLE, Activity, Context
+from gorgo.autodiff.activity import LINEAR, SMOOTH, TRANSPOSING, WHOLE, Activity, Context
 from gorgo.autodiff.linear_maps import LinearMap, input_gradients, times_slope
 from gorgo.autodiff.masks import Masked, total
 from gorgo.autodiff.reverse import elementwise_vjp, transpose
@@ -43,6 +43,17 @@ def push_forward(
             parts = [part for part in (own, seeds.get(node)) if part]
             tangents[node] = total(parts) if parts else None
     return [tangents.get(node) for node in outputs]
+
+
+def directional_derivative(y: Node, x: Node, direction: Node) -> Node:
+    """The tangent of a formula as it is written, with no stable forms. It serves expansions."""
+    (found,) = push_forward([y], {x: Masked(direction)}, TRANSPOSING)
+    return filled(y.type, 0) if found is None else found.clean
+
+
+def partial_derivative(y: Node, x: Node) -> Node:
+    """The slope of each element of `y` by its own element of `x`."""
+    return directional_derivative(y, x, filled(x.type, 1))
 
 
 def _tangent(node: Node, given: Sequence[Masked | None], activity: Activity) -> Masked | None:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from gorgo.errors import ShapeError
-from gorgo.graph.dtypes import Array
+from gorgo.graph.dtypes import Array, real_dtype
 from gorgo.graph.leaves import Constant, Iota, SizeValue
 from gorgo.graph.node import Composite, MultiOutputOp, Node, Type
 from gorgo.graph.regularity import Regularity
@@ -39,7 +39,7 @@ from gorgo.loopir.extern_kernel import ExternKernel
 from gorgo.ops.arithmetic import DivNoNan, Sign
 from gorgo.ops.elementwise import Where
 from gorgo.ops.exponential import Exp, Log
-from gorgo.ops.reductions import LongProduct, Prod, Sum
+from gorgo.ops.reductions import Prod, Sum, WideRange
 from gorgo.ops.softmax_family import Peak
 from gorgo.ops.views import reshaped
 
@@ -62,12 +62,30 @@ class Determinant(PerMatrix, Composite):
 
     def __init__(self, a: Node, *factors: Node) -> None:
         check_factors(self, a, factors)
-        super().__init__([a, *factors], Type(a.shape[:-2], a.dtype))
+        dtype = real_dtype(a.dtype) if isinstance(self, LogAbsDet) else a.dtype
+        super().__init__([a, *factors], Type(a.shape[:-2], dtype))
 
     @property
     def sign(self) -> Node:
         """The sign of the determinant."""
+        return DetPhase(*self.inputs) if self.inputs[0].dtype.kind == "c" else self._pivots_sign()
+
+    def _pivots_sign(self) -> Node:
         return Prod(Sign(self.inputs[-1]), -1)
+
+    def _log_gradient(self) -> Node:
+        """The gradient of log(abs(det(a)))."""
+        return Solve(identity_like(self.inputs[0]), *self.inputs, transposed=True).conj()
+
+
+class DetPhase(Determinant):
+    """det(a) / abs(det(a)), for complex matrices."""
+
+    def expand(self) -> Node:
+        return self._pivots_sign()
+
+    def vjp(self, grad: Node) -> tuple[Node | None, ...]:
+        return _per_matrix(1j * (grad * self.conj()).imag) * self._log_gradient(), None, None, None
 
 
 class LogAbsDet(Determinant):
@@ -77,11 +95,10 @@ class LogAbsDet(Determinant):
         return Sum(Log(abs(self.inputs[-1])), -1)
 
     def vjp(self, grad: Node) -> tuple[Node | None, ...]:
-        inverse = Solve(identity_like(self.inputs[0]), *self.inputs, transposed=True)
-        return _per_matrix(grad) * inverse, None, None, None
+        return _per_matrix(grad) * self._log_gradient(), None, None, None
 
 
-class Det(Determinant, LongProduct):
+class Det(Determinant, WideRange):
     """The determinant."""
 
     regularity = Regularity.POLYNOMIAL
@@ -93,7 +110,7 @@ class Det(Determinant, LongProduct):
         return self.sign, LogAbsDet(*self.inputs)
 
     def vjp(self, grad: Node) -> tuple[Node | None, ...]:
-        return _per_matrix(grad) * Cofactors(*self.inputs), None, None, None
+        return _per_matrix(grad) * Cofactors(*self.inputs).conj(), None, None, None
 
 
 class Cofactors(PerMatrix):
@@ -141,13 +158,14 @@ class Cofactors(PerMatrix):
             c_nan_unless("x1[0] == x1[0]", y0="n * n")
             + adjugate
             + undone
-            + c_exchange_rows("x2", True)
+            + c_exchange_rows(self, "x2", True)
         )
         return matrix_kernel(self, code, passes=2)
 
     def vjp(self, grad: Node) -> tuple[Node | None, ...]:
         a = self.inputs[0]
-        return CofactorDerivative(a, *Diagonalisation(a).results, grad), None, None, None
+        derivative = CofactorDerivative(a, *Diagonalisation(a).results, grad.conj())
+        return derivative.conj(), None, None, None
 
 
 class Diagonalisation(PerMatrix, MultiOutputOp):
@@ -196,7 +214,8 @@ class Diagonalisation(PerMatrix, MultiOutputOp):
             }}
         for (i64 j = 0; j < n && good; j++) {{
             i64 row = j, column = j;
-            T held, peak = 0;
+            T held;
+            R peak = 0;
             for (i64 i = j; i < n; i++)
                 for (i64 c = j; c < n; c++)
                     if (GG_UNLIKELY(abs(a[i * n + c]) > peak))
@@ -244,10 +263,6 @@ class CofactorDerivative(PerMatrix, Composite):
             raise ShapeError(f"{self.name}: the factors and directions must match {a.type}.")
         super().__init__([a, left, pivots, right, *directions], a.type)
 
-    def on_masked(self, inputs: Sequence[Node], position: int, mask: Node) -> tuple[Node, Node]:
-        items = mask.any((-2, -1), keepdims=True)
-        return Where(items, self.with_inputs(inputs), 0), items
-
     def expand(self) -> Node:
         _, left, pivots, right, *directions = self.inputs
         turned = [left @ direction @ right for direction in directions]
@@ -255,12 +270,12 @@ class CofactorDerivative(PerMatrix, Composite):
         return left.mT @ found @ right.mT
 
     def vjp(self, grad: Node) -> tuple[Node | None, ...]:
-        fixed, directions = self.inputs[:4], self.inputs[4:]
+        fixed, directions, grad = self.inputs[:4], self.inputs[4:], grad.conj()
         of_directions = (  # a derivative is symmetric in its directions, and linear in each
-            CofactorDerivative(*fixed, *directions[:i], grad, *directions[i + 1 :])
+            CofactorDerivative(*fixed, *directions[:i], grad, *directions[i + 1 :]).conj()
             for i in range(len(directions))
         )
-        return CofactorDerivative(*self.inputs, grad), None, None, None, *of_directions
+        return CofactorDerivative(*self.inputs, grad).conj(), None, None, None, *of_directions
 
 
 def _from_end(pivots: Node) -> Node:

@@ -78,6 +78,23 @@ class Expm1(Elementwise):
         return (grad * Exp(x),)
 
 
+class Expm1mx(Elementwise):
+    """exp(x) - 1 - x, accurate near zero. Quadratures spend most of their time in it."""
+
+    c = {"f": "expm1mx({0})"}
+    cost = 22
+    regularity = Regularity.SMOOTH
+    series = tuple(1 / math.factorial(k) for k in range(19, 1, -1))  # over x**2, for |x| < 1
+
+    @staticmethod
+    def numpy(x: Array) -> Array:
+        near = x * x * np.polyval(np.array(Expm1mx.series, x.dtype), x)
+        return np.where(abs(x) < 1, near, np.expm1(x) - np.minimum(x, 1e4))
+
+    def vjp(self, grad: Node) -> tuple[Node]:
+        return (grad * Expm1(self.inputs[0]),)
+
+
 class Xexpy(Elementwise):
     """x * exp(y), and 0 where x is 0 even if exp(y) overflows."""
 

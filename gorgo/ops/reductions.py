@@ -142,11 +142,11 @@ class Prod(Reduce):
         return (self.spread(grad) * others.conj(),)
 
 
-class LongProduct(Composite):
-    """A product of many factors, such as a determinant, which may leave the range of floats."""
+class WideRange(Composite):
+    """A value, such as a determinant, that may leave the range of floats before its logarithm."""
 
-    def sign_and_log(self) -> tuple[Node, Node]:
-        """Its sign and the logarithm of its size, which stay in range, for the stable forms."""
+    def sign_and_log(self) -> tuple[Node | None, Node]:
+        """For the stable forms: a factor in range, or None for 1, and the logarithm of the rest."""
         raise NotImplementedError
 
 

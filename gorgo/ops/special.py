@@ -229,7 +229,8 @@ class Xlogy(Elementwise):
         return grad * Log(y), grad * (x / Where((x == 0) & (y == 0), 1, y))
 
 
-def _reals(op: str, *operands: Operand) -> list[Node]:
+def as_reals(op: str, *operands: Operand) -> list[Node]:
+    """The operands in the one real dtype that a special function of them has."""
     values = [node_or_number(operand) for operand in operands]
     dtype = inexact(promote(map(promotable, values)))
     if dtype.kind == "c":
@@ -239,13 +240,13 @@ def _reals(op: str, *operands: Operand) -> list[Node]:
 
 def xlog1py(x: Operand, y: Operand) -> Node:
     """x * log1p(y), and 0 where x is 0 unless y is NaN."""
-    x, y = _reals("xlog1py", x, y)
+    x, y = as_reals("xlog1py", x, y)
     return x * Log1p(Where((x == 0) & ((y <= -1) | (y == math.inf)), 0, y))
 
 
 def logit(x: Operand) -> Node:
     """log(x / (1 - x)), the inverse of the sigmoid. It is accurate near 0.5 too."""
-    (x,) = _reals("logit", x)
+    (x,) = as_reals("logit", x)
     low = x < 0.25
     odds = Where(low, x, 2 * x - 1) / (1 - x)  # less 1, unless x is low
     return Where(low, Log(Where(low, odds, 1)), Log1p(odds))
@@ -253,7 +254,7 @@ def logit(x: Operand) -> Node:
 
 def betaln(a: Operand, b: Operand) -> Node:
     """log|beta(a, b)|. It stays accurate when one argument is far larger than the other."""
-    a, b = _reals("betaln", a, b)
+    a, b = as_reals("betaln", a, b)
     small, large = Where(a < b, a, b), Where(a < b, b, a)
     far = (large >= STIRLING_FROM) & (small > 0)
     # gammaln(q) - gammaln(p + q) by Stirling's series, with the large terms cancelled by hand.

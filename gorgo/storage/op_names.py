@@ -13,7 +13,17 @@ from gorgo.storage.values import exactly
 from gorgo.tape import Tape
 
 # They define ops too.
-LAZY_MODULES = ("gorgo.linalg", "gorgo.random", "gorgo.optim", "gorgo.nn", "gorgo.distributed")
+LAZY_MODULES = (
+    "linalg",
+    "random",
+    "optim",
+    "nn",
+    "stats",
+    "fft",
+    "routines",
+    "distributed",
+    "backends.native",
+)
 SPAWNED_MAIN = "__mp_main__"  # what multiprocessing's workers call the script
 
 
@@ -32,7 +42,7 @@ def op_named(name: Any, classes: Mapping[str, type[Node]]) -> type[Node]:
         return classes[name]
     for module in LAZY_MODULES:
         if name not in Node.ops and "." not in name:
-            importlib.import_module(module)
+            importlib.import_module(f"gorgo.{module}")
     for key in (name, name.replace("__main__.", f"{SPAWNED_MAIN}.", 1)):
         if key in Node.ops:
             return Node.ops[key]

@@ -64,6 +64,16 @@ GG_INLINE V FN(expm1)(V x) {
     return SELECT(FN(abs)(x) < (S)0x1p-60, x, y + y);
 }
 
+/* exp(x) - 1 - x. Where n is 0, it is the polynomial's part alone, so nothing cancels near 0. */
+GG_INLINE V FN(expm1mx)(V x) {
+    V clamped = HELPER(larger)(K(-40), HELPER(smaller)(K(EXP_HIGHEST), x));
+    V rounded = HELPER(exp_round)(clamped), r = HELPER(exp_reduce)(clamped, rounded);
+    V halved = HELPER(power_of_two)(rounded, -1), linear = HELPER(smaller)(K(EXP_HIGHEST), x);
+    V y = FMA(halved, r, FMA(linear, K(-0.5), halved - (S)0.5));
+    y = FMA(halved, r * r * POLYNOMIAL(expm1_p, r), y);
+    return y + y;
+}
+
 /* tanh(a) = e / (e + 2) with e = expm1(2 a). It rounds to 1 before a reaches 20. */
 GG_INLINE V FN(tanh)(V x) {
     V twice = HELPER(smaller)(K(40), FN(abs)(x + x));

@@ -15,9 +15,11 @@ from native.maths_harness import (
     special_values,
     variants,
 )
+from op_table import expm1mx
 from scipy import special
 
 import gorgo as gg
+from gorgo.ops.exponential import Expm1mx
 from gorgo.ops.trigonometric import SechSquared
 from gorgo_native import target
 
@@ -66,6 +68,7 @@ UNARY = {
     "exp": Case(2, np.exp, EXP),
     "exp2": Case(2, np.exp2, [*EXP, (-152, 130), (-1080, 1030)]),
     "expm1": Case(2.5, np.expm1, EXP),
+    "expm1mx": Case(8, expm1mx, EXP),
     "log": Case(2, np.log, LOG),
     "log2": Case(3, np.log2, LOG),
     "log10": Case(2, np.log10, LOG),
@@ -300,7 +303,7 @@ def test_polygamma_at_poles_and_limits(level, tag):
 def test_special_values_in_every_place_of_a_kernels_tail(isa, dtype, monkeypatch):
     monkeypatch.setenv("GORGO_ISA", isa)
     x, y = gg.Input("x", "n", dtype), gg.Input("y", "n", dtype)
-    others = {"softplus": gg.nn.softplus, "sech_squared": SechSquared}
+    others = {"softplus": gg.nn.softplus, "sech_squared": SechSquared, "expm1mx": Expm1mx}
     outputs = {name: (others.get(name) or getattr(gg, name))(x) for name in UNARY}
     outputs |= {name: getattr(gg, name)(x, y) for name in [*BINARY, "logaddexp", "xlogy", "fmod"]}
     f = gg.compile([x, y], outputs, backend="native")

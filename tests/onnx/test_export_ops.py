@@ -16,12 +16,23 @@ from gorgo.onnx.exporter.converter import CONVERTERS
 from gorgo.ops import linear
 
 DTYPES = [np.dtype(code).name for code in "?bhiqBHIQfd"]
-REFUSED = {"Gammaln", "Digamma", "Fourier", "Polygamma"}
+REFUSED = {
+    "Gammaln",
+    "Digamma",
+    "Polygamma",
+    "Fourier",
+    "RealFourier",
+    "InverseRealFourier",
+    "ScatterReduce",
+    "Restarting",
+}
 FIRST, COUNT = (int(os.environ.get(name, 0)) for name in ("GORGO_FUZZ_SEED", "GORGO_FUZZ"))
 
 
 def test_every_op_is_written_or_known_to_be_refused():
-    assert all([gg.nn, gg.linalg, gg.random])  # loads their ops
+    assert all(
+        [gg.nn, gg.linalg, gg.random, gg.fft, gg.ones(2).at[[0, 0]].max(2).ndim]
+    )  # loads them
     primitives = {
         name
         for name, op in gg.Node.ops.items()

@@ -180,6 +180,7 @@ FORMULAS: dict[type[Node], Formula] = {
     exponential.Sigmoid: functions.sigmoid,
     exponential.Softplus: functions.softplus,
     exponential.Xexpy: functions.xexpy,
+    exponential.Expm1mx: functions.expm1mx,
     logic.Equal: _op("Equal"),
     logic.NotEqual: lambda a, b: ~a.equals(b),
     logic.Less: _op("Less"),

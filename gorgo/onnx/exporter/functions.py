@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 
 from gorgo.onnx.exporter.builder import Value, where
+from gorgo.ops.exponential import Expm1mx
 
 PI_PARTS = (3.1415926534682512, 1.2154201012607932e-10, 4.044532497591901e-21)  # 33, 33 and 53 bits
 REDUCED_BELOW = 1e5  # so k times either of the first two parts is exact in x - k * pi
@@ -51,6 +52,13 @@ def expm1(x: Value) -> Value:
     """The rounding of exp(x) is undone by the ratio of x to its logarithm."""
     u = exp(x)
     return where(u.equals(1), x, (u - 1) * where(abs(x) > 1, 1, x / log(u)))
+
+
+def expm1mx(x: Value) -> Value:
+    total = x * Expm1mx.series[0]
+    for coefficient in Expm1mx.series[1:]:
+        total = (total + coefficient) * x
+    return where(abs(x) < 1, total * x, (exp(x) - 1) - where(x > 1e4, 0, x))
 
 
 def sigmoid(x: Value) -> Value:

@@ -29,11 +29,18 @@ def _rule(pattern: Pattern) -> Rule:
 
 
 RULES = [_rule(pattern) for pattern in PATTERNS]
+_FOR_DERIVATIVES = list(zip(PATTERNS, RULES, strict=True))
+
+
+def add_derivative_pattern(pattern: Pattern) -> None:
+    """Have derivatives, but not values, go through a stable form of a library's ops."""
+    _FOR_DERIVATIVES.append((pattern, _rule(pattern)))
+    _patterns_for.cache_clear()
 
 
 @functools.lru_cache(maxsize=4096)
 def _patterns_for(*ops: type[Node]) -> list[Pattern]:
-    return [pattern for pattern, rule in zip(PATTERNS, RULES, strict=True) if rule.accepts(*ops)]
+    return [pattern for pattern, rule in _FOR_DERIVATIVES if rule.accepts(*ops)]
 
 
 def may_be_unstable(node: Node) -> bool:

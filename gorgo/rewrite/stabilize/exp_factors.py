@@ -14,7 +14,7 @@ from gorgo.ops.contraction import Contract, MatMul
 from gorgo.ops.cumulative import Cumprod, Cumsum
 from gorgo.ops.elementwise import Cast, Where
 from gorgo.ops.exponential import Exp, Exp2, Expm1, Log1p, Sigmoid, Softplus, log_sigmoid
-from gorgo.ops.reductions import LongProduct, Max, Min, Prod, Sum
+from gorgo.ops.reductions import Max, Min, Prod, Sum, WideRange
 from gorgo.ops.softmax_family import LogSoftmax, Softmax
 from gorgo.ops.special import Erf, Erfc, LogNdtr, Ndtr
 from gorgo.ops.trigonometric import Cosh, SechSquared, Sinh, Tanh
@@ -69,7 +69,7 @@ _ARITHMETIC = frozenset({Add, Sub, Mul, Div, Neg, Abs, Sqrt, Cast, *_REDUCTIONS}
 
 
 def _is_source(node: Node) -> bool:
-    return type(node) in _SOURCES or isinstance(node, LongProduct)
+    return type(node) in _SOURCES or isinstance(node, WideRange)
 
 
 def may_factor(node: Node, matcher: Matcher) -> bool:
@@ -175,7 +175,7 @@ class ExpFactorizer:
             return self._unary(node, operands[0], summed)
         if op in _REDUCTIONS:
             return self._reduction(node, summed)
-        if isinstance(node, LongProduct) and not summed:
+        if isinstance(node, WideRange) and not summed:
             return ScaledValue(node.type, *node.sign_and_log())
         return self._selection(node, summed) if source_positions(node) else None
 

@@ -152,15 +152,16 @@ Function = Callable[[Any, Matcher], Node | None]
 
 
 class Pattern(NamedTuple):
-    """A stabilising rule, for real nodes of some ops."""
+    """A stabilising rule, for nodes of some ops and kinds of dtype."""
 
     ops: tuple[type[Node], ...]
     function: Function
     guard: Guard | None
+    kinds: str = "f"
 
     def apply(self, node: Node, matcher: Matcher) -> Node | None:
         """A stable equal of `node`, or None."""
-        if type(node) not in self.ops or node.dtype.kind != "f":
+        if type(node) not in self.ops or node.dtype.kind not in self.kinds:
             return None
         new = self.function(node, matcher)
         return None if new is None else stretched(new, node.shape)

@@ -1,0 +1,73 @@
+"""SciPy's special functions beyond those of `ops/special.py`. `gorgo` loads them on first use."""
+
+from gorgo.special_functions.bessel import i0, i0e, i1, i1e, iv, ive, j0, j1, kv, kve
+from gorgo.special_functions.elementary import (
+    boxcox,
+    boxcox1p,
+    entr,
+    exprel,
+    kl_div,
+    log_expit,
+    rel_entr,
+)
+from gorgo.special_functions.exponential_integrals import exp1, expi, expn, sici, spence
+from gorgo.special_functions.gamma_family import (
+    bernoulli,
+    beta,
+    comb,
+    factorial,
+    gamma,
+    gammasgn,
+    loggamma,
+    multigammaln,
+    poch,
+    zeta,
+)
+from gorgo.special_functions.gaussian import dawsn, erfcinv, erfinv, fresnel, ndtri, owens_t
+from gorgo.special_functions.incomplete import betainc, betaincc, gammainc, gammaincc, stdtr
+
+__all__ = [
+    "bernoulli",
+    "beta",
+    "betainc",
+    "betaincc",
+    "boxcox",
+    "boxcox1p",
+    "comb",
+    "dawsn",
+    "entr",
+    "erfcinv",
+    "erfinv",
+    "exp1",
+    "expi",
+    "expn",
+    "exprel",
+    "factorial",
+    "fresnel",
+    "gamma",
+    "gammainc",
+    "gammaincc",
+    "gammasgn",
+    "i0",
+    "i0e",
+    "i1",
+    "i1e",
+    "iv",
+    "ive",
+    "j0",
+    "j1",
+    "kl_div",
+    "kv",
+    "kve",
+    "log_expit",
+    "loggamma",
+    "multigammaln",
+    "ndtri",
+    "owens_t",
+    "poch",
+    "rel_entr",
+    "sici",
+    "spence",
+    "stdtr",
+    "zeta",
+]
