@@ -216,6 +216,10 @@ class Iota(Node):
         return np.arange(length).astype(dtype)
 
 
+class Table(Node):
+    """An array that follows from its attrs alone, and costs enough to be moved out of loops."""
+
+
 class Argument(Node):
     """A stand-in for a value given later: a parameter of a loop's body or of a mapped function."""
 

@@ -34,6 +34,9 @@ class ExternKernel:
     - a `void *` for each of `addresses`, such as a LAPACK function's;
     - `void *scratch`, with `scratch` bytes of its own, aligned to 64.
 
+    With `parts` in place of `batch`, the inputs and results are whole, and the code runs once for
+    each `i64 part` below that number.
+
     A call such as `sqrt(v)` of a function in gorgo's C library is renamed to the one for `T`.
     An item of any input or result may be empty.
     """
@@ -47,3 +50,4 @@ class ExternKernel:
     parallel: bool | Size = True  # false, or 0 at these sizes, for code that runs its own threads
     helpers: Sequence[str] = ()  # C definitions that go before the function, as they are
     variants: Sequence[tuple[str, int]] = ()  # of the C library that they use, such as ("f64", 4)
+    parts: Size | None = None

@@ -159,6 +159,8 @@ class Extern(WholeOp):
 
     @property
     def items(self) -> Size:
+        if self.kernel and self.kernel.parts is not None:
+            return self.kernel.parts
         batch = self.kernel.batch if self.kernel else 0
         return product(self.node.inputs[0].shape[:batch]) if batch else 1
 

@@ -81,11 +81,17 @@ __all__ = [
 ]
 
 
-def asarray(x: Operand, /, dtype: DTypeLike | None = None) -> Node:
+def check_device(device: object) -> None:
+    """Refuse any but a node's own `device`. It is `compile` that says where a graph runs."""
+    if device not in (None, "cpu"):
+        raise ArgumentError(f"there is no device {device!r:.60}. Pass a backend to gorgo.compile.")
+
+
+def asarray(a: Operand, dtype: DTypeLike | None = None) -> Node:
     """A number, an array, a node or a nested list of them, as one node."""
     if dtype is not None:
-        return astype(x, dtype)
-    node = as_node(x)
+        return astype(a, dtype)
+    node = as_node(a)
     return astype(node, node.dtype)  # an array is never weak
 
 
@@ -105,32 +111,31 @@ def ones(shape: ShapeLike, dtype: DTypeLike | None = "float64") -> Node:
 
 
 def full_like(
-    x: Operand,
-    /,
+    a: Operand,
     fill_value: Operand,
     dtype: DTypeLike | None = None,
     *,
     shape: ShapeLike | None = None,
 ) -> Node:
-    """An array of one value, with the shape and dtype of `x` unless they are given."""
-    x = as_node(x)
+    """An array of one value, with the shape and dtype of `a` unless they are given."""
+    a = as_node(a)
     return full(
-        x.shape if shape is None else shape, fill_value, x.dtype if dtype is None else dtype
+        a.shape if shape is None else shape, fill_value, a.dtype if dtype is None else dtype
     )
 
 
 def zeros_like(
-    x: Operand, /, dtype: DTypeLike | None = None, *, shape: ShapeLike | None = None
+    a: Operand, dtype: DTypeLike | None = None, *, shape: ShapeLike | None = None
 ) -> Node:
-    """Zeros, with the shape and dtype of `x` unless they are given."""
-    return full_like(x, 0, dtype, shape=shape)
+    """Zeros, with the shape and dtype of `a` unless they are given."""
+    return full_like(a, 0, dtype, shape=shape)
 
 
 def ones_like(
-    x: Operand, /, dtype: DTypeLike | None = None, *, shape: ShapeLike | None = None
+    a: Operand, dtype: DTypeLike | None = None, *, shape: ShapeLike | None = None
 ) -> Node:
-    """Ones, with the shape and dtype of `x` unless they are given."""
-    return full_like(x, 1, dtype, shape=shape)
+    """Ones, with the shape and dtype of `a` unless they are given."""
+    return full_like(a, 1, dtype, shape=shape)
 
 
 def arange(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gorgo.graph.function import Function, HigherOrderOp, arguments_like
-from gorgo.graph.leaves import Constant
+from gorgo.graph.leaves import Constant, Table
 from gorgo.graph.node import MultiOutputOp, Node
 from gorgo.graph.traversal import dependents, replace_nodes
 from gorgo.ops.gather_scatter import CheckIndex
@@ -62,7 +62,7 @@ def hoist_invariants(node: HigherOrderOp) -> Node | None:
         x for x in order if not x.pure or isinstance(x, CheckIndex | HigherOrderOp)
     ]  # may not run
     varying = dependents(order, [*(x for x in body.arguments if x not in captured), *stays])
-    outer = dependents(order, captured) - varying
+    outer = dependents(order, [*captured, *(x for x in order if isinstance(x, Table))]) - varying
     hoisted: dict[Node, None] = {}
     for x in [*(x for user in order if user in varying for x in user.inputs), *body.outputs]:
         while isinstance(x, View):  # free where it is

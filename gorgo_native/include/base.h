@@ -50,10 +50,12 @@ typedef double _Complex c128;
 #define GG_CLANG_HAS(builtin) __has_builtin(builtin)
 #define GG_UNROLL
 #define GG_UNROLL_BY_4
+#define GG_UNROLL_BY_8
 #else
 #define GG_CLANG_HAS(builtin) 0
 #define GG_UNROLL _Pragma("GCC unroll 64")
 #define GG_UNROLL_BY_4 _Pragma("GCC unroll 4")
+#define GG_UNROLL_BY_8 _Pragma("GCC unroll 8")
 #endif
 
 #if defined(__AVX512F__) && defined(__AVX512VL__) && defined(__AVX512BW__) && defined(__AVX512DQ__)

@@ -7,6 +7,7 @@ from collections.abc import Sequence, Set
 
 import numpy as np
 
+from gorgo.backends.native.fourier import plan_transform
 from gorgo.backends.registry import expansion, has_kernel, kernel_for
 from gorgo.backends.rules import wide_scatter
 from gorgo.codegen.expr import unknown_calls
@@ -31,7 +32,7 @@ class Processor:
     is_processor = True
     copies_by_kernel = False
     reads_tables = True
-    rules: Sequence[Rule] = (expansion("native"), drop_marker, wide_scatter)
+    rules: Sequence[Rule] = (expansion("native"), drop_marker, wide_scatter, plan_transform)
 
     def __init__(self, machine: Machine) -> None:
         self.vector_bytes, self._scheduler = machine.vector_bytes, CpuScheduler(machine)

@@ -247,18 +247,22 @@ def _write_extern(w: Writer, call: Extern, begin: str, end: str) -> None:
     arrays += [(f"y{i}", type_, "") for i, type_ in enumerate(results)]
     w.source.variants.update(routine.variants)
     w.source.helpers.update(dict.fromkeys(routine.helpers))
-    main = tag(node.inputs[0].dtype)
+    main = tag(arrays[0][1].dtype)
     variant, known = w.variant(main, 1), library.functions(main, 1)
     code = re.sub(
         r"\b\w+(?=\()", lambda m: f"gg_{m[0]}_{variant}" if m[0] in known else m[0], routine.code
     )
     parameters = [f"{const}{tag(type_.dtype)} *restrict {name}" for name, type_, const in arrays]
     arguments = [
-        f"{w.operand(buffer)} + item * {w.size(product(type_.shape[routine.batch :]))}"
+        w.operand(buffer)
+        + (f" + item * {w.size(product(type_.shape[routine.batch :]))}" if routine.batch else "")
         for buffer, (_, type_, _) in zip([*call.operands, *call.results], arrays, strict=True)
     ]
+    if routine.parts is not None:
+        parameters.append("const i64 part")
+        arguments.append("item")
     lines = [f"typedef {tag(type_.dtype)} {name.upper()} GG_UNUSED;" for name, type_, _ in arrays]
-    lines.append("typedef X0 T GG_UNUSED;")
+    lines.append(f"typedef {main} T GG_UNUSED;")
     for name, size in routine.sizes.items():
         if isinstance(size, int):
             lines.append(f"const i64 {name} GG_UNUSED = {size};")

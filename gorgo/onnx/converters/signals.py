@@ -6,48 +6,44 @@ import numpy as np
 
 import gorgo as gg
 from gorgo.errors import FormatError
-from gorgo.graph.dims import Size, size_max
+from gorgo.graph.dims import Size
 from gorgo.graph.node import Node
 from gorgo.nn.windows import WindowAxis, windows
 from gorgo.onnx.registry import converter
 from gorgo.onnx.values import dtype_of, integers, require, sizes, static_value, unify_sizes
-from gorgo.ops.fourier import Fourier
 from gorgo.ops.operands import one_axis
 from gorgo.ops.views import reshaped
 
 
-def _complex(x: Node) -> Node:
+def _signal(x: Node) -> Node:
     """From a last axis of parts."""
     if x.ndim < 2 or x.shape[-1] not in (1, 2):
         raise FormatError(f"the last axis of the signal {x.shape} must be 1 (real) or 2 (complex)")
-    return x[..., 0] + (0j if x.shape[-1] == 1 else 1j * x[..., 1])
+    return x[..., 0] if x.shape[-1] == 1 else gg.Complex(x[..., 0], x[..., 1])
 
 
 def _parts(z: Node) -> Node:
     return gg.stack([z.real, z.imag], -1)
 
 
-def _pad_or_truncate(z: Node, length: Size) -> Node:
-    """Truncate or zero-pad the last axis to a length."""
-    padded = gg.pad(z, {-1: (0, size_max(length - z.shape[-1], 0))})
-    return reshaped(padded[..., :length], (*z.shape[:-1], length))
+def _forward(z: Node, length: Size, onesided: int) -> Node:
+    if onesided and z.dtype.kind != "c":
+        return gg.fft.rfft(z, length)
+    return gg.fft.fft(z, length)[..., : length // 2 + 1 if onesided else None]
 
 
 @converter("DFT", until=20)
 def dft(x: Node, dft_length: Node | None = None, *, axis: int, inverse: int, onesided: int) -> Node:
     axis = one_axis("DFT", axis, x.ndim)
-    z = gg.moveaxis(_complex(x), axis, -1)
+    z = gg.moveaxis(_signal(x), axis, -1)
     length = 2 * (z.shape[-1] - 1) if inverse and onesided else z.shape[-1]
     if dft_length is not None:
         (length,) = sizes(dft_length)
     require(length - 1, "the length of a DFT must be positive")
-    z = _pad_or_truncate(z, length)
-    if inverse and onesided:  # each bin that has a mirror image stands for both
-        twice = 2 * gg.arange(length)
-        z = gg.where(twice > length, 0, gg.where((twice == 0) | (twice == length), z, 2 * z))
-        return gg.moveaxis(Fourier(z, True).real, -1, axis)[..., None]
-    z = Fourier(z, bool(inverse))
-    return _parts(gg.moveaxis(z[..., : length // 2 + 1] if onesided else z, -1, axis))
+    if inverse and onesided:
+        return gg.moveaxis(gg.fft.irfft(z, length), -1, axis)[..., None]
+    z = gg.fft.ifft(z, length) if inverse else _forward(z, length, onesided)
+    return _parts(gg.moveaxis(z, -1, axis))
 
 
 @converter("DFT", since=20)
@@ -73,7 +69,7 @@ def stft(
     onesided: int,
 ) -> Node:
     (step,) = integers(frame_step)
-    z = _complex(signal[..., None] if signal.ndim == 2 else signal)
+    z = _signal(signal[..., None] if signal.ndim == 2 else signal)
     if z.ndim != 2 or step < 1:
         raise FormatError(f"the signal {signal.shape} has no frames at steps of {step}")
     length = z.shape[1] if window is None else window.size
@@ -83,8 +79,8 @@ def stft(
     for margin in (length - 1, z.shape[1] - length):
         require(margin, f"a frame of {length} does not fit the signal {signal.shape}")
     frames = windows(z, [WindowAxis(length, step, 1, 0, 0)], 2)
-    z = Fourier(frames if window is None else frames * reshaped(window, (length,)), False)
-    return _parts(z[..., : length // 2 + 1] if onesided else z)
+    frames = frames if window is None else frames * reshaped(window, (length,))
+    return _parts(_forward(frames, length, onesided))
 
 
 @converter("MelWeightMatrix")
