@@ -331,7 +331,6 @@ def test_numpy_dispatches_here_and_integers_become_float64():
     [
         (lambda a: la.inv(a[:2]), gg.ShapeError, "square"),
         (lambda a: la.det(a[0]), gg.ShapeError, "square"),
-        (lambda a: la.cholesky(a * 1j), gg.DTypeError, "complex"),
         (lambda a: la.solve(a, np.ones((5, 3))), gg.ShapeError, "batch of vectors"),
         (lambda a: la.solve(a, 1.0), gg.ShapeError, "3 rows"),
         (lambda a: la.solve(gg.stack([a, a]), np.ones((5, 3, 1))), gg.ShapeError, "batch axes"),

@@ -1,4 +1,4 @@
-"""The eigendecomposition of symmetric matrices: Jacobi's method, or LAPACK for large ones."""
+"""The eigendecomposition of Hermitian matrices: Jacobi's method, or LAPACK for large ones."""
 
 from __future__ import annotations
 
@@ -6,71 +6,84 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gorgo.graph.dtypes import Array
+from gorgo.graph.dtypes import Array, real_dtype
 from gorgo.graph.node import MultiOutputOp, Node, Type
 from gorgo.linalg.per_matrix import (
     C_TRANSPOSE,
     PerMatrix,
+    adjoint,
     c_by_size,
     c_nan_unless,
     check_square,
     fold_lower,
+    hermitian,
     matrix_kernel,
-    offsets,
-    try_each,
+    try_all,
+)
+from gorgo.linalg.spectra import (
+    c_make_leads_positive,
+    lead_signs,
+    lead_weights,
+    over_gaps,
+    rounding_errors,
 )
 from gorgo.loopir.extern_kernel import ExternKernel
-from gorgo.ops.elementwise import StopGradient, Where
 from gorgo.ops.reductions import Sum
 
-TIE_ROUNDINGS = 4  # how often an element may have been rounded, in a matrix whose eigenvalues tie
-NEARLY_LARGEST = 0.9  # below 1, so that rounding does not decide between components of one size
 MAX_SWEEPS = 64  # Jacobi's method converges quadratically, and takes about ten
 
-_JACOBI = """
+# The rotation that clears `off` from the Hermitian matrix [[top, off], [conj(off), bottom]]. It
+# takes columns (u, v) to (cosine u - conj(sine) v, sine u + cosine v), and `shift` from `top`.
+C_ROTATION = """
+R size = abs(off), ratio = (bottom / 2 - top / 2) / size;
+R tangent = 1 / (fabs(ratio) + root(ratio * ratio + 1));
+if (ratio < 0) tangent = -tangent;
+R cosine = 1 / root(tangent * tangent + 1), shift GG_UNUSED = tangent * size;
+T sine = off / size * (tangent * cosine);
+"""
+
+_JACOBI = f"""
 T *a = scratch;
 for (i64 i = 0; i < n; i++)
     for (i64 j = 0; j < n; j++)
-        a[i * n + j] = x0[j < i ? i * n + j : j * n + i], y1[i * n + j] = i == j;
+        a[i * n + j] = j < i ? x0[i * n + j] : conj(x0[j * n + i]), y1[i * n + j] = i == j;
 good = 0;
-for (int sweep = 0; sweep < MAX_SWEEPS && !good; sweep++) {
+for (int sweep = 0; sweep < {MAX_SWEEPS} && !good; sweep++) {{
     good = 1;
     for (i64 p = 0; p < n; p++)
-        for (i64 q = p + 1; q < n; q++) {
-            T off = a[p * n + q], top = a[p * n + p], bottom = a[q * n + q];
-            T smaller = abs(top) < abs(bottom) ? abs(top) : abs(bottom);
-            if (abs(off) <= (T)EPSILON * smaller) continue;
+        for (i64 q = p + 1; q < n; q++) {{
+            T off = a[p * n + q];
+            R top = real(a[p * n + p]), bottom = real(a[q * n + q]);
+            R smaller = fabs(top) < fabs(bottom) ? fabs(top) : fabs(bottom);
+            if (manhattan(off) <= (R)EPSILON * smaller) continue;
             good = 0;
-            T ratio = (bottom / 2 - top / 2) / off;
-            T tangent = 1 / (abs(ratio) + sqrt(ratio * ratio + 1));
-            if (ratio < 0) tangent = -tangent;
-            T cosine = 1 / sqrt(tangent * tangent + 1), sine = tangent * cosine;
-            each (i64 i = 0; i < n; i++) {
+            {C_ROTATION}
+            each (i64 i = 0; i < n; i++) {{
                 T u = y1[i * n + p], v = y1[i * n + q];
-                y1[i * n + p] = cosine * u - sine * v, y1[i * n + q] = sine * u + cosine * v;
+                y1[i * n + p] = cosine * u - conj(sine) * v, y1[i * n + q] = sine * u + cosine * v;
                 if (i == p || i == q) continue;
                 u = a[p * n + i], v = a[q * n + i];
-                a[p * n + i] = cosine * u - sine * v, a[i * n + p] = a[p * n + i];
-                a[q * n + i] = sine * u + cosine * v, a[i * n + q] = a[q * n + i];
-            }
-            a[p * n + p] = top - tangent * off, a[q * n + q] = bottom + tangent * off;
+                a[p * n + i] = cosine * u - sine * v, a[i * n + p] = conj(a[p * n + i]);
+                a[q * n + i] = conj(sine) * u + cosine * v, a[i * n + q] = conj(a[q * n + i]);
+            }}
+            a[p * n + p] = top - shift, a[q * n + q] = bottom + shift;
             a[p * n + q] = 0, a[q * n + p] = 0;
-        }
-}
-for (i64 j = 0; j < n; j++) y0[j] = a[j * n + j];
-for (i64 j = 0; j < n; j++) {
+        }}
+}}
+for (i64 j = 0; j < n; j++) y0[j] = real(a[j * n + j]);
+for (i64 j = 0; j < n; j++) {{
     i64 least = j;
     for (i64 m = j + 1; m < n; m++) least = y0[m] < y0[least] ? m : least;
     T held = y0[j];
-    y0[j] = y0[least], y0[least] = held;
+    y0[j] = y0[least], y0[least] = real(held);
     for (i64 i = 0; i < n; i++)
         held = y1[i * n + j], y1[i * n + j] = y1[i * n + least], y1[i * n + least] = held;
-}
+}}
 """
 
 
 class Eigh(PerMatrix, MultiOutputOp):
-    """The ascending eigenvalues of a symmetric matrix, and its eigenvectors as columns.
+    """The ascending eigenvalues of a Hermitian matrix, and its eigenvectors as columns.
 
     It reads the lower triangle. In each vector, the first component that is nearly the largest is
     positive.
@@ -78,35 +91,24 @@ class Eigh(PerMatrix, MultiOutputOp):
 
     def __init__(self, a: Node) -> None:
         check_square(self, a)
-        MultiOutputOp.__init__(self, [a], [Type(a.shape[:-1], a.dtype), a.type])
+        MultiOutputOp.__init__(self, [a], [Type(a.shape[:-1], real_dtype(a.dtype)), a.type])
 
     @staticmethod
     def numpy(a: Array) -> tuple[Array, Array]:
-
-        def decompose(a: Array) -> Array:
-            values, vectors = np.linalg.eigh(a)
-            return np.concatenate([values[..., None, :], vectors], -2)
-
-        both = try_each(decompose, np.tril(a), a.shape[-1] + 1)
-        values, vectors = both[..., 0, :], both[..., 1:, :]
-        if vectors.size:
-            large = abs(vectors) >= NEARLY_LARGEST * abs(vectors).max(-2, keepdims=True)
-            vectors = vectors * np.sign(
-                np.take_along_axis(vectors, large.argmax(-2)[..., None, :], -2)
-            )
-        return values, vectors
+        values, vectors = try_all(np.linalg.eigh, [a.shape[-1:], a.shape[-2:]], np.tril(a))
+        return values.real, vectors * lead_signs(vectors).conj()
 
     def kernel(self, limit: float) -> ExternKernel:
         (a,) = self.inputs
         n, epsilon = a.shape[-1], float(np.finfo(a.dtype).eps) / 2
-        small = _JACOBI.replace("MAX_SWEEPS", str(MAX_SWEEPS)).replace("EPSILON", repr(epsilon))
+        head = '"V", "U", &size, y1, &size, y0, scratch, &room'
+        call = f"$heevd({head}, rest, &room, " if a.dtype.kind == "c" else f"$syevd({head}, "
         large = f"""
         i64 needed = 2 * n * n + 6 * n + 1;
-        int size = (int)n, reals = (int)needed, integers = 5 * size + 3, info = 1;
-        __builtin_memcpy(y1, x0, n * n * sizeof(T));
-        if (reals == needed)
-            $syevd("V", "U", &size, y1, &size, y0, scratch, &reals,
-                   (T *)scratch + reals, &integers, &info);
+        int size = (int)n, room = (int)needed, integers = 5 * size + 3, info = 1;
+        R *rest = (R *)((T *)scratch + needed);
+        for (i64 i = 0; i < n * n; i++) y1[i] = conj(x0[i]);
+        if (room == needed) {call}rest + (sizeof(T) > sizeof(R)) * needed, &integers, &info);
         good = !info;
         {C_TRANSPOSE.format("y1")}
         """
@@ -114,44 +116,22 @@ class Eigh(PerMatrix, MultiOutputOp):
         int good = 1;
         for (i64 i = 0; i < n; i++)
             for (i64 j = 0; j <= i; j++) good &= x0[i * n + j] - x0[i * n + j] == 0;
-        if (good) {{{c_by_size(self, limit, small, large)}}}
+        if (good) {{{c_by_size(self, limit, _JACOBI.replace("EPSILON", repr(epsilon)), large)}}}
         {c_nan_unless("good", y0="n", y1="n * n")}
-        for (i64 j = 0; j < n; j++) {{
-            T peak = 0, lead = 0;
-            for (i64 i = 0; i < n; i++)
-                peak = abs(y1[i * n + j]) > peak ? abs(y1[i * n + j]) : peak;
-            for (i64 i = 0; i < n && lead == 0; i++)
-                if (abs(y1[i * n + j]) >= (T){NEARLY_LARGEST} * peak) lead = y1[i * n + j];
-            for (i64 i = 0; i < n && lead < 0; i++) y1[i * n + j] = -y1[i * n + j];
-        }}
+        {c_make_leads_positive("y1", "n")}
         """
-        scratch = (2 * n * n + 6 * n + 1) * a.dtype.itemsize + (5 * n + 3) * 4
-        return matrix_kernel(self, code, scratch, passes=20)
-
-    def _find_ties(self) -> Node:
-        """Which pairs of eigenvalues differ by no more than rounding could have moved them.
-
-        The bound is each eigenvalue's own, so small ones that are known accurately stay distinct.
-        """
-        given, values, vectors = map(StopGradient, (*self.inputs, *self.results))
-        a = Where(offsets(values.shape[-1]) >= 0, given, given.mT)
-        of_solver = abs(Sum(vectors * (a @ vectors), -2) - values)
-        sizes, epsilon = abs(vectors), float(np.finfo(a.dtype).eps)
-        of_elements = Sum(sizes * ((abs(a) * (TIE_ROUNDINGS * epsilon / 2)) @ sizes), -2)
-        error = 2 * of_solver + of_elements
-        return (
-            abs(values[..., None, :] - values[..., None]) <= error[..., None, :] + error[..., None]
+        each = a.dtype.itemsize * (3 if a.dtype.kind == "c" else 2) // 2
+        return matrix_kernel(
+            self, code, (2 * n * n + 6 * n + 1) * each + (5 * n + 3) * 4, passes=20
         )
 
     def pullback(self, grads: Sequence[Node | None], wanted: Sequence[bool]) -> tuple[Node]:
         (values, vectors), (of_values, of_vectors) = self.results, grads
         terms = [] if of_values is None else [vectors * of_values[..., None, :]]
         if of_vectors is not None:  # only this part divides by the gaps between eigenvalues
-            diagonal = offsets(values.shape[-1]) == 0
-            gaps = Where(diagonal, 1, values[..., None, :] - values[..., None])
-            # A gap that is only rounding would give a finite quotient that means nothing. Two more
-            # divisions make such a quotient infinite, unless it is exactly 0.
-            tiny = Where(self._find_ties() & ~diagonal, np.finfo(gaps.dtype).tiny, 1)
-            turns = vectors.mT @ of_vectors / gaps / tiny / tiny
-            terms.append(vectors @ Where(diagonal, 0, turns))
-        return (fold_lower(sum(terms[1:], terms[0]) @ vectors.mT),)
+            if vectors.dtype.kind == "c":
+                turns = Sum((of_vectors * vectors.conj()).imag, -2, keepdims=True)
+                of_vectors = of_vectors - 1j * turns * lead_weights(vectors)
+            errors = rounding_errors(hermitian(self.inputs[0]), vectors, values, vectors)
+            terms.append(vectors @ over_gaps(adjoint(vectors) @ of_vectors, values, errors))
+        return (fold_lower(sum(terms[1:], terms[0]) @ adjoint(vectors)),)

@@ -11,23 +11,32 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from gorgo.autodiff.reverse import pull_back
 from gorgo.errors import ShapeError
-from gorgo.graph.dtypes import Array, as_dtype
-from gorgo.graph.node import MultiOutputOp, Node, Type
+from gorgo.graph.dims import Size, size_min
+from gorgo.graph.dtypes import INDEX, Array, as_dtype
+from gorgo.graph.leaves import Argument
+from gorgo.graph.node import Composite, MultiOutputOp, Node, Type
 from gorgo.graph.regularity import Regularity
 from gorgo.linalg.per_matrix import (
     C_TRANSPOSE,
     SMALL,
     PerMatrix,
+    block,
     c_by_size,
     c_nan_unless,
+    c_transposed,
+    check_matrix,
     check_square,
+    in_corner,
     is_finite,
     matrix_kernel,
     nan_unless,
+    offsets,
 )
 from gorgo.linalg.triangular import (
     C_COPY,
+    SolveTriangular,
     System,
     c_each_column,
     c_nan_if_singular,
@@ -37,10 +46,13 @@ from gorgo.linalg.triangular import (
     substitute,
 )
 from gorgo.loopir.extern_kernel import ExternKernel
+from gorgo.ops.elementwise import Where
+from gorgo.ops.manipulation import take_along_axis
 
 
 def _factor_types(a: Node) -> list[Type]:
-    return [a.type, Type(a.shape[:-1], as_dtype("int32")), Type(a.shape[:-1], a.dtype)]
+    line = (*a.shape[:-2], size_min(*a.shape[-2:]))
+    return [a.type, Type(line, as_dtype("int32")), Type(line, a.dtype)]
 
 
 def check_factors(op: Node, a: Node, factors: Sequence[Node]) -> None:
@@ -69,14 +81,14 @@ def undo_elimination(x: Array, packed: Array, pivots: Array) -> None:
         exchange_rows(x, row, pivots)
 
 
-def c_exchange_rows(pivots: str, backwards: bool) -> str:
+def c_exchange_rows(node: Node, pivots: str, backwards: bool) -> str:
     """C that exchanges the rows of `y0`. The pivots are an input, so they are not trusted."""
     swap = """E *p = (E *)(y0 + i * k + c), *q = (E *)(y0 + other * k + c), held = *p;
         *p = *q, *q = held;"""
     return f"""
     each (i64 i = {"n - 1; i >= 0; i--" if backwards else "0; i < n; i++"}) {{
         i64 other = {pivots}[i];
-        if (other != i && (u64)other < (u64)n) {c_each_column(swap)}
+        if (other != i && (u64)other < (u64)n) {c_each_column(node, swap)}
     }}
     """
 
@@ -94,13 +106,13 @@ class LU(PerMatrix, MultiOutputOp):
     regularity = Regularity.LINEAR
 
     def __init__(self, a: Node) -> None:
-        check_square(self, a)
+        check_matrix(self, a)
         MultiOutputOp.__init__(self, [a], _factor_types(a))
 
     @staticmethod
     def numpy(a: Array) -> tuple[Array, Array, Array]:
-        good, n = is_finite(a), a.shape[-1]
-        packed, pivots = np.where(good[..., None, None], a, 0), np.empty(a.shape[:-1], "int32")
+        good, n = is_finite(a), min(a.shape[-2:])
+        packed, pivots = np.where(good[..., None, None], a, 0), np.empty((*good.shape, n), "int32")
         if n > SMALL:
             from scipy.linalg import get_lapack_funcs
 
@@ -109,7 +121,8 @@ class LU(PerMatrix, MultiOutputOp):
                 packed[item], pivots[item], _ = getrf(packed[item])
         else:
             for j in range(n):
-                pivots[..., j] = j + abs(packed[..., j:, j]).argmax(-1)
+                column = packed[..., j:, j]
+                pivots[..., j] = j + (abs(column.real) + abs(column.imag)).argmax(-1)
                 exchange_rows(packed, j, pivots)
                 pivot, column = packed[..., j, j, None], packed[..., j + 1 :, j]
                 column /= np.where(pivot == 0, 1, pivot)
@@ -119,42 +132,48 @@ class LU(PerMatrix, MultiOutputOp):
 
     def kernel(self, limit: float) -> ExternKernel:
         small = """
-        each (i64 j = 0; j < n; j++) {
+        each (i64 j = 0; j < r; j++) {
             i64 best = j;
-            T pivot = y0[j * n + j];
+            T pivot = y0[j * k + j];
             each (i64 i = j + 1; i < n; i++)
-                if (abs(y0[i * n + j]) > abs(pivot)) best = i, pivot = y0[i * n + j];
+                if (manhattan(y0[i * k + j]) > manhattan(pivot)) best = i, pivot = y0[i * k + j];
             y1[j] = (Y1)best;
             if (best != j) {
-                each (i64 c = 0; c < n; c++) {
-                    T held = y0[j * n + c];
-                    y0[j * n + c] = y0[best * n + c], y0[best * n + c] = held;
+                each (i64 c = 0; c < k; c++) {
+                    T held = y0[j * k + c];
+                    y0[j * k + c] = y0[best * k + c], y0[best * k + c] = held;
                 }
             }
             if (pivot == 0) continue;
             each (i64 i = j + 1; i < n; i++) {
-                T ratio = y0[i * n + j] /= pivot;
-                each (i64 c = j + 1; c < n; c++) y0[i * n + c] -= ratio * y0[j * n + c];
+                T ratio = y0[i * k + j] /= pivot;
+                each (i64 c = j + 1; c < k; c++) y0[i * k + c] -= ratio * y0[j * k + c];
             }
         }
         """
+        (a,) = self.inputs
+        square = a.shape[-1] == a.shape[-2]
         large = f"""
-        int size = (int)n, info = 0;
-        {C_TRANSPOSE.format("y0")}
-        $getrf(&size, &size, y0, &size, y1, &info);
-        {C_TRANSPOSE.format("y0")}
-        for (i64 i = 0; i < n; i++) y1[i]--;
+        int rows = (int)n, columns = (int)k, info = 0;
+        T *w = {"y0" if square else "scratch"};
+        {C_TRANSPOSE.format("y0") if square else c_transposed("w", "y0", "n", "k")}
+        $getrf(&rows, &columns, w, &rows, y1, &info);
+        {C_TRANSPOSE.format("y0") if square else c_transposed("y0", "w", "k", "n")}
+        for (i64 i = 0; i < r; i++) y1[i]--;
         """
         code = f"""
+        const i64 r = n < k ? n : k;
         int good = 1;
-        each (i64 i = 0; i < n * n; i++) y0[i] = x0[i], good &= x0[i] - x0[i] == 0;
-        each (i64 i = 0; i < n; i++) y1[i] = (Y1)i;
-        if (good) {{{c_by_size(self, limit, small, large)}}}
-        each (i64 i = 0; i < n * n; i++) good &= y0[i] - y0[i] == 0;
-        {c_nan_unless("good", y0="n * n", y2="n")}
-        each (i64 i = 0; i < n; i++) y2[i] = y1[i] == i ? y0[i * n + i] : -y0[i * n + i];
+        each (i64 i = 0; i < n * k; i++) y0[i] = x0[i], good &= x0[i] - x0[i] == 0;
+        each (i64 i = 0; i < r; i++) y1[i] = (Y1)i;
+        if (good) {{{c_by_size(self, limit, small, large, both_sides=not square)}}}
+        each (i64 i = 0; i < n * k; i++) good &= y0[i] - y0[i] == 0;
+        {c_nan_unless("good", y0="n * k", y2="r")}
+        each (i64 i = 0; i < r; i++) y2[i] = y1[i] == i ? y0[i * k + i] : -y0[i * k + i];
         """
-        return matrix_kernel(self, code)
+        n, k = a.shape[-2:]
+        scratch = 0 if square else n * k * a.dtype.itemsize
+        return matrix_kernel(self, code, scratch, work=n * k * size_min(n, k))
 
     def pullback(self, grads: Sequence[Node | None], wanted: Sequence[bool]) -> tuple[None]:
         return (None,)
@@ -185,7 +204,7 @@ class Solve(System):
 
     def kernel(self, limit: float) -> ExternKernel:
         steps = [
-            c_exchange_rows("x3", backwards=self.transposed),
+            c_exchange_rows(self, "x3", backwards=self.transposed),
             c_substitute(self, limit, "x2", lower=True, transposed=self.transposed, unit=True),
             c_substitute(self, limit, "x2", lower=False, transposed=self.transposed, unit=False),
         ]
@@ -194,3 +213,70 @@ class Solve(System):
 
     def vjp(self, grad: Node) -> tuple[Node | None, ...]:
         return (*self._full_gradients(grad), None, None, None)
+
+
+class RowOrder(PerMatrix):
+    """For a column of pivots, the row of the matrix that each of `rows` rows of its factors has."""
+
+    rows: Size
+
+    def __init__(self, pivots: Node, rows: Size) -> None:
+        if pivots.dtype != "int32" or pivots.ndim < 2 or pivots.shape[-1] != 1:
+            raise ShapeError(f"RowOrder: the pivots must be columns of int32, not {pivots.type}.")
+        super().__init__([pivots], Type((*pivots.shape[:-2], rows, 1), INDEX), rows=rows)
+
+    @staticmethod
+    def numpy(pivots: Array, rows: int) -> Array:
+        order = np.zeros((*pivots.shape[:-2], 1, 1), INDEX) + np.arange(rows)[:, None]
+        for row in range(min(rows, pivots.shape[-2])):
+            exchange_rows(order, row, pivots[..., 0])
+        return order
+
+    def kernel(self, limit: float) -> ExternKernel:
+        code = """
+        for (i64 i = 0; i < rows; i++) y0[i] = i;
+        for (i64 i = 0; i < n && i < rows; i++) {
+            i64 other = (u64)x0[i] < (u64)rows ? x0[i] : i, held = y0[i];
+            y0[i] = y0[other], y0[other] = held;
+        }
+        """
+        sizes = {"n": self.inputs[0].shape[-2], "rows": self.rows}
+        return ExternKernel(code, self.ndim - 2, sizes, work=4 * self.rows)
+
+
+def permute_rows(x: Node, pivots: Node) -> Node:
+    """The rows of `x` after the exchanges that some pivots stand for."""
+    return take_along_axis(x, RowOrder(pivots[..., None], x.shape[-2]), -2)
+
+
+def split_factors(packed: Node) -> tuple[Node, Node]:
+    """The lower factor, with its unit diagonal, and the upper one."""
+    m, n = packed.shape[-2:]
+    r = size_min(m, n)
+    lower = Where(offsets(m, r) > 0, block(packed, m, r), (offsets(m, r) == 0).astype(packed.dtype))
+    return lower, Where(offsets(r, n) <= 0, block(packed, r, n), 0)
+
+
+class PackedFactors(PerMatrix, Composite):
+    """The first result of `LU(a)`, with its gradient."""
+
+    def __init__(self, a: Node, *factors: Node) -> None:
+        check_matrix(self, a)
+        if [x.type for x in factors] != _factor_types(a):
+            raise ShapeError(f"{self.name}: the factors must be the results of LU on {a.type}.")
+        super().__init__([a, *factors], a.type)
+
+    def expand(self) -> Node:
+        return self.inputs[1]
+
+    def vjp(self, grad: Node) -> tuple[Node | None, ...]:
+        (m, n), direction = self.shape[-2:], Argument(self.type)
+        r, moved = size_min(m, n), permute_rows(direction, self.inputs[2])
+        (lower, upper), core = split_factors(self), block(self, r, r)
+        left = SolveTriangular(block(moved, r, n), core, True, transposed=False, unit=True)
+        right = SolveTriangular(block(moved, m, r).mT, core, False, transposed=True, unit=False).mT
+        both = SolveTriangular(block(right, r, r), core, True, transposed=False, unit=True)
+        of_lower = right - lower @ Where(offsets(r) <= 0, both, 0)
+        of_upper = left - Where(offsets(r) > 0, both, 0) @ upper
+        tangent = Where(offsets(m, n) > 0, in_corner(of_lower, m, n), in_corner(of_upper, m, n))
+        return pull_back(tangent, direction, grad), None, None, None

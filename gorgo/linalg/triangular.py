@@ -66,14 +66,15 @@ def is_regular(a: Array) -> Array:
     return np.asarray((abs(a.diagonal(0, -2, -1)) > 0).all(-1))
 
 
-def c_each_column(statement: str) -> str:
+def c_each_column(node: Node, statement: str) -> str:
     """C that runs a statement for the `k` columns, a vector at a time. `E` is the type at `c`."""
-    return f"""{{
-        i64 c = 0;
+    vectors = f"""
         for (; c + (i64)(32 / sizeof(T)) <= k; c += 32 / sizeof(T)) {{
             typedef T E __attribute__((vector_size(32), aligned(sizeof(T)), may_alias));
             {statement}
-        }}
+        }}"""
+    return f"""{{
+        i64 c = 0;{vectors if node.dtype.kind == "f" else ""}
         for (; c < k; c++) {{
             typedef T E;
             {statement}
@@ -93,7 +94,7 @@ def c_substitute(
         *y = rest{"" if unit else f" / {a}[i * n + i]"};
     }}"""
     rows = f"each (i64 i = {'0; i < n; i++' if forward else 'n - 1; i >= 0; i--'})"
-    small = f"{rows} {c_each_column(row)}"
+    small = f"{rows} {c_each_column(node, row)}"
     triangle, diagonal = '"U"' if lower else '"L"', '"U"' if unit else '"N"'
     same, opposite = ('"T"', '"N"') if transposed else ('"N"', '"T"')
     large = f"""
@@ -111,7 +112,7 @@ def c_nan_if_singular(a: str) -> str:
     """C that gives NaN and returns, if the diagonal of `a` holds a 0 or a NaN."""
     return f"""
     int good = 1;
-    each (i64 i = 0; i < n; i++) good &= abs({a}[i * n + i]) > 0;
+    each (i64 i = 0; i < n; i++) good &= manhattan({a}[i * n + i]) > 0;
     {c_nan_unless("good", y0="n * k")}
     """
 
@@ -136,10 +137,14 @@ class System(PerMatrix):
         columns = mask.any(-2, keepdims=True)
         return Where(columns, self.with_inputs(inputs), 0), columns
 
+    def _solve_adjoint(self, grad: Node) -> Node:
+        """The gradient of `b`."""
+        return self._solve(grad.conj(), transposed=not self.transposed).conj()
+
     def _full_gradients(self, grad: Node) -> tuple[Node, Node]:
         """The gradients of `b` and of a full matrix `a`."""
-        cotangent = self._solve(grad, transposed=not self.transposed)
-        return cotangent, (self @ -cotangent.mT if self.transposed else -cotangent @ self.mT)
+        cotangent, x = self._solve_adjoint(grad), self.conj()
+        return cotangent, (x @ -cotangent.mT if self.transposed else -cotangent @ x.mT)
 
     def batched(self, *inputs: Node) -> Node:
         pairs = zip(inputs[1:], self.inputs[1:], strict=True)
