@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gorgo.errors import GorgoError, IndexingError, ShapeError
+from gorgo.errors import GorgoError, GraphError, IndexingError, ShapeError
 from gorgo.graph.dims import Shape, Size, never_negative, product
 from gorgo.graph.dtypes import BOOL, INDEX, Array
 from gorgo.graph.leaves import Constant, Iota
@@ -47,7 +47,7 @@ class SizeSite(str):
 def fault_error(site: str, index: int, length: int) -> GorgoError:
     """The error for a check that failed within a kernel."""
     if isinstance(site, SizeSite):
-        return site.error(f"{site}, in a branch that was taken.")
+        return site.error(f"{site}.")
     return IndexingError(f"indexing at {site}: {out_of_range(index, length)}")
 
 
@@ -94,7 +94,7 @@ class CheckLabel(CheckIndex):
 
 
 class CheckSize(CheckIndex):
-    """Gives 0, but makes the call fail with a message about sizes if its operand is not 0."""
+    """Gives 0, but makes the call fail with a message of its own if its operand is not 0."""
 
     length = 1
     wraps = False
@@ -109,7 +109,8 @@ class CheckSize(CheckIndex):
     @property
     def site(self) -> str:
         site = SizeSite(self.attrs["message"])
-        site.error = IndexingError if self.attrs["error"] == "IndexingError" else ShapeError
+        errors = {"IndexingError": IndexingError, "GraphError": GraphError}
+        site.error = errors.get(self.attrs["error"], ShapeError)
         return site
 
     def evaluate(self, arrays: Sequence[Array], sizes: Mapping[str, int]) -> Array:

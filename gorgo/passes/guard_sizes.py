@@ -21,7 +21,8 @@ def guard_sizes(outputs: Sequence[Node], of: RequirementsOf) -> list[Node]:
         for body, taken in zip(old.bodies, (True, False), strict=True):
             for margin, error, message in collect_requirements(body.nodes, of):
                 fails = (condition == taken) & (SizeValue(margin) < 0)
-                checked = checked & (CheckSize(fails.astype("int64"), error.__name__, message) == 0)
+                text = f"{message}, in a branch that was taken"
+                checked = checked & (CheckSize(fails.astype("int64"), error.__name__, text) == 0)
         return op.with_inputs([checked, *op.inputs[1:]])
 
     return map_ops(outputs, guard)

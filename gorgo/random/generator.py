@@ -1,4 +1,4 @@
-"""Random numbers as nodes, drawn afresh at each call."""
+"""`Generator`: a counter-based stream of bits, and the draws that are made from it."""
 
 from __future__ import annotations
 
@@ -7,19 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gorgo.errors import ArgumentError, DTypeError, GraphError, RangeError, ShapeError
+from gorgo.errors import GraphError, ShapeError
 from gorgo.graph.dims import (
-    Dim,
     Shape,
     ShapeLike,
-    Size,
     SizeLike,
-    as_shape,
     never_negative,
     product,
     size_max,
 )
-from gorgo.graph.dtypes import DType, as_dtype
+from gorgo.graph.dtypes import INDEX, DType, as_dtype
 from gorgo.graph.leaves import Constant, Iota
 from gorgo.graph.node import Node
 from gorgo.graph.random_state import WORD, RandomState
@@ -27,25 +24,36 @@ from gorgo.graph.trace_context import iteration_indices
 from gorgo.ops.arithmetic import Sqrt
 from gorgo.ops.creation import zeros
 from gorgo.ops.elementwise import Where, astype
-from gorgo.ops.exponential import Log
-from gorgo.ops.gather_scatter import CheckIndex
+from gorgo.ops.exponential import Exp, Log, Sigmoid
 from gorgo.ops.manipulation import along
 from gorgo.ops.operands import (
     as_float,
-    as_node,
     common_shape,
-    has_shape,
-    node_or_number,
     one_axis,
-    promotable,
-    promote,
 )
 from gorgo.ops.reductions import ArgMax
 from gorgo.ops.shapes import moveaxis
-from gorgo.ops.softmax_family import LogSoftmax
+from gorgo.ops.softmax_family import LogSoftmax, Softmax
 from gorgo.ops.sort_family import argsort, top_k
 from gorgo.ops.trigonometric import Cos
-from gorgo.ops.views import reshaped, stretched
+from gorgo.ops.views import reshaped
+from gorgo.random.parameters import (
+    DOUBLE,
+    as_bound,
+    as_float_dtype,
+    as_parameters,
+    as_population,
+    as_probabilities,
+    check_count,
+    check_positive,
+    check_scale,
+    check_valid,
+    covariance_root,
+    draw_shape,
+    is_count_size,
+    known_span,
+    to_uint64,
+)
 from gorgo.search import searchsorted
 
 if TYPE_CHECKING:
@@ -54,9 +62,6 @@ if TYPE_CHECKING:
     from gorgo.graph.random_state import Seed
     from gorgo.ops.operands import Operand
 
-__all__ = ["Generator", "default_rng"]
-
-DOUBLE = as_dtype("float64")
 LOW_32_BITS = 2**32 - 1
 
 
@@ -144,7 +149,7 @@ class Generator:
     def random(self, size: ShapeLike | None = None, dtype: DTypeLike = "float64") -> Node:
         """Uniform in [0, 1)."""
         return _to_unit_float(
-            self._bits(_draw_shape("random", size)), _as_float_dtype("random", dtype)
+            self._bits(draw_shape("random", size)), as_float_dtype("random", dtype)
         )
 
     def uniform(
@@ -155,22 +160,22 @@ class Generator:
         dtype: DTypeLike | None = None,
     ) -> Node:
         """Uniform in [low, high). It has gradients in `low` and `high`."""
-        low, high = _as_parameters("uniform", dtype, low, high)
+        low, high = as_parameters("uniform", dtype, low, high)
         if isinstance(low, Constant) and isinstance(high, Constant):
             common_shape("uniform", [low, high])
             with np.errstate(all="ignore"):
                 width = high.value - low.value
             if not np.all(np.isfinite(width) & (width >= 0)):
                 raise GraphError("uniform: high - low must be finite, and not negative.")
-        fraction = self.random(_draw_shape("uniform", size, low, high), low.dtype)
+        fraction = self.random(draw_shape("uniform", size, low, high), low.dtype)
         value = low + (high - low) * fraction
         return Where((value >= high) & (low < high), low, value)  # rounding can reach high
 
     def standard_normal(self, size: ShapeLike | None = None, dtype: DTypeLike = "float64") -> Node:
         """Normal with mean 0 and variance 1, by Box and Muller's transform. It is always finite."""
         shape, dtype = (
-            _draw_shape("standard_normal", size),
-            _as_float_dtype("standard_normal", dtype),
+            draw_shape("standard_normal", size),
+            as_float_dtype("standard_normal", dtype),
         )
         bits = self._bits(shape)
         # In float32 one word is enough: 40 bits for the radius, and 24 for the angle.
@@ -186,18 +191,18 @@ class Generator:
         dtype: DTypeLike | None = None,
     ) -> Node:
         """Normal with mean `loc` and standard deviation `scale`. It has gradients in both."""
-        loc, scale = _as_parameters("normal", dtype, loc, scale)
-        shape = _draw_shape("normal", size, loc, _check_scale("normal", scale))
+        loc, scale = as_parameters("normal", dtype, loc, scale)
+        shape = draw_shape("normal", size, loc, check_scale("normal", scale))
         return loc + scale * self.standard_normal(shape, loc.dtype)
 
     def bernoulli(
         self, p: Operand = 0.5, size: ShapeLike | None = None, dtype: DTypeLike = "bool"
     ) -> Node:
         """True with probability `p`."""
-        (p,) = _as_parameters("bernoulli", DOUBLE, p)
+        (p,) = as_parameters("bernoulli", DOUBLE, p)
         if isinstance(p, Constant) and not np.all((p.value >= 0) & (p.value <= 1)):
             raise GraphError("bernoulli: p must be from 0 to 1. For a shape, pass size=.")
-        return (self.random(_draw_shape("bernoulli", size, p)) < p).astype(dtype)
+        return (self.random(draw_shape("bernoulli", size, p)) < p).astype(dtype)
 
     def integers(
         self,
@@ -212,10 +217,10 @@ class Generator:
         Where bounds that are nodes leave no integer to draw, the result is `low`.
         """
         given = (0, low) if high is None else (low, high)
-        dtype, (low, high) = as_dtype(dtype), map(_as_bound, given)
-        shape = _draw_shape("integers", size, *(x for x in (low, high) if isinstance(x, Node)))
-        known = _known_span(low, high, dtype, endpoint)
-        first, last = _to_uint64(low), _to_uint64(high)
+        dtype, (low, high) = as_dtype(dtype), map(as_bound, given)
+        shape = draw_shape("integers", size, *(x for x in (low, high) if isinstance(x, Node)))
+        known = known_span(low, high, dtype, endpoint)
+        first, last = to_uint64(low), to_uint64(high)
         span = last - first + int(endpoint)  # 0 stands for 2**64
         bits = self._bits(shape)
         offset = _multiply_high(bits, span)
@@ -235,8 +240,8 @@ class Generator:
         self, scale: Operand = 1.0, size: ShapeLike | None = None, dtype: DTypeLike | None = None
     ) -> Node:
         """Exponential with mean `scale`, in which it has a gradient."""
-        (scale,) = _as_parameters("exponential", dtype, scale)
-        shape = _draw_shape("exponential", size, _check_scale("exponential", scale))
+        (scale,) = as_parameters("exponential", dtype, scale)
+        shape = draw_shape("exponential", size, check_scale("exponential", scale))
         return scale * self._exponential(shape).astype(scale.dtype)
 
     def gumbel(
@@ -247,9 +252,142 @@ class Generator:
         dtype: DTypeLike | None = None,
     ) -> Node:
         """Gumbel's distribution of maxima. It has gradients in `loc` and `scale`."""
-        loc, scale = _as_parameters("gumbel", dtype, loc, scale)
-        shape = _draw_shape("gumbel", size, loc, _check_scale("gumbel", scale))
+        loc, scale = as_parameters("gumbel", dtype, loc, scale)
+        shape = draw_shape("gumbel", size, loc, check_scale("gumbel", scale))
         return loc - scale * Log(self._exponential(shape)).astype(loc.dtype)
+
+    def laplace(
+        self,
+        loc: Operand = 0.0,
+        scale: Operand = 1.0,
+        size: ShapeLike | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> Node:
+        """Laplace's double exponential. It has gradients in `loc` and `scale`."""
+        loc, scale = as_parameters("laplace", dtype, loc, scale)
+        shape = draw_shape("laplace", size, loc, check_scale("laplace", scale))
+        distance = self._exponential(shape).astype(loc.dtype)
+        return loc + scale * Where(self.bernoulli(size=shape), distance, -distance)
+
+    def lognormal(
+        self,
+        mean: Operand = 0.0,
+        sigma: Operand = 1.0,
+        size: ShapeLike | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> Node:
+        """exp(normal(mean, sigma)). It has gradients in both."""
+        mean, sigma = as_parameters("lognormal", dtype, mean, sigma)
+        shape = draw_shape("lognormal", size, mean, check_scale("lognormal", sigma, "sigma"))
+        return Exp(self.normal(mean, sigma, shape))
+
+    def multivariate_normal(
+        self, mean: Operand, cov: Operand, size: ShapeLike | None = None, *, method: str = "svd"
+    ) -> Node:
+        """Normal vectors along a new last axis, with gradients in `mean` and `cov`'s lower half.
+
+        `cov` may be singular, unless `method` is "cholesky", which is quicker. One that is not a
+        covariance gives NaN.
+        """
+        mean, cov = as_parameters("multivariate_normal", None, mean, cov)
+        root = covariance_root(mean, cov, method)
+        shape = draw_shape(
+            "multivariate_normal", size, *map(zeros, (mean.shape[:-1], cov.shape[:-2]))
+        )
+        noise = self.standard_normal((*shape, 1, root.shape[-1]), mean.dtype)
+        return mean + (noise @ root.mT)[..., 0, :]
+
+    def _log_gamma(self, a: Node, shape: Shape) -> Node:
+        from gorgo.random import samplers  # on first use, as `gorgo.nn` should load quickly
+
+        return samplers.log_gamma(a.astype(DOUBLE), shape, self.standard_normal, self._exponential)
+
+    def standard_gamma(
+        self, shape: Operand, size: ShapeLike | None = None, dtype: DTypeLike | None = None
+    ) -> Node:
+        """`gamma` with a scale of 1."""
+        return self.gamma(shape, size=size, dtype=dtype)
+
+    def gamma(
+        self,
+        shape: Operand,
+        scale: Operand = 1.0,
+        size: ShapeLike | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> Node:
+        """The gamma distribution, with mean `shape * scale`. It has gradients in both."""
+        a, scale = as_parameters("gamma", dtype, shape, scale)
+        own = draw_shape(
+            "gamma", size, check_scale("gamma", a, "shape"), check_scale("gamma", scale)
+        )
+        return scale * Exp(self._log_gamma(a, own)).astype(a.dtype)
+
+    def chisquare(
+        self, df: Operand, size: ShapeLike | None = None, dtype: DTypeLike | None = None
+    ) -> Node:
+        """The chi-square distribution. It has a gradient in `df`."""
+        (df,) = as_parameters("chisquare", dtype, df)
+        shape = draw_shape("chisquare", size, check_positive("chisquare", df, "df"))
+        return self.gamma(0.5 * df, 2, shape)
+
+    def standard_t(
+        self, df: Operand, size: ShapeLike | None = None, dtype: DTypeLike | None = None
+    ) -> Node:
+        """Student's t distribution. It has a gradient in `df`."""
+        (df,) = as_parameters("standard_t", dtype, df)
+        shape = draw_shape("standard_t", size, check_positive("standard_t", df, "df"))
+        half = 0.5 * df.astype(DOUBLE)
+        spread = Where(half == math.inf, 1, Exp(0.5 * (Log(half) - self._log_gamma(half, shape))))
+        return (self.standard_normal(shape) * spread).astype(df.dtype)
+
+    def beta(
+        self, a: Operand, b: Operand, size: ShapeLike | None = None, dtype: DTypeLike | None = None
+    ) -> Node:
+        """The beta distribution. It has gradients in `a` and `b`."""
+        a, b = as_parameters("beta", dtype, a, b)
+        shape = draw_shape(
+            "beta", size, check_positive("beta", a, "a"), check_positive("beta", b, "b")
+        )
+        return Sigmoid(self._log_gamma(a, shape) - self._log_gamma(b, shape)).astype(a.dtype)
+
+    def dirichlet(
+        self, alpha: Operand, size: ShapeLike | None = None, dtype: DTypeLike | None = None
+    ) -> Node:
+        """Dirichlet's distribution, along the last axis of `alpha`, in which it has a gradient."""
+        (alpha,) = as_parameters("dirichlet", dtype, alpha)
+        if not check_scale("dirichlet", alpha, "alpha").ndim:
+            raise ShapeError("dirichlet: alpha must have an axis of components.")
+        shape = (*draw_shape("dirichlet", size, zeros(alpha.shape[:-1])), alpha.shape[-1])
+        return Softmax(self._log_gamma(alpha, shape)).astype(alpha.dtype)
+
+    def poisson(self, lam: Operand = 1.0, size: ShapeLike | None = None) -> Node:
+        """Poisson's counts, with mean `lam`. A bad `lam` makes the call raise ValueError."""
+        (lam,) = as_parameters("poisson", DOUBLE, lam)
+        return self._poisson("poisson", lam, draw_shape("poisson", size, lam))
+
+    def _poisson(self, op: str, mean: Node, shape: Shape) -> Node:
+        from gorgo.random import samplers
+
+        mean = check_count(op, mean, is_count_size, "the mean must be from 0 to 2**52")
+        return samplers.poisson(mean, shape, self.random).astype(INDEX)
+
+    def binomial(self, n: Operand, p: Operand, size: ShapeLike | None = None) -> Node:
+        """The successes in `n` trials of probability `p`. Bad ones make the call fail."""
+        from gorgo.random import samplers
+
+        n, p = as_parameters("binomial", DOUBLE, n, p)
+        shape, rule = draw_shape("binomial", size, n, p), "n must be whole, and from 0 to 2**52"
+        n = check_count("binomial", n, lambda n: is_count_size(n) & (n % 1 == 0), rule)
+        p = check_count("binomial", p, lambda p: (p >= 0) & (p <= 1), "p must be from 0 to 1")
+        return samplers.binomial(n, p, shape, self.random).astype(INDEX)
+
+    def negative_binomial(self, n: Operand, p: Operand, size: ShapeLike | None = None) -> Node:
+        """The failures before `n` successes of probability `p`. `n` need not be whole."""
+        n, p = as_parameters(op := "negative_binomial", DOUBLE, n, p)
+        shape = draw_shape(op, size, n, p)
+        n = check_count(op, n, lambda n: n > 0, "n must be above 0")
+        p = check_count(op, p, lambda p: (p > 0) & (p <= 1), "p must be above 0, and at most 1")
+        return self._poisson(op, self.gamma(n, (1 - p) / p, shape), shape)
 
     def categorical(
         self, logits: Operand, size: ShapeLike | None = None, *, axis: int = -1
@@ -261,15 +399,15 @@ class Generator:
         """
         logits = as_float("categorical", logits)
         logits = moveaxis(logits, one_axis("categorical", axis, logits.ndim), -1)
-        shape = _draw_shape("categorical", size, zeros(logits.shape[:-1]))
+        shape = draw_shape("categorical", size, zeros(logits.shape[:-1]))
         # Without the shift, the noise would be rounded away beside very large logits.
         shifted = LogSoftmax(logits.astype(DOUBLE))
         drawn = ArgMax(self.gumbel(shifted, size=(*shape, logits.shape[-1])), -1)
-        return _check_valid(drawn, (shifted == shifted).all(-1), logits.shape[-1])
+        return check_valid(drawn, (shifted == shifted).all(-1), logits.shape[-1])
 
     def permutation(self, x: Operand | SizeLike, axis: int = 0) -> Node:
         """An array shuffled along an axis, or for a size, `arange(x)` shuffled."""
-        items, axis = _as_population("permutation", x, axis)
+        items, axis = as_population("permutation", x, axis)
         return along(items, axis, argsort(self._bits((items.shape[axis],))))
 
     def choice(
@@ -285,11 +423,11 @@ class Generator:
         `p` gives each item's probability; a node is scaled to add up to 1. With `replace=False`,
         no item is drawn twice. A node `p` that allows no such draw makes the call raise IndexError.
         """
-        (items, axis), shape = _as_population("choice", a, axis), _draw_shape("choice", size)
+        (items, axis), shape = as_population("choice", a, axis), draw_shape("choice", size)
         length, count = items.shape[axis], product(shape)
         if (length == 0 or not replace) and never_negative(count - length - 1):
             raise ShapeError(f"choice: cannot draw {count} of {length} items.")
-        weights = None if p is None else _as_probabilities(p, length, 1 if replace else count)
+        weights = None if p is None else as_probabilities(p, length, 1 if replace else count)
         if weights is not None:
             drawn = self._draw_weighted(weights, shape, replace)
         elif replace:
@@ -306,115 +444,7 @@ class Generator:
         else:  # an exponential race: the items that arrive first, each at a rate of its weight
             speeds, drawn = top_k(weights / self._exponential(weights.shape), product(shape))
             valid &= speeds > 0
-        return _check_valid(drawn, valid, weights.size)
-
-
-def _check_valid(indices: Node, valid: Node, length: Size) -> Node:
-    """Wrap indices so that the call fails where their distribution is not valid."""
-    return CheckIndex(Where(valid, indices, length), length)
-
-
-def _as_population(op: str, given: Any, axis: int) -> tuple[Node, int]:
-    """What to draw from, and the axis of its items."""
-    if isinstance(given, int | np.integer | str | Dim):
-        given = Iota(as_shape(given)[0])
-    if not (items := as_node(given)).ndim:
-        raise ShapeError(f"{op} takes an array, or a size that does not depend on data: {items!r}.")
-    return items, one_axis(op, axis, items.ndim)
-
-
-def _as_probabilities(p: Operand, length: Size, fewest: Size) -> Node:
-    """One probability for each item. Known ones are checked, and `fewest` must be above 0."""
-    (weights,) = _as_parameters("choice", DOUBLE, p)
-    if not has_shape(weights, (length,)):
-        raise ShapeError(
-            f"choice: p must have shape ({length},), one for each item, not {weights.shape}. "
-            "For a batch of distributions, use categorical."
-        )
-    if isinstance(weights, Constant):
-        # The tolerance lets through probabilities that were computed in float32.
-        if not (np.all(weights.value >= 0) and abs(weights.value.sum() - 1) < 1e-4):
-            raise GraphError("choice: p must not be negative, and must add up to 1.")
-        if never_negative(fewest - 1 - int(np.count_nonzero(weights.value))):
-            raise GraphError(f"choice: fewer than {fewest} items have a probability above 0.")
-    return weights
-
-
-def _check_scale(op: str, scale: Node) -> Node:
-    if isinstance(scale, Constant) and np.any(scale.value < 0):
-        raise GraphError(f"{op}: scale must not be negative.")
-    return scale
-
-
-def _draw_shape(op: str, size: ShapeLike | None, *parameters: Node) -> Shape:
-    """The shape of a draw, to which its parameters must broadcast."""
-    if size is None:
-        return common_shape(op, parameters) if parameters else ()
-    for parameter in parameters:
-        try:
-            stretched(parameter, as_shape(size))
-        except ShapeError as error:
-            raise ShapeError(f"{op}: the parameters must broadcast to the size. {error}") from None
-    return as_shape(size)
-
-
-def _as_float_dtype(op: str, dtype: DTypeLike) -> DType:
-    if (chosen := as_dtype(dtype)).kind != "f":
-        raise DTypeError(f"{op}: the dtype must be float32 or float64, not {chosen}.")
-    return chosen
-
-
-def _as_parameters(op: str, dtype: DTypeLike | None, *given: Operand) -> list[Node]:
-    """A distribution's parameters in the draw's dtype, which by default is their own."""
-    if any(isinstance(x, tuple) and any(isinstance(n, str | Dim) for n in x) for x in given):
-        raise ArgumentError(f"{op}: a shape was given as a parameter. Pass it as size=.")
-    values = [node_or_number(value) for value in given]
-    own = _as_float_dtype(op, promote([*map(promotable, values), float]))
-    chosen = own if dtype is None else _as_float_dtype(op, dtype)
-    return [
-        Constant(value.value, chosen) if isinstance(value, Constant) else astype(value, chosen)
-        for value in values
-    ]
-
-
-def _as_bound(value: Operand) -> Any:
-    """A Python integer as it is, since 2**64 fits no dtype; anything else as a node."""
-    if type(value) is int:
-        return value
-    if (node := as_node(value)).dtype.kind not in "biu":
-        raise DTypeError(f"integers: the bounds must be integers, not {node.dtype}.")
-    return node
-
-
-def _to_uint64(bound: Node | int) -> Node:
-    return astype(bound % 2**64 if isinstance(bound, int) else bound, WORD)
-
-
-def _known_span(low: Node | int, high: Node | int, dtype: DType, endpoint: bool) -> int | None:
-    """Check the bounds that are known, and give the most integers between them if both are."""
-    if dtype.kind not in "biu":
-        raise DTypeError(f"integers: the dtype must be an integer type or bool, not {dtype}.")
-    least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    first, last = (
-        np.array(x.value if isinstance(x, Constant) else x, object)
-        if isinstance(x, int | Constant)
-        else None
-        for x in (low, high)
-    )
-    if (first is not None and np.any((first < least) | (first > most))) or (
-        last is not None and np.any(last > most + (not endpoint))
-    ):
-        raise RangeError(f"integers: the bounds do not fit {dtype}.")
-    if first is None or last is None:
-        return None
-    spans = last - first + int(endpoint)
-    if np.any(spans < 1):
-        raise GraphError("integers: there is no integer to draw, as high is not above low.")
-    return int(np.max(np.array(spans, object), initial=1))
+        return check_valid(drawn, valid, weights.size)
 
 
 default_rng = Generator
-
-
-def __dir__() -> list[str]:
-    return __all__
