@@ -76,6 +76,11 @@ def _from_pandas(data: Any) -> Array:
     return np.where(data.isna(), np.nan, array)
 
 
+def is_sparse(value: object) -> bool:
+    """Whether a value is a matrix of `scipy.sparse`, which is not imported to find out."""
+    return hasattr(type(value), "tocsr")
+
+
 def _unwrap_foreign(value: Any) -> Any:
     """The value in a form that `np.asarray` reads rightly. No other library is imported for it."""
     if isinstance(value, np.ndarray):
@@ -86,6 +91,10 @@ def _unwrap_foreign(value: Any) -> Any:
         return value if _are_numbers(value) else [_unwrap_foreign(item) for item in value]
     if hasattr(type(value), "resolve_conj"):
         return _from_torch(value)
+    if is_sparse(value):
+        raise TypeError("it is sparse. Use it on either side of @, or call its .toarray().")
+    if hasattr(type(value), "__dlpack__") and not hasattr(type(value), "__array__"):
+        return np.from_dlpack(value)
     return _from_pandas(value) if hasattr(type(value), "isna") else value
 
 
@@ -97,7 +106,7 @@ def as_array(value: object, what: str) -> Array:
             array = np.array(items).reshape(array.shape)
     except ValueError as error:
         raise ShapeError(f"{what} is not a rectangular array: {error}") from None
-    except (TypeError, RuntimeError) as error:
+    except (TypeError, RuntimeError, BufferError) as error:
         raise DTypeError(f"{what} cannot be read as an array: {error}") from None
     if array.dtype.kind not in "biufc":
         found = f"an array of {array.dtype}" if array.ndim else repr(value)[:60]

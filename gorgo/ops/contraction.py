@@ -10,7 +10,7 @@ import numpy as np
 
 from gorgo.errors import ShapeError
 from gorgo.graph.dims import Shape, Size
-from gorgo.graph.dtypes import Array
+from gorgo.graph.dtypes import Array, is_sparse
 from gorgo.graph.node import Node, Requirement, Type
 from gorgo.graph.regularity import Regularity
 from gorgo.ops.operands import as_node, common_shape, common_size, promote_all
@@ -181,4 +181,10 @@ class MatMul(Contract):
         return self.numpy(arrays[0], arrays[1], self.labels)
 
 
-matmul = MatMul
+def matmul(a: Operand, b: Operand) -> Node:
+    """a @ b, by NumPy's rules for vectors and batches. Either may be a `scipy.sparse` matrix."""
+    if is_sparse(a) or is_sparse(b):
+        from gorgo.ops.sparse_product import sparse_matmul
+
+        return sparse_matmul(a, b)
+    return MatMul(a, b)

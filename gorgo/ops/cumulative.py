@@ -57,7 +57,7 @@ class Cumulative(Node):
         super().__init__(inputs, inputs[0].type, axis=axis)
 
     def verify(self) -> Iterable[Requirement]:
-        match = [x.type for x in self.inputs] == [self.type] * self.step.count("{")
+        match = [x.type for x in self.inputs] == [self.type] * (1 + ("{1}" in self.step))
         self.insist(match and self.dtype != BOOL, "its operands do not match")
         return ()
 
@@ -119,18 +119,20 @@ class Recurrence(Cumulative):
 
     step = "{0} * last + {1}"
     regularity = Regularity.POLYNOMIAL
+    restarts = False
 
-    @staticmethod
-    def numpy(a: Array, b: Array, axis: int) -> Array:
+    @classmethod
+    def numpy(cls, a: Array, b: Array, axis: int) -> Array:
         out = np.empty(b.shape, b.dtype)
         last: Any = np.zeros((), _wide(b.dtype))
         for t in range(b.shape[axis]):
             at = (slice(None),) * axis + (t,)
+            last = np.where(a[at] == 0, 0, last) if cls.restarts else last
             out[at] = last = a[at] * last + b[at]
         return out
 
     def vjp(self, grad: Node) -> tuple[Node, Node]:
-        total = _accumulate_gradient(self.inputs[0], grad, self.axis)
+        total = _accumulate_gradient(self.inputs[0], grad, self.axis, type(self))
         return total * shift(self, self.axis, 0).conj(), total
 
     def on_masked(
@@ -143,10 +145,19 @@ class Recurrence(Cumulative):
         return self.with_inputs([Where(carries, inputs[0], 0), inputs[1]]), begun
 
 
-def _accumulate_gradient(factors: Node, grad: Node, axis: int) -> Node:
+class Restarting(Recurrence):
+    """A `Recurrence` in which a factor of 0 forgets even an infinity, as a new segment must."""
+
+    step = "({0} == 0 ? 0 : {0} * last) + {1}"
+    restarts = True
+
+
+def _accumulate_gradient(
+    factors: Node, grad: Node, axis: int, op: type[Recurrence] = Recurrence
+) -> Node:
     """The whole gradient of each running value: its own, plus the next one's times its factor."""
     later = shift(_flip(factors.conj(), axis), axis, 0)
-    return _flip(Recurrence(later, _flip(grad, axis), axis=axis), axis)
+    return _flip(op(later, _flip(grad, axis), axis=axis), axis)
 
 
 def _run(op: type[Cumsum | Cumprod], x: Operand, axis: int | None, dtype: DTypeLike | None) -> Node:
@@ -155,11 +166,11 @@ def _run(op: type[Cumsum | Cumprod], x: Operand, axis: int | None, dtype: DTypeL
     return out if dtype is None else out.astype(dtype)
 
 
-def cumsum(x: Operand, /, axis: int | None = None, dtype: DTypeLike | None = None) -> Node:
+def cumsum(a: Operand, axis: int | None = None, dtype: DTypeLike | None = None) -> Node:
     """The running sum along an axis; by default, through all the elements."""
-    return _run(Cumsum, x, axis, dtype)
+    return _run(Cumsum, a, axis, dtype)
 
 
-def cumprod(x: Operand, /, axis: int | None = None, dtype: DTypeLike | None = None) -> Node:
+def cumprod(a: Operand, axis: int | None = None, dtype: DTypeLike | None = None) -> Node:
     """The running product along an axis; by default, through all the elements."""
-    return _run(Cumprod, x, axis, dtype)
+    return _run(Cumprod, a, axis, dtype)

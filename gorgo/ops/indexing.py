@@ -13,9 +13,10 @@ from gorgo.graph.dims import Dim, Shape, Size, never_negative, size_max, size_mi
 from gorgo.graph.dtypes import BOOL
 from gorgo.graph.leaves import Constant
 from gorgo.graph.node import Node, Type
+from gorgo.ops.arithmetic import Add, Maximum, Minimum, Mul
 from gorgo.ops.assembly import Overwrite
-from gorgo.ops.elementwise import Where
-from gorgo.ops.gather_scatter import CheckIndex, Gather, Scatter, ScatterAdd, ScatterSet
+from gorgo.ops.elementwise import Elementwise, Where
+from gorgo.ops.gather_scatter import CheckIndex, Gather, ScatterAdd, ScatterSet
 from gorgo.ops.operands import (
     as_node,
     common_shape,
@@ -31,6 +32,7 @@ from gorgo.ops.views import Move, Slice, inverse_order, reshaped, stretched, tra
 if TYPE_CHECKING:
     from gorgo.ops.operands import Operand
 
+Combine = type[Elementwise] | None  # how an update joins an element; None replaces it
 LONGEST_STEP = 2**48  # any longer one also takes a single element, but would overflow in C
 
 
@@ -227,30 +229,59 @@ class At:
 
     def set(self, values: Operand) -> Node:
         """`x` with `values` at the key. Of repeated indices, the last wins."""
-        return self._update(ScatterSet, values)
+        return self._update(None, values)
 
     def add(self, values: Operand) -> Node:
         """`x` with `values` added at the key. Repeated indices add up."""
-        return self._update(ScatterAdd, values)
+        return self._update(Add, values)
 
-    def _update(self, scatter: type[Scatter], values: Operand) -> Node:
+    def subtract(self, values: Operand) -> Node:
+        """`x` with `values` subtracted at the key, once for each time that an index occurs."""
+        return self.add(-node_or_number(values))
+
+    def multiply(self, values: Operand) -> Node:
+        """`x` times `values` at the key, once for each time that an index occurs."""
+        return self._update(Mul, values)
+
+    def min(self, values: Operand) -> Node:
+        """`x` with each element at the key lowered to the least of its `values`."""
+        return self._update(Minimum, values)
+
+    def max(self, values: Operand) -> Node:
+        """`x` with each element at the key raised to the greatest of its `values`."""
+        return self._update(Maximum, values)
+
+    def _update(self, combine: Combine, values: Operand) -> Node:
         parts = self._key if isinstance(self._key, tuple) else (self._key,)
         for at, part in enumerate(parts):
             if isinstance(part, Node) and part.dtype == BOOL and not isinstance(part, Constant):
-                return _update_where(self._x, parts[:at], part, parts[at + 1 :], scatter, values)
+                return _update_where(self._x, parts[:at], part, parts[at + 1 :], combine, values)
         x, selection = self._x, select(self._x, self._key)
         view, picked = selection.view, selection.gather()
         order = selection.result_order(picked.ndim)
         new = _fit_values(values, Type(tuple(picked.shape[axis] for axis in order), x.dtype))
         new = transposed(new, inverse_order(order))
         if selection.indices:
-            new = scatter(picked.inputs[0], new, *selection.indices.values())
+            new = _scatter(picked, new, combine)
             new = transposed(new, inverse_order(selection.order))
-        elif scatter is ScatterAdd:
-            new = view + new
+        elif combine:
+            new = combine(view, new)
         if selection.whole:
             return reshaped(new, x.shape)
         return Overwrite(x, new, *view.region, view.attrs["needs"])
+
+
+def _scatter(picked: Node, values: Node, combine: Combine) -> Node:
+    """The source of a gather, with some values combined into the elements that it picks."""
+    base, *indices = picked.inputs
+    if combine in (None, Add):
+        return (ScatterAdd if combine else ScatterSet)(base, values, *indices)
+    assert combine is not None
+    if indices[0].size == 1:  # none repeats, so a loop can update its carry in place
+        return ScatterSet(base, combine(picked, values), *indices)
+    from gorgo.ops.scatter_reduce import scatter_reduce
+
+    return scatter_reduce(base, values, indices, combine)
 
 
 def _update_where(
@@ -258,7 +289,7 @@ def _update_where(
     before: tuple[Any, ...],
     mask: Node,
     after: tuple[Any, ...],
-    scatter: type[Scatter],
+    combine: Combine,
     values: Operand,
 ) -> Node:
     """An update by a key with a mask whose count is not known: a `where` over the mask's axes."""
@@ -280,7 +311,7 @@ def _update_where(
             f"to {old.shape[end:]}. For a value at each place, write gorgo.where(mask, values, x)."
         ) from None
     chosen = reshaped(mask, mask.shape + (1,) * later)
-    return part.set(Where(chosen, old + new if scatter is ScatterAdd else new, old))
+    return part.set(Where(chosen, combine(old, new) if combine else new, old))
 
 
 def _fit_values(values: Operand, type_: Type) -> Node:

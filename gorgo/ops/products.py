@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gorgo.errors import ArgumentError, AxisError, ShapeError
 from gorgo.graph.dims import Size, product
+from gorgo.graph.dtypes import is_sparse
 from gorgo.graph.estimates import growth
 from gorgo.graph.node import Node
-from gorgo.ops.contraction import Contract, Labels
+from gorgo.ops.contraction import Contract, Labels, matmul
 from gorgo.ops.diagonals import diagonal
 from gorgo.ops.elementwise import astype
 from gorgo.ops.operands import as_integer, common_size, many_axes, one_axis, promote_all, stretches
@@ -101,6 +102,8 @@ def tensordot(a: Operand, b: Operand, axes: int | Sequence[Any] = 2) -> Node:
 
 def dot(a: Operand, b: Operand) -> Node:
     """The sum of products over the last axis of `a` and the last but one, or only, axis of `b`."""
+    if is_sparse(a) or is_sparse(b):
+        return matmul(a, b)
     a, b = promote_all([a, b])
     return _contract_pairs("dot", a, b, -1, max(b.ndim - 2, 0)) if a.ndim and b.ndim else a * b
 

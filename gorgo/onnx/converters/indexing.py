@@ -8,21 +8,15 @@ import numpy as np
 
 import gorgo as gg
 from gorgo.errors import FormatError, UnsupportedError
-from gorgo.graph.dims import product
 from gorgo.graph.dtypes import Array
 from gorgo.graph.node import Node
 from gorgo.onnx.registry import converter
 from gorgo.onnx.values import conform, require, try_static_value
-from gorgo.ops.gather_scatter import CheckIndex
 from gorgo.ops.indexing import At
 from gorgo.ops.operands import one_axis
 from gorgo.ops.views import stretched
 
-COMBINED: dict[str, Callable[[Node, Node], Node]] = {
-    "mul": gg.multiply,
-    "max": gg.maximum,
-    "min": gg.minimum,
-}
+REDUCTIONS = {"none": At.set, "add": At.add, "mul": At.multiply, "min": At.min, "max": At.max}
 
 
 def _axis_index(like: Node, axis: int) -> Node:
@@ -74,31 +68,11 @@ def _scatter_mean(x: Node, key: tuple[Node, ...], updates: Node) -> Node:
 def _scatter(x: Node, key: Sequence[Node], updates: Node, reduction: str) -> Node:
     picked = x[tuple(key)]
     updates = conform(updates, picked.shape)
-    if reduction in ("none", "add"):
-        target = At(x, tuple(key))
-        return target.set(updates) if reduction == "none" else target.add(updates)
     if reduction == "mean":
         return _scatter_mean(x, tuple(key), updates)
-    if reduction not in COMBINED:
+    if reduction not in REDUCTIONS:
         raise UnsupportedError(f"reduction={reduction!r} is not supported")
-    # Sort the updates by index and scan them: the last for each index holds its total.
-    lead, rest = x.shape[: len(key)], x.shape[len(key) :]
-    places = gg.asarray(0)
-    for index, length in zip(key, lead, strict=True):
-        places = places * length + CheckIndex(index, length)
-    places = gg.ravel(places)
-    order = gg.argsort(places)
-    rows = x.reshape((product(lead), *rest))
-
-    def step(carry: tuple[Node, Node], item: tuple[Node, ...]) -> tuple[tuple[Node, Node], Node]:
-        (previous, total), (place, old, update) = carry, item
-        total = COMBINED[reduction](gg.where(place == previous, total, old), update)
-        return (place, total), total
-
-    places, updates = places[order], updates.reshape((places.size, *rest))[order]
-    first = (gg.asarray(-1), gg.zeros(rest, x.dtype))
-    _, totals = gg.scan(step, first, (places, rows[places], updates))
-    return At(rows, places).set(totals).reshape(x.shape)
+    return REDUCTIONS[reduction](At(x, tuple(key)), updates)
 
 
 @converter("Scatter", "ScatterElements")
