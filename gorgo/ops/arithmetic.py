@@ -392,37 +392,36 @@ def reciprocal(x: Operand, /) -> Node:
     return Where(Abs(x) == 1, x, 0)
 
 
-def round(x: Operand, /, decimals: int = 0) -> Node:
-    """x rounded to a number of decimal places; halves go to the even digit."""
-    x, places = as_node(x), as_integer("round", "decimals", decimals)
-    if x.dtype.kind in "iu":
-        return x if places >= 0 else round(x.astype("float64"), places).astype(x.dtype)
+def round(a: Operand, decimals: int = 0) -> Node:
+    """`a` rounded to a number of decimal places; halves go to the even digit."""
+    a, places = as_node(a), as_integer("round", "decimals", decimals)
+    if a.dtype.kind in "iu":
+        return a if places >= 0 else round(a.astype("float64"), places).astype(a.dtype)
     if places == 0:
-        return Round(x)
+        return Round(a)
     scale = 10.0 ** max(places, -places)
-    return Round(x * scale) / scale if places > 0 else Round(x / scale) * scale
+    return Round(a * scale) / scale if places > 0 else Round(a / scale) * scale
 
 
 def clip(
-    x: Operand,
-    /,
+    a: Operand,
     a_min: Operand | None = None,
     a_max: Operand | None = None,
     *,
     min: Operand | None = None,
     max: Operand | None = None,
 ) -> Node:
-    """x limited to a range. Either end may be None."""
+    """`a` limited to a range. Either end may be None."""
     if (a_min is not None and min is not None) or (a_max is not None and max is not None):
         raise ArgumentError("clip: an end of the range is given twice.")
-    x = as_node(x)
+    a = as_node(a)
     low, high = (min if a_min is None else a_min), (max if a_max is None else a_max)
-    if x.dtype.kind in "iu":  # a limit that no element can pass need not fit the dtype
-        limits = np.iinfo(x.dtype)
+    if a.dtype.kind in "iu":  # a limit that no element can pass need not fit the dtype
+        limits = np.iinfo(a.dtype)
         low = None if type(low) is int and low <= limits.min else low
         high = None if type(high) is int and high >= limits.max else high
-    x = x if low is None else Maximum(x, low)
-    return x if high is None else Minimum(x, high)
+    a = a if low is None else Maximum(a, low)
+    return a if high is None else Minimum(a, high)
 
 
 add = Add

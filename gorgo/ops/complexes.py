@@ -91,16 +91,16 @@ class Conj(Elementwise):
         return (conj(grad),)
 
 
-def real(x: Operand, /) -> Node:
+def real(val: Operand) -> Node:
     """The real part."""
-    x = as_node(x)
-    return Real(x) if x.dtype.kind == "c" else x
+    val = as_node(val)
+    return Real(val) if val.dtype.kind == "c" else val
 
 
-def imag(x: Operand, /) -> Node:
+def imag(val: Operand) -> Node:
     """The imaginary part."""
-    x = as_node(x)
-    return Imag(x) if x.dtype.kind == "c" else filled(x.type, 0)
+    val = as_node(val)
+    return Imag(val) if val.dtype.kind == "c" else filled(val.type, 0)
 
 
 def conj(x: Operand, /) -> Node:

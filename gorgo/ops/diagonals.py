@@ -27,41 +27,41 @@ if TYPE_CHECKING:
 __all__ = ["diagonal", "diag", "trace", "tril", "triu"]
 
 
-def diagonal(x: Operand, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Node:
+def diagonal(a: Operand, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Node:
     """A diagonal of the matrices that two axes span, as a new last axis."""
-    x, k = as_node(x), as_integer("diagonal", "the offset", offset)
-    axes = many_axes("diagonal", (axis1, axis2), x.ndim)
-    (rows, columns), (row, column) = (x.shape[axis] for axis in axes), (max(-k, 0), max(k, 0))
+    a, k = as_node(a), as_integer("diagonal", "the offset", offset)
+    axes = many_axes("diagonal", (axis1, axis2), a.ndim)
+    (rows, columns), (row, column) = (a.shape[axis] for axis in axes), (max(-k, 0), max(k, 0))
     count = size_max(size_min(rows - row, columns - column), 0)
     if isinstance(columns, int) and isinstance(rows, int):  # a fixed stride makes it a view
-        flat = reshaped(moveaxis(x, axes, (-2, -1)), (*_others(x.shape, axes), rows * columns))
+        flat = reshaped(moveaxis(a, axes, (-2, -1)), (*_others(a.shape, axes), rows * columns))
         return flat[..., row * columns + column :: columns + 1][..., :count]
     places = Iota(count)
     indices = (places + start if start else places for start in (row, column))
-    return moveaxis(Gather(moveaxis(x, axes, (0, 1)), *indices), 0, -1)
+    return moveaxis(Gather(moveaxis(a, axes, (0, 1)), *indices), 0, -1)
 
 
 def _others(shape: Shape, axes: Sequence[int]) -> list[Size]:
     return [size for axis, size in enumerate(shape) if axis not in axes]
 
 
-def diag(x: Operand, /, k: int = 0) -> Node:
+def diag(v: Operand, k: int = 0) -> Node:
     """A matrix's `k`th diagonal; or a matrix with a vector on that diagonal."""
-    x, k = as_node(x), as_integer("diag", "k", k)
-    if x.ndim == 2:
-        return diagonal(x, k)
-    if x.ndim != 1:
-        raise ShapeError(f"diag: {x.name} {x.shape} must be a vector or a matrix. Try diagonal.")
-    line = pad(x, (0, abs(k)))
+    v, k = as_node(v), as_integer("diag", "k", k)
+    if v.ndim == 2:
+        return diagonal(v, k)
+    if v.ndim != 1:
+        raise ShapeError(f"diag: {v.name} {v.shape} must be a vector or a matrix. Try diagonal.")
+    line = pad(v, (0, abs(k)))
     on = eye(line.size, k=k, dtype=BOOL)
-    return Where(on, line[:, None] if k > 0 else line, Constant(0, x.dtype))
+    return Where(on, line[:, None] if k > 0 else line, Constant(0, v.dtype))
 
 
 def trace(
-    x: Operand, /, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: DTypeLike | None = None
+    a: Operand, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: DTypeLike | None = None
 ) -> Node:
     """The sum of a diagonal."""
-    return summed(diagonal(x, offset, axis1, axis2), -1, dtype)
+    return summed(diagonal(a, offset, axis1, axis2), -1, dtype)
 
 
 def _below(op: str, x: Node, k: Size) -> Node:
@@ -70,13 +70,13 @@ def _below(op: str, x: Node, k: Size) -> Node:
     return tri(x.shape[-2:][0], x.shape[-1], k, BOOL)
 
 
-def tril(x: Operand, /, k: SizeLike = 0) -> Node:
-    """`x` with zeros above the `k`th diagonal of its last two axes."""
-    x = as_node(x)
-    return Where(_below("tril", x, as_size(k)), x, Constant(0, x.dtype))
+def tril(m: Operand, k: SizeLike = 0) -> Node:
+    """`m` with zeros above the `k`th diagonal of its last two axes."""
+    m = as_node(m)
+    return Where(_below("tril", m, as_size(k)), m, Constant(0, m.dtype))
 
 
-def triu(x: Operand, /, k: SizeLike = 0) -> Node:
-    """`x` with zeros below the `k`th diagonal of its last two axes."""
-    x = as_node(x)
-    return Where(_below("triu", x, as_size(k) - 1), Constant(0, x.dtype), x)
+def triu(m: Operand, k: SizeLike = 0) -> Node:
+    """`m` with zeros below the `k`th diagonal of its last two axes."""
+    m = as_node(m)
+    return Where(_below("triu", m, as_size(k) - 1), Constant(0, m.dtype), m)

@@ -53,12 +53,12 @@ def nan_to_num(
     return Where(IsFinite(x), x, Where(x > 0, high, Where(x < 0, low, astype(nan, x.dtype))))
 
 
-def isposinf(x: Operand, /) -> Node:
+def isposinf(x: Operand) -> Node:
     """Whether x is +inf."""
     return as_ordered("isposinf", x) == np.inf
 
 
-def isneginf(x: Operand, /) -> Node:
+def isneginf(x: Operand) -> Node:
     """Whether x is -inf."""
     return as_ordered("isneginf", x) == -np.inf
 

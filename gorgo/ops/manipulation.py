@@ -56,25 +56,25 @@ def with_sizes(shape: Shape, axis: int, *sizes: Size) -> Shape:
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
-def take(x: Operand, /, indices: Operand, axis: int | None = None, *, mode: str = "raise") -> Node:
+def take(a: Operand, indices: Operand, axis: int | None = None, *, mode: str = "raise") -> Node:
     """The elements at `indices` along an axis. `mode` may be "raise", "wrap" or "clip"."""
-    x, axis = with_axis("take", x, axis)
+    a, axis = with_axis("take", a, axis)
     if mode not in ("raise", "wrap", "clip"):
         raise GraphError(f"take: mode must be 'raise', 'wrap' or 'clip', not {mode!r}.")
     if mode == "raise" and (type(indices) is int or isinstance(indices, Dim)):
-        return along(x, axis, indices)
-    places, length = as_node(indices), x.shape[axis]
+        return along(a, axis, indices)
+    places, length = as_node(indices), a.shape[axis]
     if places.dtype == BOOL or (mode != "raise" and places.dtype.kind in "iu"):
         places = places.astype(INDEX)
     if mode != "raise":
         places = places % length if mode == "wrap" else clip(places, 0, length - 1)
-    return along(x, axis, places)
+    return along(a, axis, places)
 
 
-def take_along_axis(x: Operand, /, indices: Operand, axis: int | None = -1) -> Node:
+def take_along_axis(arr: Operand, indices: Operand, axis: int | None = -1) -> Node:
     """For each line along `axis`, the elements at that line's own indices."""
-    x, axis = with_axis("take_along_axis", x, axis)
-    return gather_along(x, CheckIndex(indices, x.shape[axis]), axis)
+    arr, axis = with_axis("take_along_axis", arr, axis)
+    return gather_along(arr, CheckIndex(indices, arr.shape[axis]), axis)
 
 
 def gather_along(x: Node, indices: Node, axis: int) -> Node:
@@ -102,38 +102,36 @@ def _sections(op: str, count: Any) -> int:
     return sections
 
 
-def split(
-    x: Operand, /, indices_or_sections: int | Sequence[SizeLike], axis: int = 0
-) -> list[Node]:
-    """`x` cut along an axis: into a number of equal parts, or at some indices."""
-    x, axis = with_axis("split", x, axis)
+def split(ary: Operand, indices_or_sections: int | Sequence[SizeLike], axis: int = 0) -> list[Node]:
+    """`ary` cut along an axis: into a number of equal parts, or at some indices."""
+    ary, axis = with_axis("split", ary, axis)
     if is_sequence(indices_or_sections):
-        return array_split(x, indices_or_sections, axis)
-    count, length = _sections("split", indices_or_sections), x.shape[axis]
+        return array_split(ary, indices_or_sections, axis)
+    count, length = _sections("split", indices_or_sections), ary.shape[axis]
     if isinstance(left := length % count, int) and left:
         raise ShapeError(
-            f"split: axis {axis} of {x.name} {x.shape} does not divide into {count} equal parts. "
-            "For unequal ones, use array_split."
+            f"split: axis {axis} of {ary.name} {ary.shape} does not divide into {count} equal "
+            "parts. For unequal ones, use array_split."
         )
     if left == 0:
-        return array_split(x, count, axis)
+        return array_split(ary, count, axis)
     # The reshape checks, at each call, that the length divides.
-    return list(unstack(reshaped(x, with_sizes(x.shape, axis, count, length // count)), axis))
+    return list(unstack(reshaped(ary, with_sizes(ary.shape, axis, count, length // count)), axis))
 
 
 def array_split(
-    x: Operand, /, indices_or_sections: int | Sequence[SizeLike], axis: int = 0
+    ary: Operand, indices_or_sections: int | Sequence[SizeLike], axis: int = 0
 ) -> list[Node]:
     """As `split`, but if the length does not divide, the first parts are longer by one."""
-    x, axis = with_axis("array_split", x, axis)
+    ary, axis = with_axis("array_split", ary, axis)
     if is_sequence(indices_or_sections):
         cuts = [None, *as_sizes(indices_or_sections), None]
-        return [along(x, axis, slice(*ends)) for ends in itertools.pairwise(cuts)]
-    count, length = _sections("array_split", indices_or_sections), x.shape[axis]
+        return [along(ary, axis, slice(*ends)) for ends in itertools.pairwise(cuts)]
+    count, length = _sections("array_split", indices_or_sections), ary.shape[axis]
     sizes = [(length + count - 1 - i) // count for i in range(count)]
-    origin = (0,) * x.ndim
+    origin = (0,) * ary.ndim
     return [
-        Slice(x, with_sizes(x.shape, axis, size), *Region.box(with_sizes(origin, axis, start)))
+        Slice(ary, with_sizes(ary.shape, axis, size), *Region.box(with_sizes(origin, axis, start)))
         for start, size in zip(itertools.accumulate([0, *sizes[:-1]]), sizes, strict=True)
     ]
 
@@ -148,44 +146,44 @@ def unstack(x: Operand, axis: int = 0) -> tuple[Node, ...]:
     return tuple(along(x, axis, i) for i in range(length))
 
 
-def tile(x: Operand, /, reps: ShapeLike) -> Node:
-    """Copies of the whole of `x`, so many along each axis."""
+def tile(A: Operand, reps: ShapeLike) -> Node:
+    """Copies of the whole of `A`, so many along each axis."""
     counts = as_shape(reps)
-    x = with_rank(len(counts), x)
-    pairs = list(zip((1,) * (x.ndim - len(counts)) + counts, x.shape, strict=True))
-    single = reshaped(x, [size for _, length in pairs for size in (1, length)])
+    A = with_rank(len(counts), A)
+    pairs = list(zip((1,) * (A.ndim - len(counts)) + counts, A.shape, strict=True))
+    single = reshaped(A, [size for _, length in pairs for size in (1, length)])
     copies = stretched(single, itertools.chain(*pairs))
     return reshaped(copies, [count * length for count, length in pairs])
 
 
-def repeat(x: Operand, /, repeats: ShapeLike, axis: int | None = None) -> Node:
+def repeat(a: Operand, repeats: ShapeLike, axis: int | None = None) -> Node:
     """Each element along an axis, several times over. `repeats` is one count, or one for each."""
-    x, axis = with_axis("repeat", x, axis)
-    counts, length = as_shape(repeats), x.shape[axis]
+    a, axis = with_axis("repeat", a, axis)
+    counts, length = as_shape(repeats), a.shape[axis]
     if len(counts) == 1:
-        single = reshaped(x, with_sizes(x.shape, axis, length, 1))
-        copies = stretched(single, with_sizes(x.shape, axis, length, counts[0]))
-        return reshaped(copies, with_sizes(x.shape, axis, length * counts[0]))
+        single = reshaped(a, with_sizes(a.shape, axis, length, 1))
+        copies = stretched(single, with_sizes(a.shape, axis, length, counts[0]))
+        return reshaped(copies, with_sizes(a.shape, axis, length * counts[0]))
     if len(counts) != length or not all(isinstance(count, int) for count in counts):
         raise ShapeError(
-            f"repeat: axis {axis} of {x.name} {x.shape} takes one count, or an integer for each "
+            f"repeat: axis {axis} of {a.name} {a.shape} takes one count, or an integer for each "
             f"element, not {counts!r:.60}."
         )
-    return along(x, axis, np.repeat(np.arange(len(counts)), np.array(counts, INDEX)))
+    return along(a, axis, np.repeat(np.arange(len(counts)), np.array(counts, INDEX)))
 
 
-def roll(x: Operand, /, shift: Operand, axis: Axes = None) -> Node:
-    """`x` moved round along some axes, by a `shift` that may be a node."""
-    x = as_node(x)
+def roll(a: Operand, shift: Operand, axis: Axes = None) -> Node:
+    """`a` moved round along some axes, by a `shift` that may be a node."""
+    a = as_node(a)
     if axis is None:
-        return reshaped(roll(ravel(x), shift, 0), x.shape)
+        return reshaped(roll(ravel(a), shift, 0), a.shape)
     shifts, axes = (list(v) if is_sequence(v) else [v] for v in (shift, axis))  # type: ignore[arg-type]
     if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
         raise ShapeError(f"roll: {len(shifts)} shifts do not fit {len(axes)} axes.")
     count = len(axes) if len(shifts) == 1 else len(shifts)
     for by, along in zip((shifts * count)[:count], (axes * count)[:count], strict=True):
-        x = _roll_axis(x, by, one_axis("roll", along, x.ndim))
-    return x
+        a = _roll_axis(a, by, one_axis("roll", along, a.ndim))
+    return a
 
 
 def _roll_axis(x: Node, shift: Any, axis: int) -> Node:
@@ -202,46 +200,45 @@ def _roll_axis(x: Node, shift: Any, axis: int) -> Node:
     return Concatenate(*array_split(x, [cut], axis)[::-1], axis=axis) if cut else x
 
 
-def flip(x: Operand, /, axis: Axes = None) -> Node:
-    """`x` reversed along some axes; by default, all."""
-    x = as_node(x)
-    axes = many_axes("flip", axis, x.ndim)
-    return x[tuple(slice(None, None, -1 if i in axes else 1) for i in range(x.ndim))]
+def flip(m: Operand, axis: Axes = None) -> Node:
+    """`m` reversed along some axes; by default, all."""
+    m = as_node(m)
+    axes = many_axes("flip", axis, m.ndim)
+    return m[tuple(slice(None, None, -1 if i in axes else 1) for i in range(m.ndim))]
 
 
-def flipud(x: Operand, /) -> Node:
-    """`x` reversed along its first axis."""
-    return flip(x, 0)
+def flipud(m: Operand) -> Node:
+    """`m` reversed along its first axis."""
+    return flip(m, 0)
 
 
-def fliplr(x: Operand, /) -> Node:
-    """`x` reversed along its second axis."""
-    return flip(x, 1)
+def fliplr(m: Operand) -> Node:
+    """`m` reversed along its second axis."""
+    return flip(m, 1)
 
 
 def diff(
-    x: Operand,
-    /,
+    a: Operand,
     n: int = 1,
     axis: int = -1,
     prepend: Operand | None = None,
     append: Operand | None = None,
 ) -> Node:
     """Each element minus the one before it, `n` times over."""
-    x, axis = with_axis("diff", x, axis)
+    a, axis = with_axis("diff", a, axis)
     if (order := as_integer("diff", "n", n)) < 0:
         raise GraphError(f"diff: n must not be negative, but is {order}.")
     if order and (prepend is not None or append is not None):
-        edge = with_sizes(x.shape, axis, 1)
+        edge = with_sizes(a.shape, axis, 1)
         parts = [
-            full(edge, part, np.result_type(x.dtype, part))
+            full(edge, part, np.result_type(a.dtype, part))
             if isinstance(part, int | float | complex)
             else (node if (node := as_node(part)).ndim else stretched(node, edge))
-            for part in (prepend, x, append)
+            for part in (prepend, a, append)
             if part is not None
         ]
-        x = Concatenate(*parts, axis=axis)
+        a = Concatenate(*parts, axis=axis)
     for _ in range(order):
-        later, earlier = along(x, axis, slice(1, None)), along(x, axis, slice(-1))
-        x = later != earlier if x.dtype == BOOL else later - earlier
-    return x
+        later, earlier = along(a, axis, slice(1, None)), along(a, axis, slice(-1))
+        a = later != earlier if a.dtype == BOOL else later - earlier
+    return a

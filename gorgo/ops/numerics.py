@@ -44,7 +44,7 @@ def polyval(p: Operand, x: Operand) -> Node:
     return horner([False, *p], x) if len(p) else zeros_like(x)  # False promotes no dtype
 
 
-def sinc(x: Operand, /) -> Node:
+def sinc(x: Operand) -> Node:
     """sin(pi * x) / (pi * x). It and its derivatives are right at 0 and near it."""
     y = as_float("sinc", x) * math.pi
     return Where(abs(y) < 1, horner(SINC_SERIES[::-1], y * y), Sin(y) / y)

@@ -41,33 +41,35 @@ def _sides(what: str, given: Any, ndim: int) -> list[tuple[Any, Any]]:
 
 
 def pad(
-    x: Operand, /, pad_width: Any, mode: str = "constant", *, constant_values: Operand = 0
+    array: Operand, pad_width: Any, mode: str = "constant", *, constant_values: Operand = 0
 ) -> Node:
-    """`x` with more elements at the ends of its axes.
+    """`array` with more elements at the ends of its axes.
 
     `pad_width` is one width, a (before, after) pair, a pair for each axis, or a dict from axes to
     widths. `mode` is "constant", "edge", "reflect", "symmetric" or "wrap".
     """
-    x = as_node(x)
+    array = as_node(array)
     if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
         raise UnsupportedError(
             f"pad: there is no mode {mode!r}. Use constant, edge, reflect, symmetric or wrap."
         )
     if isinstance(pad_width, dict):
-        given = {one_axis("pad", axis, x.ndim): width for axis, width in pad_width.items()}
-        pad_width = [_sides("pad_width", given.get(axis, 0), 1)[0] for axis in range(x.ndim)]
-    widths = [as_sizes(pair) for pair in _sides("pad_width", pad_width, x.ndim)]
+        given = {one_axis("pad", axis, array.ndim): width for axis, width in pad_width.items()}
+        pad_width = [_sides("pad_width", given.get(axis, 0), 1)[0] for axis in range(array.ndim)]
+    widths = [as_sizes(pair) for pair in _sides("pad_width", pad_width, array.ndim)]
     if any(never_negative(-width - 1) for pair in widths for width in pair):
         raise ShapeError(f"pad: the widths {widths} must not be negative. To crop, use a slice.")
     if mode == "constant":
-        return _pad_with(x, widths, constant_values)
+        return _pad_with(array, widths, constant_values)
     for axis, (before, after) in enumerate(widths):
         if before != 0 or after != 0:
-            length = x.shape[axis]
+            length = array.shape[axis]
             if length == 0:
-                raise ShapeError(f"pad: axis {axis} of {x.shape} has no elements for {mode!r}.")
-            x = along(x, axis, _source(Iota(before + length + after) - before, length, mode))
-    return x
+                raise ShapeError(f"pad: axis {axis} of {array.shape} has no elements for {mode!r}.")
+            array = along(
+                array, axis, _source(Iota(before + length + after) - before, length, mode)
+            )
+    return array
 
 
 def _source(places: Node, length: Size, mode: str) -> Node:

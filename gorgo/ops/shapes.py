@@ -34,17 +34,17 @@ __all__ = [
 ]
 
 
-def ravel(x: Operand, /) -> Node:
+def ravel(a: Operand) -> Node:
     """The elements in C order, along one axis."""
-    x = as_node(x)
-    return reshaped(x, (x.size,))
+    a = as_node(a)
+    return reshaped(a, (a.size,))
 
 
-def swapaxes(x: Operand, /, axis1: int, axis2: int) -> Node:
-    """`x` with two axes exchanged."""
-    x = as_node(x)
-    a, b = (one_axis("swapaxes", axis, x.ndim) for axis in (axis1, axis2))
-    return Transpose(x, [{a: b, b: a}.get(axis, axis) for axis in range(x.ndim)])
+def swapaxes(a: Operand, axis1: int, axis2: int) -> Node:
+    """`a` with two axes exchanged."""
+    a = as_node(a)
+    i, j = (one_axis("swapaxes", axis, a.ndim) for axis in (axis1, axis2))
+    return Transpose(a, [{i: j, j: i}.get(axis, axis) for axis in range(a.ndim)])
 
 
 def matrix_transpose(x: Operand) -> Node:
@@ -52,31 +52,31 @@ def matrix_transpose(x: Operand) -> Node:
     return swapaxes(x, -1, -2)
 
 
-def moveaxis(x: Operand, /, source: Axes, destination: Axes) -> Node:
-    """`x` with some axes in new places, and the others in their old order."""
-    x = as_node(x)
-    old, new = (many_axes("moveaxis", axes, x.ndim) for axes in (source, destination))
+def moveaxis(a: Operand, source: Axes, destination: Axes) -> Node:
+    """`a` with some axes in new places, and the others in their old order."""
+    a = as_node(a)
+    old, new = (many_axes("moveaxis", axes, a.ndim) for axes in (source, destination))
     if len(old) != len(new):
         raise AxisError(f"moveaxis: {source} and {destination} differ in length.")
-    moved, others = dict(zip(new, old, strict=True)), (a for a in range(x.ndim) if a not in old)
-    return transposed(x, [moved[axis] if axis in moved else next(others) for axis in range(x.ndim)])
+    moved, others = dict(zip(new, old, strict=True)), (i for i in range(a.ndim) if i not in old)
+    return transposed(a, [moved[axis] if axis in moved else next(others) for axis in range(a.ndim)])
 
 
-def squeeze(x: Operand, /, axis: Axes = None) -> Node:
-    """`x` without some axes of length 1; by default, all of them. A named axis always stays."""
-    x = as_node(x)
-    axes = many_axes("squeeze", axis, x.ndim)
-    if axis is not None and any(x.shape[i] != 1 for i in axes):
-        raise ShapeError(f"squeeze: axis {axis} of {x.name} {x.shape} does not have length 1.")
-    return reshaped(x, [size for i, size in enumerate(x.shape) if size != 1 or i not in axes])
+def squeeze(a: Operand, axis: Axes = None) -> Node:
+    """`a` without some axes of length 1; by default, all of them. A named axis always stays."""
+    a = as_node(a)
+    axes = many_axes("squeeze", axis, a.ndim)
+    if axis is not None and any(a.shape[i] != 1 for i in axes):
+        raise ShapeError(f"squeeze: axis {axis} of {a.name} {a.shape} does not have length 1.")
+    return reshaped(a, [size for i, size in enumerate(a.shape) if size != 1 or i not in axes])
 
 
-def expand_dims(x: Operand, /, axis: int | tuple[int, ...] | list[int]) -> Node:
-    """`x` with new axes of length 1 at the given places."""
-    x = as_node(x)
-    ndim = x.ndim + (len(axis) if isinstance(axis, tuple | list) else 1)
-    axes, sizes = many_axes("expand_dims", axis, ndim), iter(x.shape)
-    return reshaped(x, [1 if i in axes else next(sizes) for i in range(ndim)])
+def expand_dims(a: Operand, axis: int | tuple[int, ...] | list[int]) -> Node:
+    """`a` with new axes of length 1 at the given places."""
+    a = as_node(a)
+    ndim = a.ndim + (len(axis) if isinstance(axis, tuple | list) else 1)
+    axes, sizes = many_axes("expand_dims", axis, ndim), iter(a.shape)
+    return reshaped(a, [1 if i in axes else next(sizes) for i in range(ndim)])
 
 
 def with_rank(ndim: int, x: Operand) -> Node:
@@ -111,9 +111,9 @@ def concatenate(arrays: Iterable[Operand], axis: int | None = 0) -> Node:
     return Concatenate(*arrays, axis=axis)
 
 
-def append(x: Operand, /, values: Operand, axis: int | None = None) -> Node:
-    """`x` and then `values`, along an axis; by default, both are flattened."""
-    return concatenate([as_node(x), as_node(values)], axis)
+def append(arr: Operand, values: Operand, axis: int | None = None) -> Node:
+    """`arr` and then `values`, along an axis; by default, both are flattened."""
+    return concatenate([as_node(arr), as_node(values)], axis)
 
 
 def stack(arrays: Iterable[Operand], axis: int = 0) -> Node:
@@ -131,20 +131,20 @@ def stack(arrays: Iterable[Operand], axis: int = 0) -> Node:
         raise ShapeError(f"stack: the arrays must have one shape, but have {shapes}.") from None
 
 
-def vstack(arrays: Iterable[Operand], /) -> Node:
+def vstack(tup: Iterable[Operand]) -> Node:
     """The arrays, one below another."""
-    return Concatenate(*(with_rank(2, x) for x in promote_all(arrays)))
+    return Concatenate(*(with_rank(2, x) for x in promote_all(tup)))
 
 
-def hstack(arrays: Iterable[Operand], /) -> Node:
+def hstack(tup: Iterable[Operand]) -> Node:
     """The arrays, side by side."""
-    nodes = [with_rank(1, x) for x in promote_all(arrays)]
+    nodes = [with_rank(1, x) for x in promote_all(tup)]
     return Concatenate(*nodes, axis=min(nodes[0].ndim - 1, 1))
 
 
-def column_stack(arrays: Iterable[Operand], /) -> Node:
+def column_stack(tup: Iterable[Operand]) -> Node:
     """Vectors and matrices, as the columns of one matrix."""
-    nodes = promote_all(arrays)
+    nodes = promote_all(tup)
     return Concatenate(*(reshaped(x, (x.size, 1)) if x.ndim < 2 else x for x in nodes), axis=1)
 
 

@@ -54,8 +54,7 @@ def _order(op: str, x: Node, axis: int, descending: bool) -> Node:
 
 
 def argsort(
-    x: Operand,
-    /,
+    a: Operand,
     axis: int | None = -1,
     kind: str | None = None,
     *,
@@ -63,21 +62,20 @@ def argsort(
     descending: bool = False,
 ) -> Node:
     """The indices that sort an axis. Ties keep their order, whatever `kind` and `stable` say."""
-    return _order("argsort", *with_axis("argsort", x, axis), descending)
+    return _order("argsort", *with_axis("argsort", a, axis), descending)
 
 
 def sort(
-    x: Operand,
-    /,
+    a: Operand,
     axis: int | None = -1,
     kind: str | None = None,
     *,
     stable: bool | None = None,
     descending: bool = False,
 ) -> Node:
-    """`x` sorted along an axis. Each gradient goes back to where its element came from."""
-    x, axis = with_axis("sort", x, axis)
-    return gather_along(x, _order("sort", x, axis, descending), axis)
+    """`a` sorted along an axis. Each gradient goes back to where its element came from."""
+    a, axis = with_axis("sort", a, axis)
+    return gather_along(a, _order("sort", a, axis, descending), axis)
 
 
 def top_k(x: Operand, k: SizeLike, axis: int = -1) -> tuple[Node, Node]:
@@ -109,9 +107,9 @@ def _rows(op: str, x: Operand, axis: Axes, keepdims: bool) -> tuple[Node, Shape]
     return rows, kept if keepdims else others
 
 
-def median(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Node:
+def median(a: Operand, axis: Axes = None, *, keepdims: bool = False) -> Node:
     """The middle value along some axes, or the mean of the middle two. It is NaN if any is."""
-    rows, shape = _rows("median", x, axis, keepdims)
+    rows, shape = _rows("median", a, axis, keepdims)
     order, count = ArgSort(rows), rows.shape[-1]
     lower, upper, last = (
         gather_along(rows, order[..., place, None], rows.ndim - 1)
@@ -139,14 +137,14 @@ def _quantile(op: str, x: Operand, q: Operand, whole: int, axis: Axes, keepdims:
     return reshaped(Where(ordered[-1] == ordered[-1], found, math.nan), given.shape + shape)
 
 
-def quantile(x: Operand, /, q: Operand, axis: Axes = None, *, keepdims: bool = False) -> Node:
+def quantile(a: Operand, q: Operand, axis: Axes = None, *, keepdims: bool = False) -> Node:
     """The values below which the fractions `q` of the elements lie, by linear interpolation.
 
     The axes of `q` come first. A NaN among the elements, or a node `q` outside 0 to 1, gives NaN.
     """
-    return _quantile("quantile", x, q, 1, axis, keepdims)
+    return _quantile("quantile", a, q, 1, axis, keepdims)
 
 
-def percentile(x: Operand, /, q: Operand, axis: Axes = None, *, keepdims: bool = False) -> Node:
+def percentile(a: Operand, q: Operand, axis: Axes = None, *, keepdims: bool = False) -> Node:
     """`quantile`, with `q` from 0 to 100."""
-    return _quantile("percentile", x, q, 100, axis, keepdims)
+    return _quantile("percentile", a, q, 100, axis, keepdims)

@@ -54,31 +54,30 @@ def _averageable(x: Operand, dtype: DTypeLike | None) -> Node:
 
 
 def sum(
-    x: Operand, /, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+    a: Operand, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
 ) -> Node:
     """The sum along some axes; by default, all."""
-    return _in_dtype(Sum, x, axis, dtype, keepdims)
+    return _in_dtype(Sum, a, axis, dtype, keepdims)
 
 
 def prod(
-    x: Operand, /, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+    a: Operand, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
 ) -> Node:
     """The product along some axes; by default, all."""
-    return _in_dtype(Prod, x, axis, dtype, keepdims)
+    return _in_dtype(Prod, a, axis, dtype, keepdims)
 
 
 def mean(
-    x: Operand, /, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+    a: Operand, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
 ) -> Node:
     """The average along some axes; NaN where there is nothing to average."""
-    x = _averageable(x, dtype)
-    total = Sum(x, axis, keepdims)
-    return (total / total.count).astype(x.dtype)
+    a = _averageable(a, dtype)
+    total = Sum(a, axis, keepdims)
+    return (total / total.count).astype(a.dtype)
 
 
 def var(
-    x: Operand,
-    /,
+    a: Operand,
     axis: Axes = None,
     dtype: DTypeLike | None = None,
     *,
@@ -86,15 +85,14 @@ def var(
     keepdims: bool = False,
 ) -> Node:
     """The variance along some axes, with `ddof` fewer degrees of freedom than elements."""
-    x = _averageable(x, dtype)
-    centred = x - mean(x, axis, keepdims=True)
+    a = _averageable(a, dtype)
+    centred = a - mean(a, axis, keepdims=True)
     total = Sum((centred * centred.conj()).real, axis, keepdims)
     return total / Maximum(Sub(total.count, ddof), 0).astype(total.dtype)
 
 
 def std(
-    x: Operand,
-    /,
+    a: Operand,
     axis: Axes = None,
     dtype: DTypeLike | None = None,
     *,
@@ -102,58 +100,58 @@ def std(
     keepdims: bool = False,
 ) -> Node:
     """The square root of `var`. Where all the values are equal, it is 0 and so is its gradient."""
-    x = _averageable(x, dtype)
-    if x.dtype.kind in "fc":  # less the first, equal values are exactly 0, however a mean rounds
-        axes = many_axes("std", axis, x.ndim)
-        first = x[tuple(slice(1 if i in axes else None) for i in range(x.ndim))]
-        x = x - Sum(StopGradient(first), axes, keepdims=True)  # an empty axis has no first
-    length = Norm(x - mean(x, axis, keepdims=True), axis, keepdims)
+    a = _averageable(a, dtype)
+    if a.dtype.kind in "fc":  # less the first, equal values are exactly 0, however a mean rounds
+        axes = many_axes("std", axis, a.ndim)
+        first = a[tuple(slice(1 if i in axes else None) for i in range(a.ndim))]
+        a = a - Sum(StopGradient(first), axes, keepdims=True)  # an empty axis has no first
+    length = Norm(a - mean(a, axis, keepdims=True), axis, keepdims)
     return length / Sqrt(Maximum(Sub(length.count, ddof), 0).astype(length.dtype))
 
 
 def average(
-    x: Operand, /, axis: Axes = None, weights: Operand | None = None, *, keepdims: bool = False
+    a: Operand, axis: Axes = None, weights: Operand | None = None, *, keepdims: bool = False
 ) -> Node:
-    """The weighted mean along some axes. `weights` has the shape of `x`, or of those axes."""
+    """The weighted mean along some axes. `weights` has the shape of `a`, or of those axes."""
     if weights is None:
-        return mean(x, axis, keepdims=keepdims)
-    x, w = promote_all([as_inexact(x), as_node(weights)])
-    axes = many_axes("average", axis, x.ndim)
-    if not has_shape(w, x.shape):
-        if not has_shape(w, tuple(x.shape[i] for i in axes)):
+        return mean(a, axis, keepdims=keepdims)
+    a, w = promote_all([as_inexact(a), as_node(weights)])
+    axes = many_axes("average", axis, a.ndim)
+    if not has_shape(w, a.shape):
+        if not has_shape(w, tuple(a.shape[i] for i in axes)):
             raise ShapeError(
-                f"average: the weights {w.shape} must have the shape of {x.name} {x.shape}, or of "
+                f"average: the weights {w.shape} must have the shape of {a.name} {a.shape}, or of "
                 "the axes that `axis` names."
             )
-        w = moveaxis(with_rank(x.ndim, w), range(-len(axes), 0), axes)
-    return Sum(x * w, axes, keepdims) / Sum(stretched(w, x.shape), axes, keepdims)
+        w = moveaxis(with_rank(a.ndim, w), range(-len(axes), 0), axes)
+    return Sum(a * w, axes, keepdims) / Sum(stretched(w, a.shape), axes, keepdims)
 
 
-def ptp(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Node:
+def ptp(a: Operand, axis: Axes = None, *, keepdims: bool = False) -> Node:
     """The largest element less the smallest, along some axes."""
-    return Max(x, axis, keepdims) - Min(x, axis, keepdims)
+    return Max(a, axis, keepdims) - Min(a, axis, keepdims)
 
 
-def count_nonzero(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Node:
+def count_nonzero(a: Operand, axis: Axes = None, *, keepdims: bool = False) -> Node:
     """How many elements along some axes are not 0."""
-    return Sum(astype(x, BOOL), axis, keepdims)
+    return Sum(astype(a, BOOL), axis, keepdims)
 
 
 def nansum(
-    x: Operand, /, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+    a: Operand, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
 ) -> Node:
     """`sum` without the NaNs, which get a gradient of 0."""
-    x = as_node(x)
-    return sum(Where(x == x, x, filled(x.type, 0)), axis, dtype, keepdims=keepdims)
+    a = as_node(a)
+    return sum(Where(a == a, a, filled(a.type, 0)), axis, dtype, keepdims=keepdims)
 
 
 def nanmean(
-    x: Operand, /, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+    a: Operand, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
 ) -> Node:
     """`mean` without the NaNs; NaN where there is nothing else."""
-    x = _averageable(x, dtype)
-    total = nansum(x, axis, keepdims=keepdims)
-    return (total / Sum(x == x, axis, keepdims).astype(total.dtype)).astype(x.dtype)
+    a = _averageable(a, dtype)
+    total = nansum(a, axis, keepdims=keepdims)
+    return (total / Sum(a == a, axis, keepdims).astype(total.dtype)).astype(a.dtype)
 
 
 def _without_nan(op: type[Extreme], x: Node, axis: Axes, keepdims: bool) -> Node:
@@ -163,14 +161,14 @@ def _without_nan(op: type[Extreme], x: Node, axis: Axes, keepdims: bool) -> Node
     return Where(All(x != x, axis, keepdims), math.nan, found)
 
 
-def nanmax(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Node:
+def nanmax(a: Operand, axis: Axes = None, *, keepdims: bool = False) -> Node:
     """`max` without the NaNs; NaN where there is nothing else."""
-    return _without_nan(Max, as_node(x), axis, keepdims)
+    return _without_nan(Max, as_node(a), axis, keepdims)
 
 
-def nanmin(x: Operand, /, axis: Axes = None, *, keepdims: bool = False) -> Node:
+def nanmin(a: Operand, axis: Axes = None, *, keepdims: bool = False) -> Node:
     """`min` without the NaNs; NaN where there is nothing else."""
-    return _without_nan(Min, as_node(x), axis, keepdims)
+    return _without_nan(Min, as_node(a), axis, keepdims)
 
 
 def cov(
