@@ -27,6 +27,7 @@ from gorgo.derivatives import (
     jacobian as jacobian,
     value_and_grad as value_and_grad,
 )
+from gorgo.dispatch import ARRAY_API_VERSIONS as _ARRAY_API_VERSIONS
 from gorgo.errors import (
     ArgumentError as ArgumentError,
     AxisError as AxisError,
@@ -99,6 +100,7 @@ if _typing.TYPE_CHECKING:
     from gorgo.storage import load as load, save as save
 
 __version__ = "0.1.0"
+__array_api_version__ = _ARRAY_API_VERSIONS[-1]
 
 # Loaded on first use, to keep `import gorgo` quick.
 _MODULES = ("distributed", "extend", "fft", "linalg", "nn", "onnx", "optim", "random", "stats")
@@ -110,6 +112,10 @@ _FUNCTIONS = {
     "save": "storage",
 }
 _COLLECTIONS = ("routines", "special_functions")  # all of whose public names are gorgo's too
+
+
+def __array_namespace_info__() -> _typing.Any:
+    return _importlib.import_module("gorgo.routines.inspection").NamespaceInfo()
 
 
 def __getattr__(name: str) -> _typing.Any:

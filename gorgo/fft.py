@@ -16,11 +16,10 @@ from gorgo.graph.dtypes import real_dtype
 from gorgo.graph.leaves import Iota
 from gorgo.graph.node import Node
 from gorgo.ops.arithmetic import Sqrt
-from gorgo.ops.creation import check_device
 from gorgo.ops.elementwise import Where, astype
 from gorgo.ops.fourier import Fourier, InverseRealFourier, RealFourier
 from gorgo.ops.manipulation import roll
-from gorgo.ops.operands import as_inexact, as_node, many_axes, one_axis
+from gorgo.ops.operands import as_inexact, as_node, check_device, many_axes, one_axis
 from gorgo.ops.padding import pad
 from gorgo.ops.shapes import moveaxis
 from gorgo.ops.views import reshaped

@@ -7,19 +7,21 @@ from __future__ import annotations
 
 import importlib
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 from typing import Any, NoReturn
 
 import numpy as np
 
-from gorgo.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
+import gorgo.dispatch as dispatch
+from gorgo.errors import DTypeError, ShapeError
 from gorgo.graph.dims import Dim
 from gorgo.graph.feed import by_name, inputs_for
 from gorgo.graph.node import Node
 from gorgo.graph.size_conditions import SizeCondition
+from gorgo.ops.elementwise import Elementwise
 from gorgo.ops.indexing import At, index
-from gorgo.ops.operands import as_node, is_number
+from gorgo.ops.operands import as_node, check_device, is_number
 from gorgo.passes.implicit_updates import without_implicit_updates
 from gorgo.vm import VM
 
@@ -56,11 +58,10 @@ _RENAMED = {
 }
 _METHODS = (
     "sum prod max min any all mean var std argmax argmin cumsum cumprod swapaxes squeeze ravel "
-    "astype conj round clip dot take repeat diagonal trace argsort"
+    "astype conj round clip dot take repeat diagonal trace argsort nonzero searchsorted"
 )
 _PROPERTIES = {"T": "transpose", "mT": "matrix_transpose", "real": "real", "imag": "imag"}
 _LOGIC = ("and", "or", "xor", "eq", "ne")
-_UFUNC_NAMES = {"expit": "sigmoid", "psi": "digamma", "fabs": "abs"}
 _ON_SIZES: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "subtract": operator.sub,
@@ -101,8 +102,8 @@ def _equality(name: str) -> Callable[[Node, Any], Any]:
 
 def _variadic_method(name: str) -> Callable[..., Any]:
     """A method that takes a tuple, or its items as separate arguments."""
-    return lambda self, *items: getattr(gg, name)(
-        self, items[0] if len(items) == 1 else items or None
+    return lambda self, *items, **options: getattr(gg, name)(
+        self, items[0] if len(items) == 1 else items or None, **options
     )
 
 
@@ -121,17 +122,13 @@ def _items(self: Node) -> Iterator[Node]:
     return iter([self[i] for i in range(_length(self))])
 
 
-def _no_value(self: Node, *_: Any, **__: Any) -> NoReturn:
-    raise DTypeError(
-        f"{self!r} has no value until the graph runs. Get values from gorgo.compile(...), "
-        ".eval(...) or a Param's .value. To build on it use gorgo's functions: gorgo.stack for a "
-        "list of nodes, gorgo.Constant(array)[node] to index an array with it, and "
-        "gorgo.Constant(frame) @ node where pandas or another library is on the left."
-    )
-
-
 def _no_assignment(self: Node, key: Any, value: Any) -> NoReturn:
     raise DTypeError("a Node is immutable. Write x = x.at[key].set(value) for a changed copy.")
+
+
+def _to_device(self: Node, device: str, /, *, stream: object = None) -> Node:
+    check_device(device)
+    return self
 
 
 def _eval(self: Node, inputs: Mapping[Any, Any] | None = None, /, **named: Any) -> Any:
@@ -144,30 +141,11 @@ def _eval(self: Node, inputs: Mapping[Any, Any] | None = None, /, **named: Any) 
     return gg.compile(needed, without_implicit_updates([self])[0], backend="numpy")(**given)
 
 
-def _counterpart(name: str, module: str) -> Callable[..., Any]:
-    ours: Any = gg.linalg if module == "numpy.linalg" else gg
-    if module not in ("numpy", "numpy.linalg") or name not in ours.__all__ or name == "save":
-        raise UnsupportedError(
-            f"{module}.{name} cannot take a node: gorgo has no such function. Build it from "
-            "gorgo's functions, or apply it to the arrays that the compiled function returns."
-        )
-    return getattr(ours, name)  # type: ignore[no-any-return]
-
-
-def _array_ufunc(_: Any, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-    if method != "__call__" or kwargs:
-        raise UnsupportedError(
-            f"numpy.{ufunc.__name__} takes nodes only in a plain call, with no options. "
-            "For array += node, write array = array + node."
-        )
-    return _counterpart(_UFUNC_NAMES.get(ufunc.__name__, ufunc.__name__), "numpy")(*args)
-
-
 class _UfuncOfClass:
     """NumPy asks the class. A masked array asks the node, and defers to it only if told None."""
 
     def __get__(self, node: Node | None, owner: type) -> Callable[..., Any] | None:
-        return _array_ufunc if node is None else None
+        return dispatch.array_ufunc if node is None else None
 
 
 def _size_ufunc(self: Dim, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
@@ -176,24 +154,13 @@ def _size_ufunc(self: Dim, ufunc: np.ufunc, method: str, *args: Any, **kwargs: A
         sizes = [x for x in args if isinstance(x, Dim) or _is_integer(x)]
         if len(sizes) == 2:
             return _ON_SIZES[ufunc.__name__](*(x if isinstance(x, Dim) else int(x) for x in sizes))
-    return _array_ufunc(self, ufunc, method, *args, **kwargs)
+    return dispatch.array_ufunc(self, ufunc, method, *args, **kwargs)
 
 
 def _is_integer(value: object) -> bool:
     if isinstance(value, np.ndarray):
         return value.ndim == 0 and value.dtype.kind in "iu"
     return isinstance(value, int | np.integer)
-
-
-def _array_function(
-    _: Node, function: Callable[..., Any], __: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Any:
-    if function in (np.shape, np.ndim, np.size) and len(args) == 1:
-        return getattr(args[0], function.__name__)
-    if kwargs.get("out") is not None:
-        raise ArgumentError(f"numpy.{function.__name__} cannot write a node into `out`.")
-    options = {key: value for key, value in kwargs.items() if key != "out"}
-    return _counterpart(function.__name__, function.__module__)(*args, **options)
 
 
 def _as_value(operation: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
@@ -224,8 +191,8 @@ def _condition_operator(name: str, reflected: bool = False) -> Callable[..., Any
 
 
 def _bind_conditions() -> None:
-    members: dict[str, Any] = {"__array_ufunc__": _array_ufunc}
-    members["__array_function__"] = _array_function
+    members: dict[str, Any] = {"__array_ufunc__": dispatch.array_ufunc}
+    members["__array_function__"] = dispatch.array_function
     for name in [*_BINARY, "eq", "ne", "lt", "le", "gt", "ge"]:
         members[f"__{name}__"] = _condition_operator(name)
     for name in _BINARY:
@@ -255,7 +222,7 @@ def bind(package: ModuleType) -> None:
     members |= {name: property(_method(function)) for name, function in _PROPERTIES.items()}
     for name, function in _BINARY.items():
         members |= _binary_operators(name, getattr(gg, function))
-    members |= dict.fromkeys(["__array__", "__float__", "__int__", "__complex__"], _no_value)
+    members |= dict.fromkeys(["__float__", "__int__", "__complex__"], dispatch.no_value)
     members |= {
         "__eq__": _equality("equal"),
         "__ne__": _equality("not_equal"),
@@ -264,9 +231,14 @@ def bind(package: ModuleType) -> None:
         "__len__": _length,
         "__iter__": _items,
         "__array_ufunc__": _UfuncOfClass(),
-        "__array_function__": _array_function,
+        "__array_function__": dispatch.array_function,
+        "__array__": dispatch.as_array,
+        "__array_namespace__": dispatch.array_namespace,
+        "__divmod__": _method("divmod"),
+        "device": "cpu",
+        "to_device": _to_device,
         "__pandas_priority__": 10_000,  # so that `series * node` is left to the node
-        "at": property(At, doc="`x.at[key].set(values)` and `.add(values)` give changed copies."),
+        "at": property(At, doc="`x.at[key].set(values)` and its kin give changed copies."),
         "reshape": _variadic_method("reshape"),
         "transpose": _variadic_method("transpose"),
         "eval": _eval,
@@ -274,6 +246,8 @@ def bind(package: ModuleType) -> None:
     }
     for name, member in members.items():
         setattr(Node, name, member)
+    for name in dispatch.UFUNC_METHODS:
+        setattr(Elementwise, name, classmethod(dispatch.ufunc_method(name)))
     shared = ("truediv", "rtruediv", "pow", "rpow", "lt", "le", "gt", "ge")
     of_dim = {f"__{name}__": members[f"__{name}__"] for name in shared}
     of_dim |= {"_as_value": staticmethod(_as_value), "__array_ufunc__": _size_ufunc}

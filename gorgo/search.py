@@ -25,11 +25,15 @@ __all__ = ["searchsorted", "interp"]
 SHORT_TABLE = 16  # up to this length, comparing with every entry is simpler than bisecting
 
 
-def searchsorted(a: Operand, v: Operand, side: str = "left") -> Node:
-    """Where each of `v` would go in the sorted vector `a`: to the left or right of its equals."""
+def searchsorted(a: Operand, v: Operand, side: str = "left", sorter: Operand | None = None) -> Node:
+    """Where each of `v` would go in the sorted vector `a`: to the left or right of its equals.
+
+    If `a` is not sorted, `sorter` gives the indices that sort it.
+    """
     table, values = (as_ordered("searchsorted", x) for x in (a, v))
     if table.ndim != 1:
         raise ShapeError(f"searchsorted: {table.name} {table.shape} must be a vector.")
+    table = table if sorter is None else table[as_node(sorter)]
     if side not in ("left", "right"):
         raise GraphError(f"searchsorted: side must be 'left' or 'right', not {side!r}.")
 

@@ -12,6 +12,7 @@ import scipy.special as sp
 import gorgo as gg
 from gorgo.nn.activations import Relu
 from gorgo.ops.exponential import Expm1mx, Softplus, Xexpy
+from gorgo.ops.logic import SignBit
 from gorgo.ops.trigonometric import SechSquared
 
 ANY, POSITIVE, UNIT = (-3, 3), (0.5, 3), (-0.9, 0.9)
@@ -142,6 +143,7 @@ ELEMENTWISE = rows(
     Row(gg.LogicalNot, np.logical_not, operator.not_),
     Row(gg.IsNan, np.isnan, math.isnan),
     Row(gg.IsInf, np.isinf, math.isinf),
+    Row(SignBit, np.signbit, lambda x: math.copysign(1, x) < 0, kinds="biuf"),
     Row(gg.IsFinite, np.isfinite, math.isfinite),
     Row(gg.BitwiseAnd, np.bitwise_and, None, TWO, "biu"),
     Row(gg.BitwiseOr, np.bitwise_or, None, TWO, "biu"),

@@ -5,6 +5,7 @@ import random
 
 import numpy as np
 import pytest
+from array_tables import Table
 from numpy.testing import assert_array_equal
 
 import gorgo as gg
@@ -174,3 +175,54 @@ def test_an_update_keeps_the_dtype():
     assert x.at[0].set(2).dtype == "int32"
     with pytest.raises(gg.DTypeError):
         x.at[0].set(2.5)
+
+
+def scattered(name):
+    def reference(x, key, values):
+        getattr(np, name).at(x := x.copy(), key, values)
+        return x
+
+    return reference
+
+
+COMBINED = Table(
+    "\n".join(
+        f"{name}({arguments})"
+        for name in ("multiply", "minimum", "maximum", "subtract")
+        for arguments in (
+            "v, [0, 2, 0, -1, 0], u",
+            "a, ([1, 0, 1], slice(None)), a[:1] * u[:3, None]",
+            "a, ([[0], [1], [0]], [1, 1]), u[:2]",
+            "a, (slice(None), [2, 2]), u[0]",
+            "v, slice(1, None), v[:-1]",
+            "v, np.argmax(v), u[0]",
+        )
+    ),
+    {"v": ("n",), "a": (2, "n"), "u": (5,)},
+    {"n": 4},
+    {
+        "multiply": lambda x, key, values: x.at[key].multiply(values),
+        "minimum": lambda x, key, values: x.at[key].min(values),
+        "maximum": lambda x, key, values: x.at[key].max(values),
+        "subtract": lambda x, key, values: x.at[key].subtract(values),
+    },
+    {name: scattered(name) for name in ("multiply", "minimum", "maximum", "subtract")},
+)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "int32"])
+def test_updates_that_combine(dtype, backend, rng):
+    COMBINED.check_values(backend, rng, dtype, named=True, others=[{"n": 7}])
+
+
+def test_updates_that_combine_have_derivatives_and_map(backend, rng):
+    COMBINED.check_derivatives(backend, rng, named=True)
+    COMBINED.check_mapped(backend, rng, "vmap")
+
+
+def test_a_scattered_product_has_slopes_at_zeros_and_ties_share_theirs(backend):
+    x, key = gg.Input("x", (4,)), [0, 0, 1, 1]
+    totals = gg.ones(2).at[key].multiply(x).sum(), gg.zeros(2).at[key].max(x).sum()
+    function = gg.compile([x], [gg.grad(total, x) for total in totals], backend=backend)
+    assert [y.tolist() for y in function([0, 3, 2, 2])] == [[3, 0, 2, 2], [0, 1, 0.5, 0.5]]
+    assert function([np.inf, 3, 0, -2])[0].tolist() == [3, np.inf, -2, 0]

@@ -31,7 +31,8 @@ LAYERS = [  # a part imports only from its own layer and those before it
     "vm profiler",
     "functions",
     "derivatives extend gradcheck linalg fft routines stats random nn optim drawing storage",
-    "__init__ operators onnx exporters distributed cli __main__",  # these may use `gorgo` itself
+    # These may use `gorgo` itself.
+    "__init__ dispatch operators onnx exporters distributed cli __main__",
 ]
 LEVELS = {part: level for level, layer in enumerate(LAYERS) for part in layer.split()}
 

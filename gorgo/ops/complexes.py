@@ -109,9 +109,10 @@ def conj(x: Operand, /) -> Node:
     return Conj(x) if x.dtype.kind == "c" else x
 
 
-def angle(z: Operand) -> Node:
-    """The argument of a complex number, in radians."""
-    return Arctan2(imag(z), real(z))
+def angle(z: Operand, deg: bool = False) -> Node:
+    """The argument of a complex number, in radians, or with `deg` in degrees."""
+    radians = Arctan2(imag(z), real(z))
+    return radians * (180 / np.pi) if deg else radians
 
 
 conjugate = conj

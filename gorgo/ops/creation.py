@@ -33,8 +33,15 @@ from gorgo.graph.node import Node
 from gorgo.ops.arithmetic import Floor
 from gorgo.ops.elementwise import Where, astype
 from gorgo.ops.gather_scatter import CheckIndex
-from gorgo.ops.operands import as_node, node_or_number, promotable, promote, with_dtype
-from gorgo.ops.shapes import broadcast_arrays, expand_dims, moveaxis
+from gorgo.ops.operands import (
+    as_node,
+    check_device,
+    node_or_number,
+    promotable,
+    promote,
+    with_dtype,
+)
+from gorgo.ops.shapes import broadcast_arrays, expand_dims, moveaxis, with_rank
 from gorgo.ops.views import reshaped, stretched
 
 if TYPE_CHECKING:
@@ -81,33 +88,56 @@ __all__ = [
 ]
 
 
-def check_device(device: object) -> None:
-    """Refuse any but a node's own `device`. It is `compile` that says where a graph runs."""
-    if device not in (None, "cpu"):
-        raise ArgumentError(f"there is no device {device!r:.60}. Pass a backend to gorgo.compile.")
-
-
-def asarray(a: Operand, dtype: DTypeLike | None = None) -> Node:
-    """A number, an array, a node or a nested list of them, as one node."""
+def asarray(
+    a: Operand,
+    dtype: DTypeLike | None = None,
+    *,
+    device: str | None = None,
+    copy: builtins.bool | None = None,
+) -> Node:
+    """A number, an array, a node or a nested list of them, as one node. Nodes never change, so
+    `copy` makes no difference."""
+    check_device(device)
     if dtype is not None:
         return astype(a, dtype)
     node = as_node(a)
     return astype(node, node.dtype)  # an array is never weak
 
 
-def full(shape: ShapeLike, fill_value: Operand, dtype: DTypeLike | None = None) -> Node:
+def array(
+    object: Operand,
+    dtype: DTypeLike | None = None,
+    *,
+    copy: builtins.bool | None = True,
+    ndmin: int = 0,
+) -> Node:
+    """`asarray`, with at least `ndmin` axes."""
+    return with_rank(ndmin, asarray(object, dtype))
+
+
+def full(
+    shape: ShapeLike,
+    fill_value: Operand,
+    dtype: DTypeLike | None = None,
+    *,
+    device: str | None = None,
+) -> Node:
     """An array of one value, which may be a node. It takes no memory."""
-    return stretched(asarray(fill_value, dtype), as_shape(shape))
+    return stretched(asarray(fill_value, dtype, device=device), as_shape(shape))
 
 
-def zeros(shape: ShapeLike, dtype: DTypeLike | None = "float64") -> Node:
+def zeros(
+    shape: ShapeLike, dtype: DTypeLike | None = "float64", *, device: str | None = None
+) -> Node:
     """An array of zeros."""
-    return full(shape, 0.0, dtype)
+    return full(shape, 0.0, dtype, device=device)
 
 
-def ones(shape: ShapeLike, dtype: DTypeLike | None = "float64") -> Node:
+def ones(
+    shape: ShapeLike, dtype: DTypeLike | None = "float64", *, device: str | None = None
+) -> Node:
     """An array of ones."""
-    return full(shape, 1.0, dtype)
+    return full(shape, 1.0, dtype, device=device)
 
 
 def full_like(
@@ -116,26 +146,34 @@ def full_like(
     dtype: DTypeLike | None = None,
     *,
     shape: ShapeLike | None = None,
+    device: str | None = None,
 ) -> Node:
     """An array of one value, with the shape and dtype of `a` unless they are given."""
-    a = as_node(a)
-    return full(
-        a.shape if shape is None else shape, fill_value, a.dtype if dtype is None else dtype
-    )
+    x = as_node(a)
+    shape, dtype = x.shape if shape is None else shape, x.dtype if dtype is None else dtype
+    return full(shape, fill_value, dtype, device=device)
 
 
 def zeros_like(
-    a: Operand, dtype: DTypeLike | None = None, *, shape: ShapeLike | None = None
+    a: Operand,
+    dtype: DTypeLike | None = None,
+    *,
+    shape: ShapeLike | None = None,
+    device: str | None = None,
 ) -> Node:
     """Zeros, with the shape and dtype of `a` unless they are given."""
-    return full_like(a, 0, dtype, shape=shape)
+    return full_like(a, 0, dtype, shape=shape, device=device)
 
 
 def ones_like(
-    a: Operand, dtype: DTypeLike | None = None, *, shape: ShapeLike | None = None
+    a: Operand,
+    dtype: DTypeLike | None = None,
+    *,
+    shape: ShapeLike | None = None,
+    device: str | None = None,
 ) -> Node:
     """Ones, with the shape and dtype of `a` unless they are given."""
-    return full_like(a, 1, dtype, shape=shape)
+    return full_like(a, 1, dtype, shape=shape, device=device)
 
 
 def arange(
@@ -143,8 +181,11 @@ def arange(
     stop: SizeLike | float | None = None,
     step: float | None = 1,
     dtype: DTypeLike | None = None,
+    *,
+    device: str | None = None,
 ) -> Node:
     """Evenly spaced values from `start` up to, but without, `stop`. The ends may be dimensions."""
+    check_device(device)
     given: list[Any] = [*((0, start) if stop is None else (start, stop)), step]
     given[2] = 1 if step is None else step
     if any(isinstance(value, Node) for value in given):
@@ -187,6 +228,8 @@ def linspace(
     retstep: Literal[False] = ...,
     dtype: DTypeLike | None = ...,
     axis: int = ...,
+    *,
+    device: str | None = ...,
 ) -> Node: ...
 @overload
 def linspace(
@@ -198,6 +241,7 @@ def linspace(
     retstep: Literal[True],
     dtype: DTypeLike | None = ...,
     axis: int = ...,
+    device: str | None = ...,
 ) -> tuple[Node, Node]: ...
 def linspace(
     start: Operand,
@@ -207,8 +251,11 @@ def linspace(
     retstep: builtins.bool = False,
     dtype: DTypeLike | None = None,
     axis: int = 0,
+    *,
+    device: str | None = None,
 ) -> Node | tuple[Node, Node]:
     """`num` evenly spaced values from `start` to `stop`; with `retstep`, their spacing too."""
+    check_device(device)
     ends = [node_or_number(start), node_or_number(stop)]
     working = promote([*map(promotable, ends), float])
     first, last = broadcast_arrays(*(astype(end, working) for end in ends))
@@ -248,9 +295,15 @@ def _rows_and_columns(rows: SizeLike, columns: SizeLike | None, k: SizeLike) -> 
 
 
 def eye(
-    N: SizeLike, M: SizeLike | None = None, k: SizeLike = 0, dtype: DTypeLike = "float64"
+    N: SizeLike,
+    M: SizeLike | None = None,
+    k: SizeLike = 0,
+    dtype: DTypeLike = "float64",
+    *,
+    device: str | None = None,
 ) -> Node:
     """An N x M matrix with ones on the `k`th diagonal."""
+    check_device(device)
     diagonal, columns = _rows_and_columns(N, M, k)
     return (columns == diagonal).astype(dtype)
 
@@ -291,6 +344,3 @@ def meshgrid(
         for x, axis in zip(map(as_node, vectors), axes, strict=True)
     ]
     return tuple(lines) if sparse else broadcast_arrays(*lines)
-
-
-array = asarray

@@ -17,6 +17,7 @@ from gorgo.graph.size_conditions import check_not_decided
 from gorgo.graph.tree import flatten, map_tree
 from gorgo.ops.operands import (
     as_node,
+    check_device,
     common_shape,
     node_or_number,
     promotable,
@@ -274,8 +275,9 @@ def select(
     return chosen
 
 
-def astype(x: Operand, dtype: DTypeLike, *, copy: bool = True) -> Node:
+def astype(x: Operand, dtype: DTypeLike, *, copy: bool = True, device: str | None = None) -> Node:
     """`x` as another dtype. `copy` makes no difference, as nodes never change."""
+    check_device(device)
     if not isinstance(x, Node):
         return with_dtype(x, as_dtype(dtype))
     return x if x.dtype == as_dtype(dtype) and not x.weak else Cast(x, dtype)

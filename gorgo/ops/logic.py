@@ -169,6 +169,13 @@ class IsFinite(ZeroGradient):
     c = {"fc": "isfinite({0})", "biu": "{0} == {0}"}
 
 
+class SignBit(ZeroGradient):
+    """Whether a float's sign bit is set, as it is for -0.0."""
+
+    numpy = np.signbit
+    c = {"f": "signbit({0})"}
+
+
 equal = Equal
 not_equal = NotEqual
 less = Less

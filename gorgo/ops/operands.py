@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from gorgo.errors import AxisError, DTypeError, RangeError, ShapeError
+from gorgo.errors import ArgumentError, AxisError, DTypeError, RangeError, ShapeError
 from gorgo.graph.dims import Dim, Shape, Size, may_equal, never_negative
 from gorgo.graph.dtypes import (
     BOOL,
@@ -135,6 +135,12 @@ def as_integer(op: str, what: str, value: Any) -> int:
         return operator.index(value)
     except TypeError:
         raise DTypeError(f"{op}: {what} must be a Python integer, not {value!r:.60}.") from None
+
+
+def check_device(device: object) -> None:
+    """Refuse any but a node's own `device`. It is `compile` that says where a graph runs."""
+    if device not in (None, "cpu"):
+        raise ArgumentError(f"there is no device {device!r:.60}. Pass a backend to gorgo.compile.")
 
 
 def is_sequence(value: object) -> bool:

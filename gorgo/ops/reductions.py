@@ -23,24 +23,7 @@ from gorgo.ops.views import Rearrangement, inverse_order, reshaped, stretched, t
 if TYPE_CHECKING:
     from gorgo.ops.operands import Axes, Operand
 
-__all__ = [
-    "Sum",
-    "Prod",
-    "Max",
-    "max",
-    "amax",
-    "Min",
-    "min",
-    "amin",
-    "Any",
-    "any",
-    "All",
-    "all",
-    "ArgMax",
-    "argmax",
-    "ArgMin",
-    "argmin",
-]
+__all__ = ["Sum", "Prod", "Max", "Min", "Any", "All", "ArgMax", "ArgMin"]
 
 
 class OverAxes(Node):
@@ -235,11 +218,3 @@ class ArgMin(ArgExtreme):
     """The index of the first smallest element."""
 
     extreme = Min
-
-
-max = amax = Max
-min = amin = Min
-any = Any
-all = All
-argmax = ArgMax
-argmin = ArgMin

@@ -5,16 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from gorgo.errors import AxisError, ShapeError
+from gorgo.errors import ArgumentError, AxisError, ShapeError
+from gorgo.graph.dims import ShapeLike, as_sizes
 from gorgo.graph.node import Node
 from gorgo.ops.assembly import Concatenate
 from gorgo.ops.operands import as_node, common_shape, many_axes, one_axis, promote_all
-from gorgo.ops.views import Transpose, reshaped, stretched, transposed
+from gorgo.ops.views import Broadcast, Reshape, Transpose, reshaped, stretched, transposed
 
 if TYPE_CHECKING:
     from gorgo.ops.operands import Axes, Operand
 
 __all__ = [
+    "reshape",
+    "broadcast_to",
+    "transpose",
+    "permute_dims",
     "ravel",
     "swapaxes",
     "matrix_transpose",
@@ -34,10 +39,32 @@ __all__ = [
 ]
 
 
-def ravel(a: Operand) -> Node:
-    """The elements in C order, along one axis."""
-    a = as_node(a)
-    return reshaped(a, (a.size,))
+def _in_order(op: str, x: Node, order: str) -> Node:
+    if order not in ("C", "F"):
+        raise ArgumentError(f"{op}: a node has no layout, so order must be 'C' or 'F'.")
+    return x.T if order == "F" else x
+
+
+def reshape(x: Operand, shape: ShapeLike, order: str = "C", *, copy: bool | None = None) -> Node:
+    """The same elements, in C or Fortran order, in another shape. One size may be -1."""
+    sizes = as_sizes(shape)[:: -1 if order == "F" else 1]
+    return _in_order("reshape", Reshape(_in_order("reshape", as_node(x), order), sizes), order)
+
+
+def broadcast_to(array: Operand, shape: ShapeLike) -> Node:
+    """`array` repeated to fill `shape`, by NumPy's broadcasting rule."""
+    return Broadcast(array, shape)
+
+
+def transpose(a: Operand, axes: Axes = None) -> Node:
+    """`a` with its axes permuted; by default, reversed."""
+    return Transpose(a, axes)
+
+
+def ravel(a: Operand, order: str = "C") -> Node:
+    """The elements in C or Fortran order, along one axis."""
+    x = _in_order("ravel", as_node(a), order)
+    return reshaped(x, (x.size,))
 
 
 def swapaxes(a: Operand, axis1: int, axis2: int) -> Node:
@@ -71,7 +98,7 @@ def squeeze(a: Operand, axis: Axes = None) -> Node:
     return reshaped(a, [size for i, size in enumerate(a.shape) if size != 1 or i not in axes])
 
 
-def expand_dims(a: Operand, axis: int | tuple[int, ...] | list[int]) -> Node:
+def expand_dims(a: Operand, axis: int | tuple[int, ...] | list[int] = 0) -> Node:
     """`a` with new axes of length 1 at the given places."""
     a = as_node(a)
     ndim = a.ndim + (len(axis) if isinstance(axis, tuple | list) else 1)
@@ -149,3 +176,4 @@ def column_stack(tup: Iterable[Operand]) -> Node:
 
 
 concat = concatenate
+permute_dims = transpose

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,18 +13,26 @@ from gorgo.graph.dims import Shape, SizeLike, as_size, never_negative, product
 from gorgo.graph.dtypes import INDEX, Array
 from gorgo.graph.leaves import Constant
 from gorgo.graph.node import Node, Requirement, Type
-from gorgo.ops.arithmetic import Floor, Minimum
+from gorgo.ops.arithmetic import Ceil, Floor, Maximum, Minimum, Round
 from gorgo.ops.elementwise import Where
-from gorgo.ops.logic import IsInf
+from gorgo.ops.logic import IsInf, IsNan
 from gorgo.ops.manipulation import flip, gather_along, with_axis
 from gorgo.ops.operands import as_inexact, as_node, as_ordered, is_number, many_axes
-from gorgo.ops.shapes import moveaxis
+from gorgo.ops.shapes import moveaxis, with_rank
 from gorgo.ops.views import Region, Slice, reshaped
 
 if TYPE_CHECKING:
     from gorgo.ops.operands import Axes, Operand
 
 __all__ = ["argsort", "sort", "top_k", "median", "quantile", "percentile"]
+
+QUANTILE_PLACES: dict[str, Callable[[Node], Node]] = {  # where to read between two ranks
+    "linear": lambda place: place,
+    "lower": Floor,
+    "higher": Ceil,
+    "midpoint": lambda place: (Floor(place) + Ceil(place)) / 2,
+    "nearest": Round,
+}
 
 
 class ArgSort(Node):
@@ -119,32 +127,47 @@ def median(a: Operand, axis: Axes = None, *, keepdims: bool = False) -> Node:
     return reshaped(middle, shape)
 
 
-def _quantile(op: str, x: Operand, q: Operand, whole: int, axis: Axes, keepdims: bool) -> Node:
-    (rows, shape), given = _rows(op, x, axis, keepdims), as_ordered(op, q)
-    if isinstance(given, Constant) and not np.all((given.value >= 0) & (given.value <= whole)):
-        raise GraphError(f"{op}: q must be from 0 to {whole}.")
-    ordered, last = moveaxis(sort(rows), -1, 0), rows.shape[-1] - 1
-    valid = (given >= 0) & (given <= whole)
-    place = Where(valid, given.astype("float64") / whole, 0) * last
-    below = Floor(place).astype(INDEX)
-    low, high = ordered[below], ordered[Minimum(below + 1, last)]
-    dtype = rows.dtype if is_number(q) else np.result_type(rows.dtype, given.dtype)
-    part = Where(valid, place - below, math.nan).astype(dtype)
-    part = reshaped(part, given.shape + (1,) * (rows.ndim - 1))
+def _interpolated(low: Node, high: Node, part: Node) -> Node:
     line = Where(part < 0.5, low + (high - low) * part, high - (high - low) * (1 - part))
     unbounded = (IsInf(low) | IsInf(high)) & (part == part)  # where the line would be inf - inf
-    found = Where(unbounded, Where(part == 0, low, low + high), line)
-    return reshaped(Where(ordered[-1] == ordered[-1], found, math.nan), given.shape + shape)
+    return Where(unbounded, Where(part == 0, low, low + high), line)
 
 
-def quantile(a: Operand, q: Operand, axis: Axes = None, *, keepdims: bool = False) -> Node:
-    """The values below which the fractions `q` of the elements lie, by linear interpolation.
+def quantiles(
+    op: str, a: Operand, q: Operand, axis: Axes, method: str, keepdims: bool, omit_nan: bool = False
+) -> Node:
+    """The quantiles, or for an `op` whose name says so the percentiles, along some axes."""
+    (rows, shape), given = _rows(op, a, axis, keepdims), as_ordered(op, q)
+    whole = 100 if op.endswith("percentile") else 1
+    if isinstance(given, Constant) and not np.all((given.value >= 0) & (given.value <= whole)):
+        raise GraphError(f"{op}: q must be from 0 to {whole}.")
+    if method not in QUANTILE_PLACES:
+        raise GraphError(f"{op}: method must be one of {', '.join(QUANTILE_PLACES)}.")
+    ordered, wanted = sort(rows), given.ravel()
+    count = (rows == rows).sum(-1, keepdims=True) if omit_nan else as_node(rows.shape[-1])
+    valid, last = (wanted >= 0) & (wanted <= whole), Maximum(count - 1, 0)
+    place = QUANTILE_PLACES[method](Where(valid, wanted.astype("float64") / whole, 0) * last)
+    below = with_rank(rows.ndim, Floor(place).astype(INDEX))
+    low, high = (gather_along(ordered, i, rows.ndim - 1) for i in (below, Minimum(below + 1, last)))
+    dtype = rows.dtype if is_number(q) else np.result_type(rows.dtype, given.dtype)
+    found = _interpolated(low, high, Where(valid, place - below, math.nan).astype(dtype))
+    found = found if omit_nan else Where(IsNan(ordered[..., -1:]), math.nan, found)
+    return reshaped(moveaxis(found, -1, 0), given.shape + shape)
 
-    The axes of `q` come first. A NaN among the elements, or a node `q` outside 0 to 1, gives NaN.
+
+def quantile(
+    a: Operand, q: Operand, axis: Axes = None, *, method: str = "linear", keepdims: bool = False
+) -> Node:
+    """The values below which the fractions `q` of the elements lie. The axes of `q` come first.
+
+    `method` is "linear", "lower", "higher", "midpoint" or "nearest". A NaN among the elements, or a
+    node `q` outside 0 to 1, gives NaN.
     """
-    return _quantile("quantile", a, q, 1, axis, keepdims)
+    return quantiles("quantile", a, q, axis, method, keepdims)
 
 
-def percentile(a: Operand, q: Operand, axis: Axes = None, *, keepdims: bool = False) -> Node:
+def percentile(
+    a: Operand, q: Operand, axis: Axes = None, *, method: str = "linear", keepdims: bool = False
+) -> Node:
     """`quantile`, with `q` from 0 to 100."""
-    return _quantile("percentile", a, q, 100, axis, keepdims)
+    return quantiles("percentile", a, q, axis, method, keepdims)

@@ -33,15 +33,7 @@ if TYPE_CHECKING:
 
 Move = tuple[int, Signed] | None  # (axis of the source, step along it), or None to stay in place
 
-__all__ = [
-    "Reshape",
-    "reshape",
-    "Broadcast",
-    "broadcast_to",
-    "Transpose",
-    "transpose",
-    "permute_dims",
-]
+__all__ = ["Reshape", "Broadcast", "Transpose"]
 
 
 class Region(NamedTuple):
@@ -321,8 +313,3 @@ def transposed(x: Node, axes: Iterable[int]) -> Node:
 def filled(type_: Type, value: complex) -> Node:
     """An array of one value, which takes no memory."""
     return stretched(Constant(value, type_.dtype), type_.shape)
-
-
-reshape = Reshape
-broadcast_to = Broadcast
-transpose = permute_dims = Transpose

@@ -4,6 +4,7 @@ from gorgo.special_functions.bessel import i0, i0e, i1, i1e, iv, ive, j0, j1, kv
 from gorgo.special_functions.elementary import (
     boxcox,
     boxcox1p,
+    cbrt,
     entr,
     exprel,
     kl_div,
@@ -33,6 +34,7 @@ __all__ = [
     "betaincc",
     "boxcox",
     "boxcox1p",
+    "cbrt",
     "comb",
     "dawsn",
     "entr",

@@ -46,6 +46,20 @@ def deviance(x: Node, mean: Node, gap: Node) -> Node:
     return Where(abs(logarithm) < 0.5, x * Expm1mx(logarithm), gap - x * logarithm)
 
 
+class Cbrt(SpecialFunction):
+    """The real cube root."""
+
+    @staticmethod
+    def formula(x: Node) -> Node:
+        rough = abs(x) ** (1 / 3)  # 1 / 3 is rounded, which a step of Newton's method makes up for
+        root = rough - (rough - abs(x) / (rough * rough)) / 3
+        return Where((x == 0) | (abs(x) == math.inf), x, Where(x < 0, -root, root))
+
+    @staticmethod
+    def slope(x: Node) -> Node:
+        return 1 / (3 * Cbrt(x) * Cbrt(x))
+
+
 class Exprel(SpecialFunction):
     """(exp(x) - 1) / x, which is 1 at 0."""
 
@@ -106,3 +120,4 @@ exprel = Exprel
 rel_entr = RelEntr
 kl_div = KlDiv
 log_expit = log_sigmoid
+cbrt = Cbrt

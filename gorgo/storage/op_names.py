@@ -15,7 +15,7 @@ from gorgo.tape import Tape
 # They define ops too.
 LAZY_MODULES = (
     "linalg",
-    "random",
+    "random.samplers",
     "optim",
     "nn",
     "stats",

@@ -190,6 +190,7 @@ FORMULAS: dict[type[Node], Formula] = {
     logic.IsFinite: _by_kind(lambda x: abs(x) < math.inf, lambda x: x.equals(x)),
     logic.IsInf: _by_kind(_is_infinite, _always_false),
     logic.IsNan: _by_kind(_op("IsNaN"), _always_false),
+    logic.SignBit: lambda x: (x < 0) | (1 / x < 0),  # ONNX cannot read the sign of a NaN
     special.Erf: _or_double("Erf", functions.erf),
     special.Erfc: in_double(functions.erfc),
     special.Erfcx: in_double(functions.erfcx),
