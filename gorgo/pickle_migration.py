@@ -29,7 +29,8 @@ MOVED = {
     "onnx.exporting": "onnx.exporter",
     "onnx.loading": "onnx.model",
     "ops.gathering": "ops.gather_scatter",
-    "ops.linear": "linalg.determinant linalg",
+    "ops.linear": "linalg.determinant linalg.eigen linalg.elimination linalg.positive_definite "
+    "linalg.triangular ops.norm",
     "ops.normalising": "ops.softmax_family",
     "ops.placing": "ops.assembly",
     "ops.searching": "search",

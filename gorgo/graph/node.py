@@ -18,7 +18,7 @@ import itertools
 import math
 import operator
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn, Self
 
 from gorgo.errors import ArgumentError, GorgoError, GraphError, ShapeError, UnsupportedError
@@ -274,6 +274,10 @@ class MultiOutputOp(Node):
     def pushforward(self, tangents: Sequence[Node | None]) -> Sequence[Node | None] | None:
         """The results' tangents, given the inputs'. None means the transpose of `pullback`."""
         return None
+
+    def prune(self, used: Set[int]) -> tuple[MultiOutputOp, dict[int, int]]:
+        """An op that computes little more than the used results need, and their new positions."""
+        return self, {index: index for index in used}
 
     def __repr__(self) -> str:
         return f"<{self.name} ({', '.join(map(str, self.types))})>"

@@ -172,12 +172,12 @@ def eigh_tridiagonal(d: Operand, e: Operand, eigvals_only: bool = False) -> Eigh
 
 def eig(a: Operand) -> EigResult:
     """The eigenvalues, in no order, and the unit eigenvectors as columns. Both are complex."""
-    return EigResult(*Eig(as_square("eig", a), True).results)
+    return EigResult(*Eig(as_square("eig", a)).results)
 
 
 def eigvals(a: Operand) -> Node:
     """The eigenvalues, in no order. They are always complex."""
-    return Eig(as_square("eigvals", a), False).results[0]
+    return Eig(as_square("eigvals", a)).results[0]
 
 
 def qr(a: Operand, mode: str = "reduced") -> Any:
@@ -222,8 +222,8 @@ def svd(
     """
     a = as_general("svd", a, hermitian)
     if not compute_uv:
-        return SVD(a, False).results[0]
-    u, s, vh = SVD(a, True).results
+        return SVD(a).results[1]
+    u, s, vh = SVD(a).results
     if not full_matrices:
         return SVDResult(u, s, vh)
     return SVDResult(_completed(u), s, vh if vh.shape[-1] == s.shape[-1] else _completed(vh.mT).mT)
@@ -231,7 +231,7 @@ def svd(
 
 def svdvals(x: Operand, /) -> Node:
     """The descending singular values."""
-    return SVD(as_matrix("svdvals", x), False).results[0]
+    return SVD(as_matrix("svdvals", x)).results[1]
 
 
 def polar(a: Operand, side: str = "right") -> tuple[Node, Node]:
@@ -242,6 +242,6 @@ def polar(a: Operand, side: str = "right") -> tuple[Node, Node]:
     if side not in ("left", "right"):
         raise GraphError(f"polar: side must be 'left' or 'right', not {side!r:.60}.")
     a = as_matrix("polar", a)
-    u = SingularFunction.of(a, SVD(a, True).results, lambda s: Constant(1, s.dtype))
+    u = SingularFunction.of(a, SVD(a).results, lambda s: Constant(1, s.dtype))
     p = adjoint(u) @ a if side == "right" else a @ adjoint(u)
     return u, 0.5 * (p + adjoint(p))

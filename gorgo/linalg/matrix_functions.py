@@ -49,7 +49,7 @@ class AnalyticFunction(PerMatrix, Composite):
     The derivative is that of `formula`, in forward mode, so its loop is never run backwards.
     """
 
-    formula: ClassVar[Callable[[Node], Node]]
+    formula: ClassVar[Callable[..., Node]]
 
     def __init__(self, a: Node, *directions: Node) -> None:
         check_square(self, a)
@@ -86,7 +86,9 @@ class Expm(AnalyticFunction):
         powers = [x, square, square @ x, square @ square]
         # The series converges as the powers grow, which can be far more slowly than the norm says.
         growth = Maximum(Log2(_norm(powers[2])) / 3, Log2(_norm(powers[3])) / 4)
-        spare = Minimum(Floor(math.log2(TAYLOR_RADIUS) - growth), np.finfo(a.dtype).maxexp // 8)
+        spare: Node = Minimum(
+            Floor(math.log2(TAYLOR_RADIUS) - growth), np.finfo(a.dtype).maxexp // 8
+        )
         spare = Where(spare > 0, Minimum(spare, halvings), 0)
         *low, fourth = [
             identity_like(a),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 import numpy as np
 
@@ -44,11 +44,15 @@ class Eig(Factorisation):
 
     vectors: bool
 
-    def __init__(self, a: Node, vectors: bool) -> None:
+    def __init__(self, a: Node, vectors: bool = True) -> None:
         check_square(self, a)
         dtype = np.promote_types(a.dtype, "complex64")
         types = [Type(a.shape[:-1], dtype), Type(a.shape, dtype)][: 1 + bool(vectors)]
         MultiOutputOp.__init__(self, [a], types, vectors=bool(vectors))
+
+    def prune(self, used: Set[int]) -> tuple[MultiOutputOp, dict[int, int]]:
+        only_values = self.vectors and used == {0}
+        return (Eig(self.inputs[0], False), {0: 0}) if only_values else super().prune(used)
 
     @staticmethod
     def numpy(a: Array, vectors: bool) -> list[Array]:
@@ -89,7 +93,7 @@ class Eig(Factorisation):
         return matrix_kernel(self, code, (2 * n + BLOCK + 2) * n * a.dtype.itemsize, passes=100)
 
     def tangents(self, direction: Node) -> Sequence[Node]:
-        values, vectors = (self if self.vectors else Eig(self.inputs[0], True)).results
+        values, vectors = (self if self.vectors else Eig(self.inputs[0])).results
         inner = Solve(direction @ vectors, vectors, *LU(vectors).results, transposed=False)
         if not self.vectors:
             return [diagonal(inner, 0, -2, -1)]
@@ -189,7 +193,7 @@ class SchurSylvester(PerMatrix):
 
     def vjp(self, grad: Node) -> tuple[Node, Node, Node]:
         left, right = self.adjoints
-        back = SchurSylvester(grad, *self.inputs[1:], adjoints=(not left, not right))
+        back = SchurSylvester(grad, self.inputs[1], self.inputs[2], (not left, not right))
         of_p, of_q = -back @ adjoint(self), adjoint(self) @ -back
         return back, adjoint(of_p) if left else of_p, adjoint(of_q) if right else of_q
 

@@ -137,5 +137,5 @@ def cond(x: Operand, p: float | str | None = None) -> Node:
         s = svdvals(a)
         found = s[..., -1] / s[..., 0] if p == -2 else s[..., 0] / s[..., -1]
     else:
-        found = matrix_norm(a, ord=p) * matrix_norm(inv(as_square("cond", a)), ord=p)  # type: ignore[arg-type]
+        found = matrix_norm(a, ord=p) * matrix_norm(inv(as_square("cond", a)), ord=p)
     return Where((found != found) & (a == a).all((-2, -1)), math.inf, found)

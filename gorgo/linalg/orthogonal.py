@@ -83,7 +83,7 @@ class QR(Factorisation):
     def numpy(a: Array, complete: bool) -> tuple[Array, Array]:
         (m, n), mode = a.shape[-2:], "complete" if complete else "reduced"
         kept = m if complete else min(m, n)
-        q, r = try_all(lambda a: np.linalg.qr(a, mode), [(m, kept), (kept, n)], a)  # type: ignore[arg-type]
+        q, r = try_all(lambda a: np.linalg.qr(a, mode), [(m, kept), (kept, n)], a)  # type: ignore[call-overload]
         return q if n else q + np.eye(m, kept, dtype=a.dtype), r[..., : min(m, n), :]
 
     def kernel(self, limit: float) -> ExternKernel:

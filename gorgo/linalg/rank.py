@@ -16,6 +16,7 @@ from gorgo.linalg.operands import as_general, as_matrix
 from gorgo.linalg.per_matrix import adjoint
 from gorgo.linalg.singular import SVD
 from gorgo.linalg.spectral_functions import SingularFunction
+from gorgo.ops.arithmetic import Mul
 from gorgo.ops.elementwise import StopGradient, Where, astype
 from gorgo.ops.operands import (
     as_inexact,
@@ -34,13 +35,13 @@ if TYPE_CHECKING:
 def _threshold(a: Node, s: Node, relative: Operand | None) -> Node:
     """For each matrix, the largest singular value that counts as 0."""
     if relative is None:
-        relative = size_max(*a.shape[-2:]) * float(np.finfo(s.dtype).eps)
+        relative = Mul(size_max(*a.shape[-2:]), np.finfo(s.dtype).eps.item()).astype(s.dtype)
     return StopGradient(Peak(s, -1) * astype(relative, s.dtype))
 
 
 def _pseudoinverse(a: Node, relative: Operand | None) -> tuple[Node, Node, Node]:
     """The pseudoinverse, the rank and the singular values."""
-    u, s, vh = SVD(a, True).results
+    u, s, vh = SVD(a).results
     least = _threshold(a, s, relative)
     found = SingularFunction.of(a, (u, s, vh), lambda s, least: Where(s <= least, 0, 1 / s), least)
     return adjoint(found), Sum(s > least[..., None], -1), s
@@ -87,5 +88,5 @@ def matrix_rank(
     if tol is not None and rtol is not None:
         raise ArgumentError("matrix_rank: give only one of tol and rtol.")
     a = as_general("matrix_rank", with_rank(2, A), hermitian)
-    (s,) = SVD(a, False).results
+    s = SVD(a).results[1]
     return Sum(s > (_threshold(a, s, rtol) if tol is None else as_node(tol))[..., None], -1)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 import numpy as np
 
@@ -115,13 +115,17 @@ class SVD(Factorisation):
 
     vectors: bool
 
-    def __init__(self, a: Node, vectors: bool) -> None:
+    def __init__(self, a: Node, vectors: bool = True) -> None:
         check_matrix(self, a)
         *batch, m, n = a.shape
         r = size_min(m, n)
         values = Type((*batch, r), real_dtype(a.dtype))
         types = [Type((*batch, m, r), a.dtype), values, Type((*batch, r, n), a.dtype)]
         MultiOutputOp.__init__(self, [a], types if vectors else [values], vectors=bool(vectors))
+
+    def prune(self, used: Set[int]) -> tuple[MultiOutputOp, dict[int, int]]:
+        only_values = self.vectors and used == {1}
+        return (SVD(self.inputs[0], False), {1: 0}) if only_values else super().prune(used)
 
     @staticmethod
     def numpy(a: Array, vectors: bool) -> list[Array]:
@@ -138,15 +142,30 @@ class SVD(Factorisation):
         small = _JACOBI.replace("EPSILON", repr(float(limits.eps)))
         small = small.replace("LARGE", f"0x1p{limits.maxexp // 8}")
         small = small.replace("NEGLIGIBLE", repr(float(limits.eps) ** 3))
+        job, parts = "S" if self.vectors else "N", "reals + 8 * r, " if is_complex else ""
+        apply = """
+            for (i64 j = 0; j < r; j++)
+                for (i64 i = r; i < tall; i++) u[j * tall + i] = 0;
+            $gemqrt("L", "N", &rows, &columns, &columns, &width, w, &rows, blocks, &width, u, &rows,
+                    work, &info);"""
+        # gesdd would reduce a tall matrix to a triangle too, but by slower, unblocked reflections.
         large = f"""
         i64 needed = 4 * r * r + {4 * BLOCK} * r + tall;
         int rows = (int)tall, columns = (int)r, room = (int)needed, info = 1;
-        T *work = vh + r * r;
+        int width = r < {BLOCK // 4} ? columns : {BLOCK // 4}, is_tall = 2 * tall >= 3 * r;
+        T *triangle = vh + r * r, *blocks = triangle + r * r, *work = blocks + {BLOCK // 4} * r;
         R *reals GG_UNUSED = (R *)(work + needed);
+        if (room == needed && is_tall) {{
+            $geqrt(&rows, &columns, &width, w, &rows, blocks, &width, work, &info);
+            for (i64 j = 0; j < r; j++)
+                for (i64 i = 0; i < r; i++) triangle[j * r + i] = i <= j ? w[j * tall + i] : 0;
+        }}
         if (room == needed)
-            $gesdd("{"S" if self.vectors else "N"}", &rows, &columns, w, &rows, s, u, &rows, vh,
-                   &columns, work, &room, {"reals + 8 * r, " if is_complex else ""}reals, &info);
+            $gesdd("{job}", is_tall ? &columns : &rows, &columns, is_tall ? triangle : w,
+                   is_tall ? &columns : &rows, s, u, &rows, vh, &columns, work, &room, {parts}reals,
+                   &info);
         good = !info;
+        if (good && is_tall) {{{apply if self.vectors else ""}}}
         """
         vectors = f"""
         if (n >= k) {{
@@ -171,13 +190,13 @@ class SVD(Factorisation):
         {c_nan_unless("good", **counts)}
         {vectors if self.vectors else ""}
         """
-        elements: Size = 2 * tall * r + 5 * r * r + (4 * BLOCK + 8) * r + tall
+        elements: Size = 2 * tall * r + 6 * r * r + (5 * BLOCK + 8) * r + tall
         elements += (tall + 3 * r + 4) * r if is_complex else 0  # for LAPACK's real workspace
         return matrix_kernel(self, code, elements * a.dtype.itemsize, 30, tall * r * r)
 
     def tangents(self, direction: Node) -> Sequence[Node]:
         (a,), (m, n) = self.inputs, direction.shape[-2:]
-        u, s, vh = (self if self.vectors else SVD(a, True)).results
+        u, s, vh = (self if self.vectors else SVD(a)).results
         v, r = adjoint(vh), s.shape[-1]
         moved = direction @ v
         of_s = Sum(moved * u.conj(), -2).real

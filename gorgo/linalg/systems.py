@@ -183,9 +183,8 @@ def _sylvester(op: str, a: Operand, b: Operand | None, q: Operand) -> Node:
     a, other, c = promote_all([a, other, c])
     (p, left), (r, right) = Schur(a).results, Schur(other).results
     left, right = StopGradient(left), StopGradient(right)
-    core = SchurSylvester(
-        *with_common_batch(op, left @ c @ adjoint(right), p, r), (False, b is None)
-    )
+    c, p, r = with_common_batch(op, left @ c @ adjoint(right), p, r)
+    core = SchurSylvester(c, p, r, (False, b is None))
     return adjoint(left) @ core @ right
 
 

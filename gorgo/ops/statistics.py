@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import math
 from typing import TYPE_CHECKING
 
@@ -258,7 +259,7 @@ def cov(
     NumPy, the result has double precision.
     """
     parts = [as_node(part) for part in (m, y) if part is not None]
-    if any(part.ndim > 2 for part in parts):
+    if builtins.any(part.ndim > 2 for part in parts):
         raise ShapeError(f"cov: the data must be vectors or matrices, not {parts}.")
     rows = concatenate(with_rank(2, part if rowvar else part.T) for part in parts)
     rows = rows.astype("complex128" if rows.dtype.kind == "c" else "float64")

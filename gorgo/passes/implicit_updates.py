@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
-from fractions import Fraction
+from typing import TYPE_CHECKING
 
 from gorgo.graph.function import Function, HigherOrderOp, map_graph
 from gorgo.graph.leaves import Param
@@ -21,10 +21,13 @@ from gorgo.ops.moving_average import AffineUpdate, MovingAverage, moves_statisti
 from gorgo.rewrite.dce import dce
 from gorgo.rewrite.rewriter import identity
 
+if TYPE_CHECKING:
+    from fractions import Fraction
+
 Scope = Mapping[Node, Param]  # the statistic that each of some leaves stands for
 Call = tuple[Param, int]  # a statistic, and the number of an op that moves it
 # An op's number and serial. A copy that `replace` made follows its original.
-Turn = tuple[int, int | Fraction]
+Turn = tuple[int, "int | Fraction"]
 Updates = dict[Param, tuple[Turn, AffineUpdate]]  # each with the first turn that went into it
 
 

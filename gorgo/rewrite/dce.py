@@ -6,16 +6,16 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from gorgo.graph.function import Function, HigherOrderOp
-from gorgo.graph.node import Node, Result
+from gorgo.graph.node import MultiOutputOp, Node, Result
 from gorgo.graph.origins import OriginScope
 from gorgo.graph.traversal import toposort
 
 
 def dce(outputs: Iterable[Node]) -> list[Node]:
-    """The outputs, with each loop, branch or call computing only the results that are read."""
+    """The outputs, with each loop, branch, call or factorisation computing only what is read."""
     outputs = list(outputs)
     order = toposort(outputs)
-    if not any(isinstance(node, HigherOrderOp) for node in order):
+    if not any(isinstance(node, MultiOutputOp) for node in order):
         return outputs
     common: dict[Function, set[int]] = defaultdict(set)
     while True:  # until the calls of each body agree on its results
@@ -29,7 +29,7 @@ def dce(outputs: Iterable[Node]) -> list[Node]:
     for node in filter(live.__contains__, order):
         if isinstance(node, Result) and node.inputs[0] in smaller:
             op, positions = new[node.inputs[0]], smaller[node.inputs[0]][1]
-            assert isinstance(op, HigherOrderOp)
+            assert isinstance(op, MultiOutputOp)
             with OriginScope(node.origin):
                 new[node] = Result(op, positions[node.index])
         else:
@@ -41,7 +41,7 @@ def dce(outputs: Iterable[Node]) -> list[Node]:
 def _find_live(
     outputs: list[Node], order: list[Node], common: dict[Function, set[int]]
 ) -> tuple[set[Node], dict[Node, tuple[Node, dict[int, int]]]]:
-    """The live nodes, and each higher-order op as pruned, with its results' new positions.
+    """The live nodes, and each op with several results as pruned, with their new positions.
 
     `common` gathers the results that any call of a body reads, so that one form can serve all.
     """
@@ -50,8 +50,9 @@ def _find_live(
     for node in filter(live.__contains__, reversed(order)):
         if isinstance(node, Result):
             used[node.inputs[0]].add(node.index)
-        elif isinstance(node, HigherOrderOp):
-            kept = common[node.bodies[0]] if node.may_do_more() else set()
+        elif isinstance(node, MultiOutputOp):
+            shares = isinstance(node, HigherOrderOp) and node.may_do_more()
+            kept = common[node.attrs["bodies"][0]] if shares else set()
             kept |= used[node]
             with OriginScope(node.origin):
                 smaller[node] = node.prune(kept)

@@ -69,7 +69,7 @@ def float_power(x1: Operand, x2: Operand, /) -> Node:
 def logaddexp2(x1: Operand, x2: Operand, /) -> Node:
     """log2(2 ** x1 + 2 ** x2), without overflow."""
     a, b = as_reals("logaddexp2", x1, x2)
-    peak = StopGradient(Maximum(a, b))
+    peak: Node = StopGradient(Maximum(a, b))
     peak = Where(IsFinite(peak), peak, 0)
     return peak + LogAddExp((a - peak) * math.log(2), (b - peak) * math.log(2)) / math.log(2)
 

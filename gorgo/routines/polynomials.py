@@ -171,7 +171,7 @@ def polyfit(
     design, column = vander(points, count), (..., *[None] * (values.ndim - 1))
     if w is not None:
         design, values = design * as_node(w)[:, None], values * as_node(w)[column]
-    scale = StopGradient(norm(design, axis=0))
+    scale: Node = StopGradient(norm(design, axis=0))
     scale = Where(scale == 0, 1, scale)
     limit: Any = as_node(points.size) * np.finfo(points.dtype).eps if rcond is None else rcond
     scaled, residuals, rank, singular = lstsq(design / scale, values, limit)

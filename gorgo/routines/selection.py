@@ -159,7 +159,7 @@ def with_mode(op: str, indices: Operand, length: Size, mode: str) -> Node:
 def choose(a: Operand, choices: Any, *, mode: str = "raise") -> Node:
     """Each element from the choice that `a` numbers. `mode` may be "raise", "wrap" or "clip"."""
     options = promote_all(choices)
-    places = CheckLabel(with_mode("choose", a, len(options), mode), len(options))
+    places: Node = CheckLabel(with_mode("choose", a, len(options), mode), len(options))
     places, *options = broadcast_arrays(places, *options)
     return gather_along(stack(options), places[None], 0)[0]
 

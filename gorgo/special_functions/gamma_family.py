@@ -104,7 +104,10 @@ def beta(a: Operand, b: Operand, /) -> Node:
     """gamma(a) * gamma(b) / gamma(a + b). It is not finite where a or b is a pole of gamma."""
     a, b = as_reals("beta", a, b)
     signs = (Where(_is_pole(x), 1, gammasgn(x)) for x in (a, b, a + b))
-    return math.prod(signs, start=Exp(betaln(a, b)))
+    small, large = Where(a < b, a, b), Where(a < b, b, a)
+    cancels = (small > 0) & (large < 100)  # where `betaln` may subtract two larger logarithms
+    log = Where(cancels, Gammaln(small) - log_poch(large, small), betaln(a, b))
+    return math.prod(signs, start=Exp(log).astype(a.dtype))
 
 
 def multigammaln(a: Operand, d: int) -> Node:
@@ -145,7 +148,7 @@ class Comb(SpecialFunction):
     @staticmethod
     def formula(n: Node, k: Node) -> Node:
         fewer = Where(k < n - k, k, n - k)
-        value = Exp(log_poch(n - fewer + 1, fewer) - gammaln1p(fewer))
+        value: Node = Exp(log_poch(n - fewer + 1, fewer) - gammaln1p(fewer))
         whole = (n == Floor(n)) & (k == Floor(k)) & (value < 2.0**53)
         value += StopGradient(Where(whole, Round(value) - value, 0))
         return Where((k > n) | (n < 0) | (k < 0), 0, value)

@@ -67,7 +67,8 @@ class OwensT(SpecialFunction):
         height, size = magnitude(h), magnitude(a)
         steep = size > 1  # then a reflection in the diagonal brings the slope below 1
         other = Where(size == math.inf, Where(h == 0, 0, math.inf), size * height)
-        level, end = Where(steep, other, height), Where(steep, 1 / size, size)
+        level = Where(steep, other, height)
+        end: Node = Where(steep, 1 / size, size)
 
         def integrand(x: Node, level: Node) -> Node:
             return Exp(-0.5 * (level * x) * (level * x)) / (1 + x * x)

@@ -51,7 +51,7 @@ class Tail(NamedTuple):
 
     def with_limits(self, none_below: Node, none_above: Node, valid: Node) -> Tail:
         """The same, with the points where a tail is empty, and NaN where both are."""
-        log = Where(none_below | none_above, -math.inf, self.log)
+        log: Node = Where(none_below | none_above, -math.inf, self.log)
         log *= Where(valid & ~(none_below & none_above), 1, math.nan)
         return Tail(log, none_below | (self.lower & ~none_above))
 

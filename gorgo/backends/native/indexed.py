@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from gorgo.backends.registry import kernel
-from gorgo.graph.dims import size_max, size_min
+from gorgo.graph.dims import never_negative, size_max, size_min
+from gorgo.graph.leaves import Constant
+from gorgo.graph.node import Node
 from gorgo.loopir.extern_kernel import ExternKernel
 from gorgo.loopir.grid import MOST_TASKS
 from gorgo.loopir.nest_builder import expression_of
@@ -31,11 +35,23 @@ def _scatter_reduce(node: ScatterReduce) -> ExternKernel:
     return ExternKernel(code, sizes=sizes, work=(rows + 2 * count) * width)
 
 
+def _is_in_bounds(x: Node, starts: Node, columns: Node) -> bool:
+    """Whether compressed rows are fixed and sound, so that the kernel need not check them."""
+    if not (isinstance(starts, Constant) and isinstance(columns, Constant)):
+        return False
+    ordered = np.diff(starts.value, prepend=0, append=columns.value.size).min() >= 0
+    fits = never_negative(x.shape[0] - 1 - int(columns.value.max(initial=-1)))
+    return bool(ordered and fits and columns.value.min(initial=0) >= 0)
+
+
 @kernel(SparseProduct, "native")
 def _sparse_product(node: SparseProduct) -> ExternKernel:
     """Each part takes the rows that hold its share of the elements."""
     (x, _, _, values), (rows, width) = node.inputs[:4], node.shape
     times, plus = (expression_of(op, node.dtype).format for op in (Mul, Add))
+    checks = int(not _is_in_bounds(*node.inputs[:3]))
+    is_long = never_negative(values.size - 16 * rows)
+    in_pairs = is_long and width == 1 and node.dtype.kind == "f" and not checks
     is_single = node.dtype in ("float32", "complex64")
     wide = {"float32": "f64", "complex64": "c128"}.get(node.dtype.name, "T")
 
@@ -43,9 +59,12 @@ def _sparse_product(node: SparseProduct) -> ExternKernel:
         """C that sums `count` elements of a type from column c on, while so many are left."""
         term = times("x3[at]", "source[e]")
         convert = "__builtin_convertvector({}, {})" if element != "T" else "({1}){0}"
-        run = f"""
+        pairs = """
+            for (; at + 2 <= stop; at += 2)  /* a long row is bound by the latency of its sum */
+                sums[0] += x3[at] * x0[x2[at]] + x3[at + 1] * x0[x2[at + 1]];"""
+        run = f"""{pairs if in_pairs else ""}
             for (; at < stop; at++) {{
-                if (GG_UNLIKELY((u64)x2[at] >= (u64)length)) continue;
+                if (GG_UNLIKELY({checks} && (u64)x2[at] >= (u64)length)) continue;
                 const {element} *source = (const {element} *)(x0 + x2[at] * width + c);
                 GG_UNROLL for (int e = 0; e < {count}; e++) sums[e] = {plus("sums[e]", term)};
             }}"""
@@ -88,10 +107,10 @@ def _sparse_product(node: SparseProduct) -> ExternKernel:
         ends[side] = part + side == parts ? rows : part + side ? low : 0;
     }}
     for (i64 i = ends[0]; i < ends[1]; i++) {{
-        const i64 end = (u64)x1[i + 1] < (u64)count ? x1[i + 1] : count;
-        const i64 start = (u64)x1[i] < (u64)end ? x1[i] : end;
+        const i64 end = !{checks} || (u64)x1[i + 1] < (u64)count ? x1[i + 1] : count;
+        const i64 start = !{checks} || (u64)x1[i] < (u64)end ? x1[i] : end;
         i64 c = 0;
-        {vectors if node.dtype.kind == "f" and width != 1 else ""}
+        {"" if width == 1 else vectors if node.dtype.kind == "f" else columns(4, "T", wide)}
         {columns(2, "T", wide) if width != 1 else ""}{columns(1, "T", wide)}
     }}
     """
