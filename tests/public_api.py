@@ -36,22 +36,22 @@ SECTIONS = {  # a name goes in the first that lists its module, or one of that m
     "Derivatives": "autodiff derivatives gradcheck custom_derivatives",
     "Loops and branches": "control",
     "Saving, exporting and debugging": "storage exporters drawing profiler debug_print",
-    "Making arrays": "creation",
-    "Shapes and joining": "views shapes assembly",
-    "Picking and rearranging": "manipulation padding diagonals dynamic_slices",
-    "Choosing, casting and defining ops": "elementwise",
-    "Arithmetic": "arithmetic complexes",
-    "Comparisons, logic and bits": "logic floats bitwise",
+    "Making arrays": "creation making inspection",
+    "Shapes and joining": "views shapes assembly rearranging",
+    "Picking and rearranging": "manipulation padding diagonals dynamic_slices editing selection",
+    "Choosing, casting and defining ops": "elementwise mapping",
+    "Arithmetic": "arithmetic complexes floating",
+    "Comparisons, logic and bits": "logic floats bitwise integers",
     "Elementary functions": "exponential trigonometric",
-    "Special functions": "special softmax_family",
-    "Reductions and statistics": "reductions statistics cumulative",
-    "Sorting and searching": "sort_family search",
-    "Products and numerical routines": "contraction products numerics",
+    "Special functions": "special softmax_family special_functions",
+    "Reductions and statistics": "reductions statistics cumulative nan_statistics histograms",
+    "Sorting and searching": "sort_family search sets",
+    "Products and numerical routines": "contraction products numerics differences polynomials",
     "Errors": "errors",
 }
 NODE_METHODS = """T mT real imag all any argmax argmin argsort astype clip conj conjugate copy
     cumprod cumsum diagonal dot flatten max mean min prod ravel repeat reshape round squeeze std sum
-    swapaxes take trace transpose var"""
+    swapaxes take trace transpose var nonzero searchsorted device to_device"""
 
 
 def attributes():
@@ -61,7 +61,7 @@ def attributes():
     return [
         (gg.Node, x, f"shape dtype ndim size inputs {NODE_METHODS}"),
         (gg.Constant, gg.Constant(0), "value"),
-        (gg.Elementwise, -x, "numpy c vjp holomorphic"),
+        (gg.Elementwise, -x, "numpy c vjp holomorphic outer reduce accumulate"),
         (gg.extend.Op, gg.extend.Op, "core_ndim pure"),
         (gg.VM, vm, "backend threads check_finite portable_tape"),
         (Profile, Profile(vm, [], 0), "vm instructions lines total runs"),
@@ -97,9 +97,10 @@ def signature(value, method=False):
         return ""
     found = inspect.signature(value)
     if "operands" in found.parameters and hasattr(value, "arity"):
-        if not inspect.isfunction(value.numpy):
+        function = getattr(value, "formula", value.numpy)
+        if not inspect.isfunction(function):
             return "(x, /)" if value.arity() == 1 else "(a, b, /)"
-        return f"({', '.join(inspect.signature(value.numpy).parameters)}, /)"
+        return f"({', '.join(inspect.signature(function).parameters)}, /)"
     parameters = [p.replace(annotation=p.empty) for p in found.parameters.values()][method:]
     return re.sub(r"<function (\w+) at \w+>", r"\1", str(inspect.Signature(parameters)))
 
@@ -142,7 +143,7 @@ def entries():
         for value in {id(value): value for _, value in pairs}.values():
             own = tuple(members(value, plain)) if isinstance(value, type) else ()
             names = [name for name, other in pairs if other is value]
-            names.sort(key=lambda name: name.lower() != value.__name__.lower())
+            names.sort(key=lambda name: name.lower() != getattr(value, "__name__", "").lower())
             names.sort(key=lambda name: name[0].isupper() != bool(own))  # `exp` before `Exp`
             yield Entry(names, signature(value), doc(value), own)
 

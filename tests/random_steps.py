@@ -24,7 +24,8 @@ SPECIAL = (  # each kept inside its domain, and away from its poles and inexact 
     "gg.log2(1.5 + {0} * {0})|gg.log10(1.5 + {0} * {0})|gg.log1p({0} * {0})|gg.erf({})|gg.erfc({})|"
     "gg.ndtr({})|gg.log_ndtr({})|gg.gammaln(3.0 + {0} * {0})|gg.digamma(2.0 + {0} * {0})|"
     "gg.polygamma(1, 1.0 + {0} * {0})|gg.nn.softplus({})|gg.nn.gelu({})|gg.nn.silu({})|"
-    "gg.erfcx(gg.sin({}))|gg.log1mexp(-0.5 - {0} * {0})"
+    "gg.erfcx(gg.sin({}))|gg.log1mexp(-0.5 - {0} * {0})|"
+    "gg.copysign(2 + gg.sin({0}), -1 - {0} * {0})"
 )
 TEXTBOOK = (  # what the stabilising rules match, given two values from -1 to 1
     "gg.log(1 - gg.sigmoid({0}))|gg.log(gg.ndtr({0}) * (1 - gg.ndtr({1})))|1 - gg.tanh({0}) ** 2|"
@@ -309,7 +310,8 @@ def window(g, x):
 def scatter(g, x):
     key = g.rng.choice([_indices, _indices, _key])(g, x)
     values = g.partner(g.evaluated(f"{x}[{key}]").shape, x.dtype)
-    return f"{x}.at[{key}].{one_of(g, 'add|set')}({values})"
+    methods = "add|set" if x.dtype.kind in "bc" else "add|set|add|set|min|max|multiply"
+    return f"{x}.at[{key}].{one_of(g, methods)}({values})"
 
 
 @step(8)
@@ -419,7 +421,10 @@ def factorise(g, x):
     options = (
         "cholesky({0})|solve({0}, {1})|solve({0}[..., ::-1, :], {1})|inv({0})|det({0})|det({0})|"
         "slogdet({0})[1]|solve_triangular({0}, {1}, lower=True)|solve_triangular({0}, {1}, 'T')|"
-        "eigvalsh({0} + gg.diag(gg.arange({2}) * 2).astype({0}.dtype))"
+        "eigvalsh({0} + gg.diag(gg.arange({2}) * 2).astype({0}.dtype))|svdvals({0})|qr({0})[1]|"
+        "expm({0})|pinv({0})|polar({0} + gg.triu({0}) / 8)[0]|"
+        "lu_solve(gg.linalg.lu_factor({0}), {1})|"
+        "solve_banded((0, 1), gg.stack([{0}[..., 0, :] / 4, gg.linalg.diagonal({0})], -2), {1})"
     )
     if g.rng.random() < 0.15:
         return f"gg.hvp(gg.sum(gg.linalg.det({a})), {a}, gg.sin({a}))"
@@ -429,6 +434,8 @@ def factorise(g, x):
 @step(1)
 def fourier(g, x):
     if x.ndim and all(concrete(x.shape, sizes)[-1] for sizes in g.bindings):
+        if x.dtype.kind == "f" and g.rng.random() < 0.5:
+            return f"gg.fft.irfft(1j * gg.fft.rfft({x}), {text(x.shape[-1])})"
         return f"Fourier({x}, {g.rng.random() < 0.5})" if x.dtype.kind in "fc" else None
     return None
 

@@ -28,7 +28,7 @@ from gorgo.ops.contraction import Contract
 from gorgo.ops.cumulative import Cumulative
 from gorgo.ops.debug_print import Watch, quietly
 from gorgo.ops.elementwise import ZeroGradient
-from gorgo.ops.fourier import Fourier
+from gorgo.ops.fourier import Transform
 from gorgo.ops.gather_scatter import Gather, ScatterAdd, ScatterSet
 from gorgo.ops.reductions import Extreme
 from gorgo.ops.views import View
@@ -43,7 +43,7 @@ CORRECTLY_ROUNDED = (
     *(gg.DivNoNan, gg.SquaredDifference, gg.Remainder, gg.Fmod),
 )
 SUMMING = (gg.Sum, Contract, ScatterAdd, Place, Cumulative)
-NORMWISE = (PerMatrix, Fourier)  # each element's error grows with the largest
+NORMWISE = (PerMatrix, Transform)  # each element's error grows with the largest
 NOISE = 4  # roundings, in each loose op
 BIAS = (
     0.125  # of a rounding. A function may err one way, as NumPy's tanh does, and sums gather that

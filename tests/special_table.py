@@ -131,6 +131,11 @@ def scaled(function, sign):
     return lambda *given: function(*given) * mp.exp(sign * abs(given[-1]))
 
 
+def besselk(v, x):
+    with mp.extradps(40):  # at 30 digits, mpmath gives 1e22 times the value at (259.07, 185.66)
+        return mp.besselk(v, x)
+
+
 def hurwitz(s, q):
     with mp.extradps(int(s * mp.log10(max(q, 1))) + 10):  # its error is absolute
         return mp.zeta(s, q)
@@ -210,7 +215,7 @@ TABLE = dict(
         row("j1", mp.j1, 4, *LINE),
         row("ive", scaled(mp.besseli, -1), 16, *ORDERS, [(-40, 0), (0.1, 60)]),
         row("iv", mp.besseli, 16, *ORDERS[:2], [whole(-8, 8), (0.01, 700)]),
-        row("kve", scaled(mp.besselk, 1), 16, *ORDERS, [(-6, 6), (0.1, 1)]),
+        row("kve", scaled(besselk, 1), 16, *ORDERS, [(-6, 6), (0.1, 1)]),
         row("kv", mp.besselk, 16, [(-9, 9), (1e-3, 600)]),
         row("exp1", mp.e1, 4, [(0, 3)], [(1e-20, 700)]),
         row("expi", mp.ei, 4, [(-8, 8)], [(0.3, 0.45)], [(1e-9, 716)]),
@@ -227,6 +232,7 @@ TABLE = dict(
         row("spence", lambda x: mp.re(mp.polylog(2, 1 - x)), 4, [(0, 3)], [(1e-12, 1e12)]),
         ("zeta(x)", row("zeta", mp.zeta, 16, [(-3, 3)], [(-100, 60)])[1]),
         ("zeta(x, q)", row("zeta", hurwitz, 4, [(1, 40), (1e-3, 1e3)], [(1, 3), (1, 1e12)])[1]),
+        row("cbrt", lambda x: mp.sign(x) * mp.cbrt(abs(x)), 2, [(-9, -1e-3)], [(1e-100, 1e100)]),
         row("exprel", lambda x: mp.expm1(x) / x, 4, *LINE[:2], [(1e-300, 700)]),
         row("log_expit", lambda x: -mp.log1p(mp.exp(-x)), 4, *LINE[:2]),
         row("entr", lambda x: -x * mp.log(x), 4, [(0, 3)], [(1e-300, 1e300)]),

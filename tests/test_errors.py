@@ -51,7 +51,7 @@ MISTAKES = {  # name: (action, built-in class, part of the message)
     "float of a node": (lambda: float(x[0, 0]), TypeError, "no value"),
     "array of a node": (lambda: np.asarray(x), TypeError, "no value"),
     "assignment": (lambda: x.__setitem__(0, 1), TypeError, r"\.at\["),
-    "NumPy function": (lambda: np.unique(x), NotImplementedError, "numpy.unique"),
+    "NumPy function": (lambda: np.trim_zeros(x), NotImplementedError, "numpy.trim_zeros"),
     "its namesake elsewhere": (lambda: np.emath.sqrt(x), NotImplementedError, "scimath.sqrt"),
     "non-scalar loss": (lambda: gg.grad(x @ w, w), ValueError, r"scalar.*\(32,\)"),
     "integer loss": (lambda: gg.grad(counts.sum(), w), TypeError, "real float"),

@@ -272,3 +272,30 @@ def test_hidden_markov(run):
     assert_array_equal(found.path, paths[scores.argmax()])
     # At a maximum, a step of expectation-maximisation changes nothing.
     assert_allclose(found.means, found.y @ posterior / posterior.sum(axis=0), atol=1e-5)
+
+
+def test_spectral_pde(run):
+    example, found = run("spectral_pde", points=64, times=(0.4, 0.8))
+    k, (viscosity, dispersion) = np.arange(33), example.TRUTH
+
+    def slope(_, u):
+        squares = np.where(k < 64 / 3, -0.5j * k, 0) * np.fft.rfft(u * u)
+        return np.fft.irfft(squares + (1j * dispersion * k**3 - viscosity * k**2) * np.fft.rfft(u))
+
+    solved = integrate.solve_ivp(
+        slope, (0, 0.8), np.sin(found.x), t_eval=found.times, rtol=1e-9, atol=1e-9
+    )
+    assert_allclose(found.truth, solved.y.T, atol=1e-6)  # steps of 0.01, at fourth order
+    assert (abs(found.estimate - example.TRUTH) < 3 * found.errors).all()
+
+
+def test_survival(run):
+    example, found = run("survival", patients=200)
+    treated, times, observed = found.data
+
+    def likelihood(point):
+        model = stats.gamma(point[0], scale=point[1] * point[2] ** treated)
+        return np.where(observed, model.logpdf(times), model.logsf(times)).sum()
+
+    assert_peak(likelihood, found.estimate)
+    assert (abs(found.estimate - example.TRUTH) < 3 * found.errors).all()

@@ -21,6 +21,7 @@ from gorgo.graph.function import all_nodes
 from gorgo.graph.requirements import open_requirements
 from gorgo.passes.guard_sizes import guard_sizes
 from gorgo.rewrite import EXACT, apply_rules, rewrite
+from gorgo.storage.op_names import LAZY_MODULES
 
 BACKENDS = os.environ.get("GORGO_TEST_BACKENDS", "numpy,native").split(",")
 BATCH, BATCHES = 10, 4
@@ -109,11 +110,22 @@ def test_masked_out_data_leaves_no_trace(first):
     assert sum(error is None for error in errors.values()) > BATCH / 2
 
 
+NOT_GENERATED = (
+    *("extend", "backends", "graph.leaves.Table"),  # bases for users, and what only a backend makes
+    # Formulas in the other ops, and ops whose error no noise models. Each has a table of its own.
+    *("special_functions", "stats", "random.samplers", "ops.exponential.Expm1mx", "solvers"),
+    *("ops.sparse_product", "ops.cumulative.Restarting", "ops.solver_status"),
+    *("linalg.nonsymmetric", "linalg.matrix_functions.Logm", "linalg.determinant.DetPhase"),
+    "linalg.spectral_functions.EigenFunction",
+)
+
+
 def test_every_op_and_dtype_is_generated_and_agrees():
-    assert all([gg.nn, gg.linalg, gg.random, gg.optim])  # loads their ops
+    for module in LAZY_MODULES:
+        __import__(f"gorgo.{module}")
     ops = {op for op in gg.Node.ops.values() if op.__module__.startswith("gorgo.")}
-    # A Collective needs ranks, a kind of leaf is no other op, and `extend` has bases for users.
-    ops = {op for op in ops if not op.__module__.startswith("gorgo.extend")}
+    ops = {op for op in ops if not f"{op.__module__}.{op.__name__}"[6:].startswith(NOT_GENERATED)}
+    # A Collective needs ranks, and a kind of leaf is no other op.
     missing = {op for op in ops if not issubclass(op, Collective | gg.Param | gg.Input)}
     missing |= {gg.Param, gg.Input, *DTYPES}
     functions = []  # of scripts that bring something new, and share no name

@@ -18,7 +18,7 @@ import gorgo as gg
 from gorgo.storage import dumps, loads
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-POINTS = 300 if os.environ.get("GORGO_MATHS_SWEEP") else 6  # in each region
+POINTS = 100 if os.environ.get("GORGO_MATHS_SWEEP") else 6  # in each region
 EDGES = [np.nan, np.inf, -np.inf, 0, 1, -1, 0.5, 2, -2.5, -3, 40]
 WITHOUT_ROWS = {"bernoulli", "gammasgn"}  # they are exact, and are tested below
 

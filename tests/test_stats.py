@@ -142,6 +142,8 @@ def test_values(name, backend):
         known = np.isfinite(POINTS) | ~np.isnan(expected) | np.isnan(POINTS)  # SciPy has inf - inf
         if method in ("logcdf", "logsf"):  # and it rounds one tail to find the other
             known &= ~(expected < -10) | np.isinf(values)
+        if is_discrete(name) and method == "logcdf":  # it gives 0 for some invalid parameters
+            expected = np.where(np.isnan(theirs.cdf(*given)), np.nan, expected)
         if (name == "vonmises" and method in TAILS) or (is_discrete(name) and method == "logcdf"):
             known &= np.isfinite(POINTS)
         assert_allclose(values[known], expected[known], 1e-10, 1e-12, err_msg=method)

@@ -71,7 +71,7 @@ def test_every_family_of_ops_comes_back(optimize, backend):
 
 def test_every_op_has_a_check():
     for module in op_names.LAZY_MODULES:
-        __import__(module)
+        __import__(f"gorgo.{module}")
     own = [op for name, op in gg.Node.ops.items() if "." not in name and reader._is_runnable(op)]
     assert [op for op in own if not checks.is_checked(op)] == []
 

@@ -6,6 +6,7 @@ import function_models
 import numpy as np
 import pytest
 import rounding
+import scipy.sparse
 import test_ops
 from exported import c_backend, sanitizers, wasm_backend
 from numpy.testing import assert_allclose, assert_array_equal
@@ -215,3 +216,24 @@ def test_calls_checkpoints_and_guards_in_c(monkeypatch, rng):
 def test_calls_checkpoints_and_guards_in_wasm(wasm, rng):
     inputs, outputs, calls = function_models.everything(rng)
     assert_like_numpy(wasm, inputs, outputs, *calls)
+
+
+def library_calls():
+    x, matrix = gg.Input("x", ("n",)), scipy.sparse.random(5, 3, 0.5, random_state=0)
+    block, spectrum = x[:9].reshape(3, 3), gg.fft.rfft(x)
+    outputs = [spectrum, gg.fft.irfft(spectrum**2), gg.fft.fft(x[:7]), matrix @ x[:3]]
+    outputs += [gg.linalg.svdvals(block), gg.linalg.expm(block), gg.linalg.qr(block)[1]]
+    outputs += [gg.gammainc(2.5, x * x), gg.ones(2).at[[0, 0, 1]].max(x[:3]), gg.frexp(x)[0]]
+    return [x], outputs
+
+
+@pytest.mark.parametrize("kind", ["wasm", pytest.param("c", marks=pytest.mark.slow)])
+def test_transforms_and_other_library_calls(kind, monkeypatch, rng):
+    is_c = kind == "c"
+    backend = (
+        c_backend(monkeypatch, "gcc", *sanitizers("gcc")) if is_c else wasm_backend(monkeypatch)
+    )
+    exported, reference = (gg.compile(*library_calls(), backend=b) for b in (backend, "numpy"))
+    for values in (rng.normal(size=n) for n in (12, 53)):
+        for found, expected in zip(exported(values), reference(values), strict=True):
+            assert_allclose(found, expected, 1e-12, 1e-12)

@@ -13,7 +13,6 @@ import gorgo as gg
 from gorgo.graph.function import all_nodes
 from gorgo.graph.node import Composite
 from gorgo.onnx.exporter.converter import CONVERTERS
-from gorgo.ops import linear
 
 DTYPES = [np.dtype(code).name for code in "?bhiqBHIQfd"]
 REFUSED = {
@@ -157,6 +156,8 @@ def test_random_graphs(seed, monkeypatch):
     if isinstance(error, gg.UnsupportedError):
         for line in str(error).splitlines()[1:-1]:
             op = line[2:].split(":")[0]
-            assert "complex numbers" in line or op in REFUSED or hasattr(linear, op)
+            assert (
+                "complex numbers" in line or op in REFUSED or "linalg" in gg.Node.ops[op].__module__
+            )
     else:
         assert error is None, f"{error}\n{script}"
