@@ -174,9 +174,16 @@ def check_two_orders(xs, outputs, arrays, backend, rng):
         assert_allclose(table[2, 1:], [first, first, second], 1e-7, 1e-8, err_msg=row)
 
 
-@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+# A derivative is a graph of ops whose complex kernels are tested above, and is slow to compile.
+@pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [
+        ("numpy", "float64"),
+        ("numpy", "complex128"),
+        pytest.param("native", "float64", marks=pytest.mark.slow),
+    ],
+)
 @pytest.mark.parametrize("group", GROUPS)
-@pytest.mark.parametrize("backend", ["numpy", pytest.param("native", marks=pytest.mark.slow)])
 def test_derivatives(group, dtype, backend, rng):
     xs = inputs(*(("n", "m") if backend == "numpy" else (3, 4)), dtype)
     check_two_orders(xs, evaluate(group, la, xs), draw(rng, 3, 4, dtype), backend, rng)
