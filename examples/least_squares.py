@@ -1,4 +1,4 @@
-"""Nonlinear least squares: gorgo gives SciPy the residuals and their exact Jacobian.
+"""Nonlinear least squares, with the whole fit compiled as one function.
 
 With no argument, this fits a damped oscillation. Given a folder of .dat files from NIST's
 Statistical Reference Datasets for nonlinear regression, it fits each from both of its starts.
@@ -10,20 +10,21 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
-from scipy.optimize import least_squares
 
 import gorgo as gg
 
 
 def fit(model, xs, ys, starts):
-    """SciPy's result from each start, for `model(b, *xs)` against `ys`."""
-    b = gg.Input("b", (len(starts[0]),))
-    residuals = model(b, *map(gg.Constant, xs)) - ys
-    fun = gg.compile([b], residuals)
-    jac = gg.compile([b], gg.jacobian(residuals, b))
-    tolerances = {"xtol": 1e-15, "ftol": 1e-15, "gtol": 1e-15, "max_nfev": 10_000}
-    with np.errstate(over="ignore"):  # a trial step may overflow; SciPy then takes a shorter one
-        return [least_squares(fun, start, jac, **tolerances) for start in starts]
+    """From each start, the `b` with which `model(b, *xs)` fits `ys`, and its standard errors."""
+    start = gg.Input("start", (len(starts[0]),))
+
+    def residuals(b):
+        return model(b, *map(gg.Constant, xs)) - ys
+
+    b = gg.solvers.least_squares(residuals, start)
+    slopes, variance = gg.jacobian(residuals(b), b), gg.sum(residuals(b) ** 2) / (len(ys) - b.size)
+    errors = gg.sqrt(variance * gg.diag(gg.linalg.inv(slopes.T @ slopes)))
+    return [*map(gg.compile([start], (b, errors)), starts)]
 
 
 def oscillation(b, t):
@@ -35,23 +36,21 @@ def main(points=200, out="out"):
     t = np.linspace(0, 10, points)
     y = oscillation(truth, t) + np.random.default_rng(0).normal(0, 0.1, points)
 
-    (result,) = fit(oscillation, [t], y, [[1.0, 0.5, 2.2, 0.0]])
-    variance = 2 * result.cost / (points - len(truth))
-    errors = np.sqrt(variance * np.diag(np.linalg.inv(result.jac.T @ result.jac)))
+    ((estimate, errors),) = fit(oscillation, [t], y, [[1.0, 0.5, 2.2, 0.0]])
 
     names = ["amplitude", "decay", "frequency", "phase"]
-    for name, value, error, true in zip(names, result.x, errors, truth, strict=True):
+    for name, value, error, true in zip(names, estimate, errors, truth, strict=True):
         print(f"{name:10} {value:.3f} +- {error:.3f}  (true value {true})")
     if out:
         figure = Figure((7, 3.5), layout="constrained")
         axes = figure.subplots(subplot_kw={"xlabel": "t", "title": "A damped oscillation"})
         axes.plot(t, y, ".", color="gray", label="data")
-        axes.plot(t, oscillation(result.x, t), label="fit")
+        axes.plot(t, oscillation(estimate, t), label="fit")
         axes.legend()
         Path(out).mkdir(parents=True, exist_ok=True)
         figure.savefig(path := Path(out, "least_squares.png"))
         print(f"Wrote {path}")
-    return {"t": t, "y": y, "estimate": result.x, "errors": errors}
+    return {"t": t, "y": y, "estimate": estimate, "errors": errors}
 
 
 def rational(b, x):
@@ -137,7 +136,7 @@ def nist(folder):
     digits = {}
     print(f"{'Problem':10} Start 1  Start 2")
     for name, xs, y, starts, certified in problems:
-        errors = [abs(r.x / certified - 1).max() for r in fit(NIST_MODELS[name], xs, y, starts)]
+        errors = [abs(b / certified - 1).max() for b, _ in fit(NIST_MODELS[name], xs, y, starts)]
         digits[name] = -np.log10(np.maximum(errors, 1e-11))  # NIST certifies 11 digits
         print(f"{name:10} {digits[name][0]:7.1f}  {digits[name][1]:7.1f}")
     reached = np.array(list(digits.values()))

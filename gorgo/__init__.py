@@ -90,6 +90,8 @@ if _typing.TYPE_CHECKING:
         nn as nn,
         optim as optim,
         random as random,
+        solvers as solvers,
+        sparse as sparse,
         stats as stats,
     )
     from gorgo.drawing import draw as draw
@@ -103,7 +105,19 @@ __version__ = "0.1.0"
 __array_api_version__ = _ARRAY_API_VERSIONS[-1]
 
 # Loaded on first use, to keep `import gorgo` quick.
-_MODULES = ("distributed", "extend", "fft", "linalg", "nn", "onnx", "optim", "random", "stats")
+_MODULES = (
+    "distributed",
+    "extend",
+    "fft",
+    "linalg",
+    "nn",
+    "onnx",
+    "optim",
+    "random",
+    "solvers",
+    "sparse",
+    "stats",
+)
 _FUNCTIONS = {
     "check_grad": "gradcheck",
     "draw": "drawing",

@@ -43,6 +43,7 @@ PORTABLE = [
 ]
 # Graph to graph, for a backend that compiles.
 GRAPH = [
+    Pass("passes.inline.open_calls", on_loops=True),
     Pass("passes.expand.expand_composites", takes_device=True, optional=False),
     Pass("passes.accumulate.accumulate_in_place", on_loops=True),
     Pass("passes.loop_residuals.save_residuals", on_loops=True),

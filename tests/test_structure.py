@@ -30,7 +30,9 @@ LAYERS = [  # a part imports only from its own layer and those before it
     "backends",
     "vm profiler",
     "functions",
-    "derivatives extend gradcheck linalg fft routines stats random nn optim drawing storage",
+    "derivatives extend gradcheck linalg fft routines stats random nn drawing storage",
+    "sparse",
+    "solvers optim",
     # These may use `gorgo` itself.
     "__init__ dispatch operators onnx exporters distributed cli __main__",
 ]

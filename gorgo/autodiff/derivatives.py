@@ -97,7 +97,7 @@ def _check_used(op: str, outputs: Sequence[Node], nodes: Collection[Node], advic
             )
 
 
-def _check_variables(op: str, y: Any, x: Any, allow_unused: bool) -> tuple[list[Node], list[Node]]:
+def check_variables(op: str, y: Any, x: Any, allow_unused: bool) -> tuple[list[Node], list[Node]]:
     """The outputs and the variables of a derivative."""
     variables = _variables(op, x)
     outputs, variables = expose_skipped(op, nodes_of(y, f"{op}: y"), variables)
@@ -113,11 +113,20 @@ def _pull_back(
     return _or_zeros(average_across_ranks([y for y, _ in seeds], variables, found), variables)
 
 
+def _push_forward(
+    outputs: Sequence[Node], seeds: Sequence[tuple[Node, Masked]], context: Context
+) -> list[Node]:
+    tangents: dict[Node, Masked] = {}
+    for node, seed in seeds:
+        tangents[node] = total([tangents[node], seed]) if node in tangents else seed
+    return _or_zeros(_clean(push_forward(outputs, tangents, context)), outputs)
+
+
 def _apply_seed(
     op: str, y: Any, x: Any, given: Any, allow_unused: bool, forward: bool
 ) -> list[Node]:
     """The derivatives for a tangent or a cotangent that the user gave."""
-    outputs, variables = _check_variables(op, y, x, allow_unused)
+    outputs, variables = check_variables(op, y, x, allow_unused)
     what, tree = (f"{op}: the tangent", x) if forward else (f"{op}: the cotangent", y)
     pairs = list(zip(flatten(tree), flatten_like(tree, given, what), strict=True))
     values = [coerce(value, node.type, f"{what} of {node.name}") for node, value in pairs]
@@ -131,10 +140,7 @@ def _apply_seed(
             seeds = list(map(partial(masked_seed, singular=singular), sources[second:], of_nodes))
         if not forward:
             return _pull_back(list(zip(ys, seeds, strict=True)), xs, context)
-        tangents: dict[Node, Masked] = {}
-        for node, seed in zip(xs, seeds, strict=True):
-            tangents[node] = total([tangents[node], seed]) if node in tangents else seed
-        return _or_zeros(_clean(push_forward(ys, tangents, context)), ys)
+        return _push_forward(ys, list(zip(xs, seeds, strict=True)), context)
 
     return record_derivatives(derive, [*outputs, *variables, *values])
 
@@ -200,6 +206,33 @@ def _over_basis(like: Node, used: Size, derive: Callable[[Masked], list[Node]]) 
     return [with_batch(x, flag, count) for x, flag in zip(stacked, flags, strict=True)]
 
 
+def seeded_derivatives(
+    outputs: Sequence[Node], variables: Sequence[Node], masks: Sequence[Node], forward: bool
+) -> list[Node]:
+    """For each item of a batch of masks, the sum of the Jacobian's columns that it marks.
+
+    In reverse, the masks are those of the outputs, and mark rows. They stay masks only where a slope
+    may be infinite.
+    """
+    first, second = len(outputs), len(outputs) + len(variables)
+
+    def derive(sources: Sequence[Node], protected: frozenset[Node]) -> list[Node]:
+        ys, xs, context = sources[:first], sources[first:second], Context(protected=protected)
+        singular = SINGULAR in Activity(ys, xs, context).before.values()
+        with _differentiating():
+            seeded = xs if forward else ys
+            marks = [Argument(Type(x.shape, BOOL)) for x in seeded]
+            seeds = [
+                (x, Masked(mark.astype(x.dtype), mark if singular else None))
+                for x, mark in zip(seeded, marks, strict=True)
+            ]
+        found = _push_forward(ys, seeds, context) if forward else _pull_back(seeds, xs, context)
+        batches = batch_graph(found, dict(zip(marks, sources[second:], strict=True)))
+        return [with_batch(x, flag, masks[0].shape[0]) for x, flag in zip(*batches, strict=True)]
+
+    return record_derivatives(derive, [*outputs, *variables, *masks])
+
+
 def _jacobians(sources: Sequence[Node], protected: frozenset[Node]) -> list[Node]:
     """The Jacobians of the first node by the others."""
     (y, *variables), context = sources, Context(protected=protected)
@@ -243,7 +276,7 @@ def jacobian(y: Any, x: Any, *, allow_unused: bool = False) -> Any:
 
     With trees, the result is `y`'s tree of `x`'s trees.
     """
-    outputs, variables = _check_variables("jacobian", y, x, allow_unused)
+    outputs, variables = check_variables("jacobian", y, x, allow_unused)
     found = (record_derivatives(_jacobians, [output, *variables]) for output in outputs)
     return unflatten(y, [unflatten(x, own) for own in found])
 

@@ -11,6 +11,7 @@ from gorgo.graph.dtypes import Array
 from gorgo.graph.leaves import Constant, Input, Param
 from gorgo.graph.node import Node
 from gorgo.ops.elementwise import Elementwise
+from gorgo.ops.solver_status import Status, UnlessFailed
 from gorgo.ops.views import Broadcast
 
 SHOWN = 12  # elements; a larger operand is summarised
@@ -36,10 +37,14 @@ class Fault(NamedTuple):
             head = f"the {kind} {self.name!r} already held {what} when the call began"
         elif isinstance(node, Constant):
             head = f"a constant, or an op on constants alone, gave {what} in the {stage} pass"
+        elif isinstance(node, UnlessFailed):
+            reason = Status(int(self.operands[1][index])).reason
+            head = f"{node.solver} failed, since {reason}. So it gave {what}"
         else:
             head = f"{self.name} made {what} in the {stage} pass"
         lines = [f"{head}, and it reached {reached}."]
-        for i, (x, value) in enumerate(zip(node.inputs, self.operands, strict=True)):
+        operands = () if isinstance(node, UnlessFailed) else self.operands
+        for i, (x, value) in enumerate(zip(node.inputs, operands, strict=False)):
             shown = str(value[index]) if isinstance(node, Elementwise) else _summary(value)
             source = x.inputs[0] if isinstance(x, Broadcast) else x
             name = source.name if source.inputs or isinstance(source, Input | Param) else ""

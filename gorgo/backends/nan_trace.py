@@ -17,6 +17,7 @@ import numpy as np
 
 from gorgo.backends.faults import Fault
 from gorgo.backends.numpy import BodyRunner, Interpreter, Run, Sizes, interpreters, prepare_op
+from gorgo.control.call import Call
 from gorgo.control.custom_ops import CustomDerivative
 from gorgo.errors import NonFiniteError
 from gorgo.graph.dtypes import Array
@@ -134,6 +135,8 @@ def _result_names(tape: Tape) -> list[str]:
 def _prepare_traced(node: Node) -> Run:
     """The function that computes a node from BlamedArray values."""
     match node:
+        case Call(opaque=True):
+            return functools.partial(_opaque, prepare_op(node))
         case HigherOrderOp():
             return functools.partial(_execute, node, interpreters(node, _prepare_traced))
         case Result():
@@ -148,6 +151,12 @@ def _prepare_traced(node: Node) -> Run:
 
 def _values(xs: Iterable[BlamedArray]) -> list[Array]:
     return [x.value for x in xs]
+
+
+def _opaque(run: Run, xs: Sequence[BlamedArray], sizes: Sizes) -> list[BlamedArray]:
+    """A solver. It may try points that give NaN, and its status says whether it recovered."""
+    first = min(x.first for x in xs)
+    return [BlamedArray(np.asarray(y)).with_blame(first) for y in run(_values(xs), sizes)]
 
 
 def _elementwise(node: Node, run: Run, xs: Sequence[BlamedArray], sizes: Sizes) -> BlamedArray:

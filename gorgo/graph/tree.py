@@ -1,4 +1,7 @@
-"""Trees: lists, tuples and dicts, within each other, whose leaves are nodes or arrays."""
+"""Trees: lists, tuples and dicts, within each other, whose leaves are nodes or arrays.
+
+A `SparseMatrix` is a tree too, whose one leaf is its data.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from gorgo.errors import ArgumentError
+from gorgo.graph.sparse_matrix import SparseMatrix
 
 
 def flatten(tree: Any) -> list[Any]:
@@ -27,6 +31,8 @@ def map_tree(function: Callable[[Any], Any], tree: Any) -> Any:
         return tuple(map_tree(function, item) for item in tree)
     if isinstance(tree, list | _DICT_VALUES):
         return [map_tree(function, item) for item in tree]
+    if isinstance(tree, SparseMatrix):
+        return tree._with_data(function(tree.data))
     return function(tree)
 
 
@@ -66,7 +72,7 @@ def flatten_like(like: Any, tree: Any, what: str) -> list[Any]:
                 leaf for pair in zip(like, tree, strict=True) for leaf in flatten_like(*pair, what)
             ]
     elif like is not None and tree is not None and not isinstance(tree, dict):
-        return [tree]
+        return [tree.data if isinstance(tree, SparseMatrix) else tree]
     expected, found = (map_tree(lambda _: ..., part) for part in (like, tree))
     raise ArgumentError(
         f"{what} must be arranged as {expected}, but is {found}.".replace("Ellipsis", "array")

@@ -370,5 +370,5 @@ def _statement(
         return kind(*parts, node.carries, node.sequences, node.length, node.reverse)
     if isinstance(node, While):
         return Loop(*parts, node.carries)
-    kinds: dict[type, type[Compound]] = {Cond: If, CallOp: Call}
-    return kinds[type(node)](*parts)
+    assert isinstance(node, Cond | CallOp)
+    return If(*parts) if isinstance(node, Cond) else Call(*parts)

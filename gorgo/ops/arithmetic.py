@@ -163,6 +163,16 @@ class Neg(Elementwise):
         return (-grad,)
 
 
+def _fixed_power(exponent: Node) -> object:
+    """The number that an exponent is, also once derivatives have lowered it; or else None."""
+    match exponent:
+        case Constant(power):
+            return power
+        case Sub(Constant(float(power)), Constant(1)):
+            return power - 1
+    return None
+
+
 class Pow(Elementwise):
     """a ** b. An integer to a negative power is truncated; a constant one is refused."""
 
@@ -188,10 +198,9 @@ class Pow(Elementwise):
         return ufunc_dtypes(np.power, kinds)
 
     def regularity_in(self, position: int) -> Regularity:
-        match self.second:
-            case Constant(float(power)) if power >= 0 and power.is_integer() and not position:
-                return Regularity.POLYNOMIAL
-        return Regularity.SINGULAR
+        power = _fixed_power(self.second)
+        is_whole = isinstance(power, float) and power >= 0 and power.is_integer()
+        return Regularity.POLYNOMIAL if is_whole and not position else Regularity.SINGULAR
 
     def vjp(self, grad: Node) -> tuple[Node | None, Node]:
         a, b = self.inputs

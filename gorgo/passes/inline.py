@@ -9,7 +9,7 @@ from gorgo.control.call import Call
 from gorgo.graph.function import Function, HigherOrderOp, all_nodes, map_ops
 from gorgo.graph.node import Node
 from gorgo.ops.views import View
-from gorgo.rewrite import apply_rules
+from gorgo.rewrite import apply_rules, simplify
 from gorgo.rewrite.dce import dce
 
 SMALLEST_CALLED = 7  # ops; a call costs as much to compile as a smaller function does
@@ -35,10 +35,22 @@ def inline_calls(outputs: Sequence[Node]) -> list[Node]:
             callees.update(op.bodies if isinstance(op, Call) else ())
 
     def inline(old: Node, op: HigherOrderOp) -> list[Node] | None:
-        chosen = isinstance(old, Call) and not old.recompute and old.body in inlined
+        chosen = isinstance(old, Call) and not (old.recompute or old.opaque) and old.body in inlined
         return op.bodies[0](*op.inputs) if chosen else None
 
     return map_ops(top.outputs, inline)
+
+
+def open_calls(outputs: Sequence[Node]) -> list[Node]:
+    """The outputs, with opaque calls inlined as others are, now that no derivative can follow."""
+
+    def open_call(_: Node, op: HigherOrderOp) -> Node | None:
+        is_opaque = isinstance(op, Call) and op.opaque
+        return Call(*op.inputs, bodies=op.bodies, label=op.attrs["label"]) if is_opaque else None
+
+    if not any(isinstance(node, Call) and node.opaque for node in all_nodes(outputs)):
+        return list(outputs)
+    return simplify(inline_calls(map_ops(outputs, open_call)))
 
 
 def _ops(function: Function) -> list[HigherOrderOp]:

@@ -21,6 +21,7 @@ LAZY_MODULES = (
     "stats",
     "fft",
     "routines",
+    "solvers",
     "distributed",
     "backends.native",
 )

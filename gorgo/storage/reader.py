@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, cast
 
+import numpy as np
+
 from gorgo import errors
 from gorgo.errors import FormatError, GorgoError
 from gorgo.graph.dims import as_shape, names_in
@@ -21,6 +23,7 @@ from gorgo.graph.origins import Origin, OriginScope
 from gorgo.graph.random_state import RandomState
 from gorgo.graph.requirements import collect_requirements
 from gorgo.graph.signature import Signature
+from gorgo.graph.sparse_matrix import SparseMatrix
 from gorgo.graph.traversal import toposort
 from gorgo.graph.tree import flatten, unflatten
 from gorgo.storage import checks
@@ -91,7 +94,15 @@ def _record(name: str, fields: tuple[str, ...], items: Sequence[Any]) -> Any:
     return _record_type(name, fields)(*items)
 
 
-def _tree(data: Any, leaves: list[Node]) -> Any:
+def _sparse(starts: Array, columns: Array, width: int) -> SparseMatrix:
+    from scipy.sparse import csr_array
+
+    pattern = csr_array((np.ones(columns.size, bool), columns, starts), (starts.size - 1, width))
+    pattern.check_format()
+    return SparseMatrix(pattern, 0)
+
+
+def _tree(data: Any, leaves: list[Node], arrays: list[Array]) -> Any:
     def key(data: Any) -> Any:
         is_leaf = isinstance(data, dict) and "slot" in data
         return item(leaves, data["slot"]) if is_leaf else decode(data)
@@ -100,14 +111,16 @@ def _tree(data: Any, leaves: list[Node]) -> Any:
         case None | 0:
             return data
         case list():
-            return [_tree(part, leaves) for part in data]
+            return [_tree(part, leaves, arrays) for part in data]
         case {"dict": list(pairs)}:
-            return {key(name): _tree(part, leaves) for name, part in map(listed, pairs)}
+            return {key(name): _tree(part, leaves, arrays) for name, part in map(listed, pairs)}
         case {"tuple": list(items), "name": str(name), "fields": list(fields)}:
             if len(items) == len(fields):
-                return _record(name, tuple(fields), _tree(items, leaves))
+                return _record(name, tuple(fields), _tree(items, leaves, arrays))
         case {"tuple": list(items)}:
-            return tuple(_tree(items, leaves))
+            return tuple(_tree(items, leaves, arrays))
+        case {"sparse": [starts, columns], "columns": int(width)}:
+            return _sparse(item(arrays, starts), item(arrays, columns), width)
     raise FormatError(f"{data!r:.60} is not a tree.")
 
 
@@ -254,7 +267,7 @@ def tape_from(
             reader.add_function(block)
         outputs, values = reader.block(header, leaves)
         updated = [item(leaves, slot) for slot in listed(header["updated"])]
-        structure = _tree(header["structure"], leaves)
+        structure = _tree(header["structure"], leaves, arrays)
         if len(flatten(structure)) != len(outputs) or len(set(updated)) != len(updated):
             raise FormatError("the outputs or the updates do not match their descriptions.")
         updates = dict(zip(updated, values, strict=True))

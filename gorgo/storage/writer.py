@@ -17,6 +17,7 @@ from gorgo.graph.node import Node, Requirement
 from gorgo.graph.param_lock import read
 from gorgo.graph.printer import instructions_for
 from gorgo.graph.random_state import RandomState
+from gorgo.graph.sparse_matrix import SparseMatrix
 from gorgo.storage.op_names import name_of
 from gorgo.storage.values import encode
 from gorgo.tape import Tape
@@ -73,10 +74,12 @@ class _Writer:
         block = self.block(arguments, *(body.outputs for body in bodies))
         return {"arguments": [*map(_typed, arguments)], **block}
 
+    def _array(self, constant: Constant) -> int:
+        return self.constants.setdefault(constant, self._params + len(self.constants))
+
     def _instruction(self, node: Node, slots: Sequence[int]) -> dict[str, Any]:
         if isinstance(node, Constant):
-            array = self.constants.setdefault(node, self._params + len(self.constants))
-            return {**self.made(node), "op": "Constant", "array": array}
+            return {**self.made(node), "op": "Constant", "array": self._array(node)}
         try:
             shared = isinstance(node, HigherOrderOp) and node.shared
             attrs = {
@@ -106,6 +109,10 @@ class _Writer:
     def nest(self, nest: Any) -> Any:
         if isinstance(nest, dict):
             return {"dict": [[self._key(key), self.nest(value)] for key, value in nest.items()]}
+        if isinstance(nest, SparseMatrix):
+            pattern = nest.pattern
+            arrays = (self._array(Constant(x)) for x in (pattern.indptr, pattern.indices))
+            return {"sparse": [*arrays], "columns": nest.shape[1]}
         if not isinstance(nest, tuple | list):
             return nest
         items = [*map(self.nest, nest)]

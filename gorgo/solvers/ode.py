@@ -1,0 +1,209 @@
+"""`odeint`: its arguments, and the place of an event within the last step."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from gorgo.autodiff.vmap import vmap
+from gorgo.control.cond import cond
+from gorgo.errors import ArgumentError, DTypeError, GraphError, ShapeError
+from gorgo.graph.dtypes import INDEX, is_sparse, real_dtype
+from gorgo.graph.estimates import guess
+from gorgo.graph.leaves import Argument, Constant, Iota
+from gorgo.graph.node import Node, Type
+from gorgo.ops.creation import zeros
+from gorgo.ops.elementwise import Where, astype
+from gorgo.ops.operands import (
+    as_integer,
+    as_node,
+    has_shape,
+    promote,
+)
+from gorgo.ops.shapes import concatenate, ravel
+from gorgo.ops.solver_status import UnlessFailed
+from gorgo.ops.sort_family import argsort
+from gorgo.ops.views import stretched
+from gorgo.solvers.base import (
+    Problem,
+    chosen,
+    finished,
+    setting,
+)
+from gorgo.solvers.integrator import EVENT, EVENT_SAMPLES, Inputs, Integrate
+from gorgo.solvers.jacobians import MOST_DENSE, find_bands
+from gorgo.solvers.layout import Layout, settled
+from gorgo.solvers.roots import root
+from gorgo.solvers.steppers import interpolate
+
+if TYPE_CHECKING:
+    from gorgo.ops.operands import Operand
+
+MAX_STEPS = 200_000
+TIME = Type((), np.dtype(float))
+
+
+class OdeInfo(NamedTuple):
+    """What `full_output=True` adds to `odeint`: the `Status`; the steps that were accepted, rejected,
+    and accepted from the stiff method; the last time and state; and the event's number, or -1."""
+
+    status: Node
+    steps: Node
+    rejected: Node
+    stiff_steps: Node
+    time: Node
+    state: Any
+    event: Node
+
+
+def _as_times(what: str, given: Operand) -> Node:
+    times = as_node(given)
+    if times.ndim != 1 or times.dtype.kind == "c":
+        raise ShapeError(f"odeint: {what} must be a real vector, not {times.type}.")
+    return (
+        times.astype("float64") if not isinstance(times, Constant) else Constant(times.value, float)
+    )
+
+
+def _direction(times: Node) -> Any:
+    """1 if time rises, and -1 if it falls."""
+    if times.size == 0:
+        raise ShapeError("odeint: times must start with the time of y0, but is empty.")
+    if not isinstance(times, Constant):
+        return Where(times[-1] < times[0], -1.0, 1.0)
+    gaps = np.diff(times.value)
+    if not (np.isfinite(times.value).all() and ((gaps >= 0).all() or (gaps <= 0).all())):
+        raise GraphError("odeint: the times must be finite, and must all rise or all fall.")
+    return -1.0 if (gaps < 0).any() else 1.0
+
+
+def _as_mass(mass: Any, layout: Layout) -> Node:
+    """A scalar for none, the vector of a diagonal, or a matrix."""
+    if mass is None:
+        return Constant(1.0)
+    mass = mass.toarray() if is_sparse(mass) else mass
+    square = (layout.size, layout.size)
+    if isinstance(mass, dict | tuple) or not has_shape(matrix := as_node(mass), square):
+        return layout.weights(mass, "odeint: mass, if it is no square matrix,")
+    if matrix.dtype.kind == "c":
+        raise DTypeError("odeint: the mass matrix must be real.")
+    if isinstance(matrix, Constant) and not (matrix.value - np.diag(np.diag(matrix.value))).any():
+        return Constant(np.diag(matrix.value), float)
+    return matrix.astype("float64")
+
+
+def _as_bands(bands: Any, mass: Node) -> tuple[int, ...]:
+    found = tuple(as_integer("odeint", "a number of diagonals", count) for count in bands)
+    if len(found) != 2 or min(found) < 0 or mass.ndim == 2:
+        raise GraphError(
+            f"odeint: bands must be the numbers of diagonals below and above, not {bands!r:.60}, and "
+            "cannot go with a mass matrix that is not diagonal."
+        )
+    return found
+
+
+def _first_event(problem: Problem, start: Node, span: Node, curve: Node, crossed: Node) -> Any:
+    """The part of the last step at which the first event happened, that event, and a status."""
+
+    def locate(event: Node, sample: Node) -> Any:
+        def value(part: Node) -> Node:
+            y = interpolate(curve, part)
+            return problem(start + part * span, y, Constant(0), output=EVENT)[event]
+
+        def search() -> Node:
+            """A condition that jumps has no root, and happens where the bracket closes on it."""
+            ends = (sample - 1) / EVENT_SAMPLES, sample / EVENT_SAMPLES
+            return root(value, bracket=ends)  # type: ignore[no-any-return]
+
+        return cond(sample > 0, search, lambda: Where(sample < 0, 0.0, math.inf))
+
+    parts = vmap(locate)(Iota(crossed.size), crossed)
+    return parts.min(), parts.argmin()
+
+
+def odeint(
+    fn: Callable[[Node, Any], Any],
+    y0: Any,
+    times: Operand,
+    *,
+    rtol: Operand = 1e-6,
+    atol: Any = 1e-9,
+    method: str = "auto",
+    discontinuities: Operand | None = None,
+    jump: Callable[[Node, Any], Any] | None = None,
+    event: Callable[[Node, Any], Operand] | None = None,
+    event_direction: Operand = 0,
+    mass: Any = None,
+    bands: tuple[int, int] | None = None,
+    max_step: Operand = math.inf,
+    max_steps: Operand = MAX_STEPS,
+    full_output: bool = False,
+) -> Any:
+    """The states at `times`, stacked, where `fn(t, y)` is the slope and `y0` is the state at `times[0]`.
+
+    `method` is "explicit", "stiff", or "auto", which switches between them. No step crosses one of
+    the `discontinuities`, and at the one with index `i` the state becomes `jump(i, y)`. It stops
+    where an element of `event(t, y)` crosses 0, and the later rows hold that state. With `mass`, the
+    equation is `mass @ slope == fn(t, y)`. `bands` counts the Jacobian's diagonals below and above.
+    """
+    if method not in ("auto", "explicit", "stiff") or (method == "explicit" and mass is not None):
+        raise GraphError(
+            f"odeint: method must be 'auto', 'stiff', or with no mass 'explicit', not {method!r:.60}."
+        )
+    if jump is not None and discontinuities is None:
+        raise ArgumentError("odeint: `jump` needs the times of the `discontinuities`.")
+    what, (layout, leaves) = "odeint: what fn returns", Layout.of("odeint", y0)
+    times = _as_times("times", times)
+    sign, clock = _direction(times), real_dtype(promote(x.dtype for x in layout.types))
+    layout = settled(layout, functools.partial(fn, Argument(Type((), clock))), what)
+    clock = real_dtype(promote(x.dtype for x in layout.types))
+    breaks = sign * _as_times("discontinuities", [] if discontinuities is None else discontinuities)
+    order = argsort(breaks)
+
+    def outputs(layout: Layout, t: Node, flat: Node, i: Node) -> list[Node]:
+        t, y = (sign * t).astype(clock), layout.tree(flat)
+        slope = sign * layout.flat(layout.matching(fn(t, y), what))
+        if jump is not None and breaks.size != 0:
+            flat = layout.flat(layout.matching(jump(order[i], y), "odeint: what jump returns"))
+        return [slope, flat, zeros(0) if event is None else ravel(event(t, y)).astype("float64")]
+
+    def traced(layout: Layout) -> Problem:
+        return Problem.trace(functools.partial(outputs, layout), TIME, layout.type, Type((), INDEX))
+
+    problem, weights = traced(layout), _as_mass(mass, layout)
+    widths = () if bands is None else _as_bands(bands, weights)
+    if bands is None and method != "explicit" and weights.ndim < 2:
+        widths, permutation = find_bands(problem, 1)
+        if permutation is not None:
+            layout = dataclasses.replace(layout, order=permutation)
+            problem, weights = traced(layout), weights[permutation] if weights.ndim else weights
+    if method == "auto" and (mass is not None or not (widths or guess(layout.size) <= MOST_DENSE)):
+        method = "explicit" if mass is None else "stiff"
+    own = Inputs(
+        layout.flat(leaves),
+        sign * times,
+        concatenate([breaks[order], [math.inf]]),
+        weights,
+        setting("odeint", "rtol", rtol, 0),
+        layout.weights(atol, "odeint: atol"),
+        setting("odeint", "max_steps", max_steps, 0, "int64"),
+        setting("odeint", "max_step", max_step, 0),
+        stretched(astype(event_direction, "float64"), problem.function.outputs[EVENT].shape),
+    )
+    rows, start, span, curve, status, counts, crossed = Integrate.apply(
+        "odeint", problem, *own, method=method, bands=widths, epsilon=layout.epsilon
+    )
+    end, last, number = own.times[-1], rows[-1], Constant(-1)
+    if event is not None:
+        (part, first), happened = _first_event(problem, start, span, curve, crossed), crossed.any()
+        end, last = chosen(happened, (start + part * span, interpolate(curve, part)), (end, last))
+        rows = Where((happened & ~(own.times <= end))[:, None], last, rows)
+        number = Where(happened, first, -1)  # type: ignore[assignment]
+    end, last = (UnlessFailed(x, status, "odeint") for x in (sign * end, last))
+    info = OdeInfo(status, *counts, end, layout.tree(last), number)  # type: ignore[call-arg]
+    return finished("odeint", rows, info, layout.tree, full_output)
