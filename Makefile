@@ -35,6 +35,8 @@ fuzz: $(VENV)/installed-test
 	$(BIN)/python tests/fuzz.py --count 1000 --quick --control --steps 4
 	$(BIN)/python tests/fuzz.py --count 2000 --quick --tiny
 	$(BIN)/python tests/fuzz.py --count 2000 --masked
+	$(BIN)/python tests/fuzz.py --count 3000 --sparse
+	$(BIN)/python tests/fuzz.py --count 1000 --sparse --control
 
 # Needs an NVIDIA GPU.
 cuda: $(VENV)/installed-gpu-benchmarks
@@ -46,6 +48,7 @@ benchmarks: $(VENV)/installed-benchmarks $(VENV)/installed-examples $(VENV)/inst
 	$(BIN)/python benchmarks/race.py --module families --systems gorgo,jax,jax.loops,torch --rounds 1
 	$(BIN)/python benchmarks/race.py --module onnx_workloads --systems gorgo,onnxruntime
 	$(BIN)/python benchmarks/properties.py
+	$(BIN)/python benchmarks/solvers.py --chart docs/images/precision.svg
 	$(BIN)/python benchmarks/wasm.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/large_graphs.py

@@ -36,7 +36,7 @@ MOVED = {
     "ops.searching": "search",
     "ops.sorting": "ops.sort_family",
     "ops.watching": "ops.debug_print",
-    "optim.minimising": "optim.scipy_bridge",
+    "optim.minimising": "optim.problem",
     "optim.training": "optim.base",
     "profiling": "profiler",
     "storage.reading": "storage.reader",

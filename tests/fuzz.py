@@ -7,6 +7,7 @@ the backends. Some batches are also compared with their plain equivalents (see `
 with --control, which favours loops, branches and calls, all are. With --masked, it puts zeros,
 infinities and NaNs into masked-out data, and compares the derivatives with those of the same model
 without that data. With --tiny, the compiler schedules these small arrays as it would large ones.
+With --sparse, it compares sparse Jacobians and Hessians with dense ones.
 """
 
 import argparse
@@ -28,6 +29,7 @@ from unittest import mock
 from masked_graphs import generate_masked, masked_failure
 from random_graphs import APART, MOST_STEPS, PLAIN, generate, shrunk
 from rounding import OutOfRange, compare_together
+from sparse_checks import sparse_failure
 from tiny_machine import tiny_machine
 
 from gorgo_native import target
@@ -128,6 +130,20 @@ def _search_masked(seeds, backends, options, reports):
     return counts
 
 
+def _search_sparse(seeds, backends, options, reports):
+    counts = collections.Counter()
+    for seed in seeds:
+        error = sparse_failure(seed, options.control)
+        if error is None or isinstance(error, OutOfRange):
+            counts["graphs" if error is None else "out of range"] += 1
+            continue
+        print(
+            f"seed {seed}: {str(error)[: None if counts['failed'] < reports else 300]}", flush=True
+        )
+        counts["failed"] += 1
+    return counts
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--first", type=int, default=0, help="the first seed")
@@ -138,8 +154,9 @@ def main():
     parser.add_argument("--control", action="store_true", help="favour loops, branches and calls")
     parser.add_argument("--masked", action="store_true", help="spoil masked-out data")
     parser.add_argument("--tiny", action="store_true", help="schedule small arrays as large ones")
+    parser.add_argument("--sparse", action="store_true", help="check sparse derivatives")
     options = parser.parse_args()
-    search = _search_masked if options.masked else _search
+    search = _search_masked if options.masked else _search_sparse if options.sparse else _search
     backends = os.environ.get("GORGO_TEST_BACKENDS", "native").split(",")
     seeds, counts = range(options.first, options.first + options.count), collections.Counter()
     worker = None  # another process, so that the search outlives a crash

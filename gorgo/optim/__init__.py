@@ -1,4 +1,4 @@
-"""Optimisers: update rules for training, gradient clipping, schedules, and SciPy's methods.
+"""Optimisers: update rules for training, gradient clipping, schedules, and minimisation.
 
 A rule returns the `updates` for `compile`, with PyTorch's formulas and defaults. A schedule is a
 function from the number of steps made so far to a rate.
@@ -10,6 +10,7 @@ tuple or dict of them may also stand in the place of the loss.
 
 from gorgo.optim.clipping import clip_by_global_norm, clip_by_value, global_norm
 from gorgo.optim.optimisers import adagrad, adam, adamw, rmsprop, sgd
+from gorgo.optim.problem import Problem, minimize
 from gorgo.optim.schedules import (
     cosine_schedule,
     exponential_schedule,
@@ -17,7 +18,6 @@ from gorgo.optim.schedules import (
     piecewise_schedule,
     warmup_schedule,
 )
-from gorgo.optim.scipy_bridge import minimize
 
 __all__ = [
     "sgd",
@@ -34,6 +34,7 @@ __all__ = [
     "warmup_schedule",
     "piecewise_schedule",
     "minimize",
+    "Problem",
 ]
 
 

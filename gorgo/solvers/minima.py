@@ -47,6 +47,7 @@ from gorgo.solvers.roots import NOISE, Implicit, flat_residual, limits_for
 if TYPE_CHECKING:
     from gorgo.ops.operands import Operand
 
+MAX_STEPS = 5000  # a curved valley can take over a thousand
 MOST_DECOMPOSED = 300  # unknowns; with more, a step takes only products with the Hessian
 
 
@@ -258,7 +259,8 @@ def _minimise(
     problem = Problem.trace(lambda x: [objective(layout.tree(x))], layout.type)
     epsilon = layout.epsilon
     rtol = epsilon**0.6 if options["rtol"] is None else options["rtol"]
-    limits = limits_for(op, epsilon, rtol, options["atol"], options["max_steps"])
+    most = MAX_STEPS if options["max_steps"] is None else options["max_steps"]
+    limits = limits_for(op, epsilon, rtol, options["atol"], most)
     x, *info = kind.apply(op, problem, layout.flat(leaves), *limits, method=method, epsilon=epsilon)
     return finished(op, x, Info(*info), layout.tree, options["full_output"])
 

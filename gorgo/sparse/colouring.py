@@ -41,7 +41,7 @@ def colour_symmetric(pattern: csr_array) -> Array:
     starts, columns = memoryview(pattern.indptr), memoryview(pattern.indices)
     degrees, count = np.diff(pattern.indptr), pattern.shape[0]
     colours, around, below = np.full(count, -1), [0] * count, [-1] * count
-    scales = np.frexp(degrees)[1] // 2  # dense rows go first, and like ones keep their order
+    scales = (np.frexp(degrees)[1] + 1) // 2  # dense rows go first, and like ones keep their order
     for row in memoryview(np.argsort(-scales, kind="stable")[: np.count_nonzero(degrees)]):
         own, taken = columns[starts[row] : starts[row + 1]], around[row]
         for other in own:

@@ -11,6 +11,7 @@ from scipy.sparse import csr_array
 
 from gorgo.autodiff.derivatives import check_variables, grad, seeded_derivatives
 from gorgo.errors import DTypeError, ShapeError
+from gorgo.graph.dims import names_in
 from gorgo.graph.dtypes import Array
 from gorgo.graph.leaves import Constant
 from gorgo.graph.node import Node
@@ -27,7 +28,7 @@ from gorgo.sparse.pattern import find_pattern
 def _checked(op: str, y: Any, x: Any, allow_unused: bool) -> tuple[list[Node], list[Node]]:
     outputs, variables = check_variables(op, y, x, allow_unused)
     for node in (*outputs, *variables):
-        if not isinstance(node.size, int):
+        if names_in(node.shape):
             raise ShapeError(
                 f"{op}: a pattern is fixed, so {node.name} {node.shape} cannot have a named size. "
                 "Give it a fixed one, or use the dense derivative."

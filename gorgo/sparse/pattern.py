@@ -13,7 +13,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from scipy.sparse import csr_array
+from scipy.sparse import csr_array, vstack
+from scipy.sparse.csgraph import connected_components
 
 from gorgo.autodiff.activity import differentiable
 from gorgo.backends.numpy import prepare_op
@@ -34,10 +35,12 @@ from gorgo.graph.node import Composite, MultiOutputOp, Node, Result, Type
 from gorgo.graph.traversal import dependents, toposort
 from gorgo.ops.elementwise import StopGradient
 from gorgo.ops.gather_scatter import Gather, Scatter
-from gorgo.sparse.dependence import Symbols
+from gorgo.sparse.dependence import LONG_ROW, Symbols, relation
 from gorgo.sparse.op_rules import Sets, batch_axes, has_rule, propagate, within_items
 
 Values = Sequence["Array | None"]
+MOST_READS = 100_000  # beyond the few for each element, in the matrix that stands for a loop's body
+MOST_TURNS = 8  # of a `while_loop`, that are followed one by one
 
 
 def _is_fixed(type_: Type) -> bool:
@@ -151,7 +154,7 @@ class _Tracer:
         if not fixed:
             return None
         if isinstance(op, While):
-            return self._closure(op, list(given), [None] * op.carries + values[op.carries :])
+            return self._closure(op, given, [None] * op.carries + values[op.carries :])
         assert isinstance(op, Scan)
         if not isinstance(op.length, int):
             return None
@@ -167,31 +170,42 @@ class _Tracer:
         )
         return self.call(whole, given, values)[0]
 
-    def _relations(self, body: Function, values: Values) -> list[csr_array]:
-        """For each output of a body, which elements of all its arguments it reads."""
+    def _relations(self, body: Function, values: Values) -> list[csr_array] | None:
+        """For each output of a body, which elements of its arguments it reads; None if too many."""
         ends = [*itertools.accumulate((_count(x.type) for x in body.arguments), initial=0)]
-        local = _Tracer(Symbols(ends[-1]), {}, self._by_value)
+        local = _Tracer(symbols := Symbols(ends[-1]), {}, self._by_value)
         seeds = [
-            local.symbols.identity(start, end - start) if value is None else None
+            symbols.identity(start, end - start) if value is None else None
             for (start, end), value in zip(itertools.pairwise(ends), values, strict=True)
         ]
-        found = zip(local.call(body, seeds, values)[0], body.outputs, strict=True)
-        empty, resolved = local.symbols.empty, local.symbols.resolved
-        return [resolved(empty(_count(y.type)) if sets is None else sets) for sets, y in found]
+        found = local.whole(body.outputs, local.call(body, seeds, values)[0])
+        room = MOST_READS + LONG_ROW * sum(sets.shape[0] for sets in found)
+        return (
+            None if sum(map(symbols.size_bound, found)) > room else [*map(symbols.resolved, found)]
+        )
 
     def whole(self, nodes: Sequence[Node], given: Sets) -> list[csr_array]:
         pairs = zip(nodes, given, strict=True)
         return [self.symbols.empty(_count(x.type)) if sets is None else sets for x, sets in pairs]
 
-    def _closure(self, op: HigherOrderOp, given: list[Any], values: Values) -> list[Any]:
+    def _closure(self, op: While, given: Sets, values: Values) -> list[Any] | None:
         """The carries' sets after any number of steps."""
-        (body,), count, symbols = op.bodies, op.carries, self.symbols
-        reads, state = self._relations(body, values)[:count], self.whole(op.inputs, given)
-        state, size = [symbols.resolved(sets) for sets in state], -1
-        while size < (size := sum(sets.nnz for sets in state)):
-            before = symbols.stacked(state)
-            state[:count] = [old + own @ before for old, own in zip(state, reads, strict=False)]
-        return state[:count]
+        count, symbols = op.carries, self.symbols
+        if (relations := self._relations(op.body, values)) is None:
+            return None
+        reads = csr_array(vstack(relations))
+        state = symbols.widened(symbols.stacked(self.whole(op.inputs, given)))
+        carry, captured = state[: reads.shape[0]], state[reads.shape[0] :]
+        for _ in range(MOST_TURNS):
+            size, carry = carry.nnz, carry + reads @ symbols.stacked([carry, captured])
+            if carry.nnz == size:
+                break
+        else:  # it is still spreading, and may reach whatever is linked to it
+            groups, labels = connected_components(reads[:, : reads.shape[0]], directed=False)
+            members = relation(labels, np.arange(labels.size), (groups, labels.size))
+            carry = symbols.take(members @ carry, labels)
+        ends = itertools.accumulate((_count(y) for y in op.types[:count]), initial=0)
+        return [carry[start:end] for start, end in itertools.pairwise(ends)]
 
     def _steps(self, op: Scan, length: int, given: list[Any], values: list[Any]) -> list[Any]:
         """A scan's sets, step by step. Its body is traced once, unless it indexes by the step."""
@@ -218,7 +232,8 @@ class _Tracer:
             else:
                 before = self.symbols.stacked(arguments)
                 wanted = (i < count or (op, i) in self._read for i in range(len(reads)))
-                found = [own @ before if w else None for own, w in zip(reads, wanted, strict=True)]
+                pairs = zip(reads, wanted, strict=True)
+                found = [self.symbols.compose(own, before) if w else None for own, w in pairs]
             carry = found[:count]
             for i, stack in enumerate(stacks, count):
                 stack += [found[i]] if (op, i) in self._read else []

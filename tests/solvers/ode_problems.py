@@ -51,11 +51,14 @@ POINTS = 40
 
 
 def brusselator(stack, y, k):
+    xp = y.__array_namespace__()
+
     def diffusion(u, edge):
-        return 0.02 * (POINTS + 1) ** 2 * np.diff(np.concatenate([[edge], u, [edge]]), 2)
+        ends = xp.full(1, edge)
+        return 0.02 * (POINTS + 1) ** 2 * xp.diff(xp.concat([ends, u, ends]), 2)
 
     u, v = y[:POINTS], y[POINTS:]
-    return np.concatenate(
+    return xp.concat(
         [
             k[0] + u * u * v - (k[1] + 1) * u + diffusion(u, 1.0),
             k[1] * u - u * u * v + diffusion(v, 3.0),
