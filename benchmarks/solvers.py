@@ -36,7 +36,7 @@ def seconds(call, repeat=5):
 
 
 def flight(stack, z):
-    """A quadrotor's state after one step. `z` is its position, attitude, speeds and four thrusts."""
+    """A quadrotor's state after one step. `z` is its position, attitude, speeds and thrusts."""
 
     def slope(x):
         (a, b, c, d), v, (p, q, r), u = (
@@ -108,7 +108,8 @@ def quadrotor(_):
         loss, steps = (solve := build(np.tile(HOVER, (INTERVALS + 1, 1))))()
         first = time.perf_counter() - start
         print(
-            f"{name:7} loss {loss:.6f} in {steps} iterations: {seconds(solve):.3f} s, {first:.1f} s at first"
+            f"{name:7} loss {loss:.6f} in {steps} iterations: {seconds(solve):.3f} s, "
+            f"{first:.1f} s at first"
         )
 
 
@@ -211,7 +212,8 @@ def stencil(_):
     count, first = function(values).nnz, time.perf_counter() - start
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     print(
-        f"{count} elements: {first:.1f} s and {peak:.2f} GiB at first, then {seconds(lambda: function(values)):.3f} s"
+        f"{count} elements: {first:.1f} s and {peak:.2f} GiB at first, "
+        f"then {seconds(lambda: function(values)):.3f} s"
     )
 
 

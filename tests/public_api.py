@@ -4,6 +4,7 @@
 name changes by accident: its line goes only once the changelog's newest section mentions the name.
 """
 
+import enum
 import inspect
 import itertools
 import re
@@ -93,6 +94,8 @@ def signature(value, method=False):
     """The parameters and their defaults, without annotations."""
     if isinstance(value, type) and issubclass(value, Exception):
         return f"({', '.join(base.__name__ for base in value.__bases__)})"
+    if isinstance(value, enum.EnumType):  # its signature differs between versions of Python
+        return ""
     if not callable(value) or value in (gg.Node, gg.Elementwise, gg.Tape, *RETURNED.values()):
         return ""
     found = inspect.signature(value)

@@ -11,6 +11,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import integrate, optimize, special, stats
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
+from sklearn.linear_model import LogisticRegression
 
 ROOT = Path(__file__).parents[1]
 
@@ -299,3 +300,39 @@ def test_survival(run):
 
     assert_peak(likelihood, found.estimate)
     assert (abs(found.estimate - example.TRUTH) < 3 * found.errors).all()
+
+
+def test_pharmacokinetics(run):
+    example, found = run("pharmacokinetics", samples=20)
+    (absorption, volume, most, half), state, pieces = found.estimate, np.zeros(2), []
+
+    def slope(_, y):
+        return [-absorption * y[0], absorption * y[0] - most * y[1] / (half * volume + y[1])]
+
+    ends = [*example.DOSE_TIMES[1:], 84]
+    for start, end, dose in zip(example.DOSE_TIMES, ends, example.DOSES, strict=True):
+        state = state + np.array([dose, 0])
+        solved = integrate.solve_ivp(slope, (start, end), state, rtol=1e-10, dense_output=True)
+        state, within = solved.y[:, -1], (found.hours > start) & (found.hours <= end)
+        pieces.append(solved.sol(found.hours[within])[1] / volume)
+    assert_allclose(found.fitted, np.concatenate(pieces), 1e-5)
+    assert (abs(found.estimate - example.TRUTH) < 3 * found.errors).all()
+
+
+def test_predictive_control(run):
+    example, found = run("predictive_control", steps=60)
+    assert np.cos(found.history[-1, 0]) > 0.999
+    assert abs(found.history[:, 2]).max() <= example.MOST_TORQUE
+    assert np.median(found.iterations) < found.iterations[0] / 5
+
+
+def test_hyperparameters(run):
+    _, found = run("hyperparameters", rows=80, features=10)
+
+    def score(penalty):
+        model = LogisticRegression(C=1 / (80 * penalty[0]), fit_intercept=False, tol=1e-12)
+        x, signs = found.validation
+        return special.log_expit(signs * model.fit(*found.training).decision_function(x)).mean()
+
+    assert_allclose(-score([found.penalty]), found.loss, 1e-7)
+    assert_peak(score, np.array([found.penalty]))

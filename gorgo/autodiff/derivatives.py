@@ -211,8 +211,8 @@ def seeded_derivatives(
 ) -> list[Node]:
     """For each item of a batch of masks, the sum of the Jacobian's columns that it marks.
 
-    In reverse, the masks are those of the outputs, and mark rows. They stay masks only where a slope
-    may be infinite.
+    In reverse, the masks are those of the outputs, and mark rows. They stay masks only where a
+    slope may be infinite.
     """
     first, second = len(outputs), len(outputs) + len(variables)
 

@@ -1,4 +1,4 @@
-"""An optimisation problem as compiled functions of one vector, each made when it is first needed."""
+"""An optimisation problem as compiled functions of one vector, each made on first use."""
 
 from __future__ import annotations
 
@@ -77,7 +77,7 @@ class Formulation:
         return lambda: vm(*self.arrays)
 
     def limits(self, bounds: Array) -> tuple[Array, Array, Array]:
-        """The rows' two limits; and a pair for each unknown, from some bounds and the constraints."""
+        """The rows' two limits; and some bounds on the unknowns, narrowed by the constraints."""
         ((low, high), *simple), bounds = self._limits(), bounds.copy()
         for (places, _), (least, most) in zip(self._bounds, simple, strict=True):
             np.maximum.at(bounds[:, 0], places, least)

@@ -70,7 +70,8 @@ class Ipopt:
             raise BackendError(
                 f"method='ipopt' needs ipyopt ({error}). Install gorgo's `ipopt` extra."
             ) from None
-        self._problem, self._library = problem, ipyopt
+        self._problem = problem
+        self._library: Any = ipyopt
         self._known = {option["name"] for option in ipyopt.get_ipopt_options()}
         self.multipliers: dict[str, Array] | None = None
         slopes, curvature = (

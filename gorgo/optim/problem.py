@@ -86,7 +86,7 @@ class Problem:
         if isinstance(self._method, str) and self._method not in (*METHODS, "ipopt"):
             methods = ", ".join((*METHODS, "ipopt"))
             raise GraphError(f"minimize: there is no method {method!r:.60}. Use {methods}.")
-        # Trial points are no data to learn from, so running statistics take their values at the end.
+        # Trial points are no data to learn from, so running statistics are set at the end.
         (self._loss,), self._statistics = with_implicit_updates([loss], {}, AffineUpdate.settled)
         comparisons, self._others = split_forms(constraints)
         self._roots = [self._loss, *comparisons]
@@ -223,10 +223,10 @@ def minimize(
     """Minimise `loss` with IPOPT or a method of SciPy's, set the Params, and return SciPy's result.
 
     `params` is any tree of real Params; by default, all that are used. Data for Inputs is given by
-    name, as keywords or in `inputs`. `bounds` is {Param: (low, high)}, one such pair for all, or any
-    of SciPy's forms. `constraints` are comparisons of nodes, or SciPy's forms, which see one float64
-    vector: the Params, flattened in order. A search that does not converge gives a RuntimeWarning.
-    If anything raises, or the search ends where the loss is not finite, no Param changes.
+    name, as keywords or in `inputs`. `bounds` is {Param: (low, high)}, one such pair for all, or
+    any of SciPy's forms. `constraints` are comparisons of nodes, or SciPy's forms, which see one
+    float64 vector: the Params, flattened in order. A search that does not converge gives a
+    RuntimeWarning. If anything raises, or it ends where the loss is not finite, no Param changes.
     """
     settings: dict[str, Any] = {
         "tol": tol,

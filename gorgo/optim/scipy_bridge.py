@@ -46,7 +46,7 @@ def run_scipy(
     constraints: Sequence[Any],
     **options: Any,
 ) -> Any:
-    """`scipy.optimize.minimize`, with the rows' limits, and further constraints in its own forms."""
+    """`scipy.optimize.minimize`, with the rows' limits, and more constraints in its own forms."""
     name = None if callable(method) else method
     if name not in DERIVATIVE_FREE:
         options["jac"] = True

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence, Set
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -57,7 +58,8 @@ class Surrogate(NamedTuple):
     status: Node | int = 0
 
 
-class Problem(NamedTuple):
+@dataclass(frozen=True)
+class Problem:
     """A user's function as a graph, and values for the nodes that it closes over."""
 
     function: Function
@@ -219,7 +221,7 @@ def scattered_weights(count: Size) -> Node:
     return 2 * fraction + Where(fraction < 0, -0.5, 0.5)
 
 
-def setting(op: str, name: str, value: Any, default: float, dtype: str = "float64") -> Node:
+def setting(op: str, name: str, value: Any, default: float | Size, dtype: str = "float64") -> Node:
     """A tolerance or a limit, which may be a node."""
     node = as_node(default if value is None else value)
     is_bad = isinstance(node, Constant) and not (node.value.real >= 0).all()

@@ -148,7 +148,7 @@ class _Integration:
         return chosen(self.plain.breaks[passed] < self.end, *stops)
 
     def allowances(self, *states: Any) -> list[Node]:
-        """The error that each leaf may have. A tangent cannot be better than its value's rounding."""
+        """The error that each leaf may have. No tangent can beat its value's rounding."""
         sizes = [
             functools.reduce(Maximum, map(abs, own))
             for own in zip(*map(flatten, states), strict=True)
@@ -194,7 +194,7 @@ class _Integration:
         y, slope, curve = self.lifted(begin, t, y, self.given.mass)
         pairs = zip(flatten(slope), self.allowances(y), strict=True)
         speed = StopGradient(functools.reduce(Maximum, (largest(a / b) for a, b in pairs)))
-        h = Minimum(
+        h: Node = Minimum(
             Maximum(1, largest(primal(y) / self.allowances(y)[0])) / speed, (0.01 / speed) ** 0.2
         )
         h = Maximum(Minimum(h, 1e-2 * self.longest), 1000 * self.epsilon * abs(since))
@@ -204,7 +204,8 @@ class _Integration:
         return fields | {"span": span, "h": StopGradient(h), "passed": passed, "status": status}
 
     def crossings(self, before: Node, after: Node) -> Node:
-        return (before != 0) & (after != before) & (before * self.plain.directions <= 0)
+        is_wanted: Node = before * self.plain.directions <= 0
+        return (before != 0) & (after != before) & is_wanted
 
     def jump(self, old: _State) -> _State:
         def move(problem: Problem, t: Node, due: Node, y: Node, slope: Node) -> list[Node]:
@@ -233,7 +234,7 @@ class _Integration:
 
         *fields, leaks = self.lifted(advance, old.t, h, old.y, old.slope, self.given.mass)
         step = Step(*fields)
-        squares = sum(
+        squares: Any = sum(
             (x * x).sum(-1).reshape(-1, 2).sum(0)
             for x in flatten(step.stiffness)[: 1 if is_stiff else None]
         )
@@ -252,13 +253,13 @@ class _Integration:
         return step._replace(**controls), primal(leaks) != 0
 
     def switched(self, old: _Switch, stiffness: Node, steps_left: Node) -> _Switch:
-        """The choice of method after a step. Each return to the explicit one takes longer to undo."""
-        count = as_node(self.plain.y0.size).astype("float64")
-        width = sum(self.bands) + 1 if self.bands else count
-        cost = 3 + width / 4 + width * width / (2 if self.bands else 300) / 10  # in explicit steps
+        """The choice of method after a step. Each return to the explicit one lasts longer."""
+        count, width = as_node(self.plain.y0.size).astype("float64"), sum(self.bands) + 1
+        # The cost of a stiff step, in explicit ones.
+        cost = 8 + width + width**2 / 4 if self.bands else 3 + count / 4 + count**2 / 3000
         limit = Minimum(12 * self.plain.rtol**0.2, 2.0)  # thrice what accuracy alone would allow
         is_better = (stiffness > limit) & (steps_left > 20 * cost)
-        agrees = Where(old.is_stiff, stiffness < limit * cost / 4, is_better)
+        agrees = Where(old.is_stiff, stiffness < Maximum(limit, 1) * cost / 2, is_better)
         votes = Where(agrees, old.votes + 1, Where(old.is_stiff, 0, Maximum(old.votes - 0.5, 0)))
         changes = votes >= Where(old.is_stiff, PATIENCE, old.patience)
         patience = Where(changes & old.is_stiff, 2 * old.patience, old.patience)
@@ -378,7 +379,8 @@ class _Integration:
         def goes_on(carry: tuple[_State, Any, Node]) -> Node:
             state, _, i = carry
             is_ready = times[Minimum(i, count - 1)] <= primal(state.t)
-            return (state.status == RUNNING) & (i < count) & (is_ready | ~state.crossed.any())
+            has_work: Node = (i < count) & (is_ready | ~state.crossed.any())
+            return (state.status == RUNNING) & has_work
 
         state = self.first_state()
         rows = map_tree(lambda y: zeros((count, *y.shape)), state.y)

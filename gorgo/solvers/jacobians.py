@@ -1,4 +1,4 @@
-"""The Jacobian of a map from vectors to vectors, as a dense matrix, as bands, or as products alone."""
+"""The Jacobian of a map between vectors, as a dense matrix, as bands, or as products alone."""
 
 from __future__ import annotations
 

@@ -151,7 +151,7 @@ class LinearSolve(Solver):
         return [x, status, steps]
 
     def _solve(self, problem: Problem, b: Node) -> Node:
-        """Another solve, from 0. It has only the relative tolerance, so that it is linear in `b`."""
+        """Another solve, from 0. Its tolerance is only relative, so that it is linear in `b`."""
         _, _, rtol, _, max_steps = self.inputs[: self.own]
         rtol = Where(rtol > 0, rtol, default_rtol(b.dtype))
         return linear_solve(self.label, problem, b, self.method, rtol, max_steps)
@@ -244,7 +244,7 @@ def cg(
     max_steps: Operand | None = None,
     full_output: bool = False,
 ) -> Any:
-    """The `x` with `matvec(x) == b`, for a Hermitian and positive definite map, by conjugate gradients.
+    """The `x` with `matvec(x) == b`, by conjugate gradients: the map must be positive definite.
 
     `matvec` and `preconditioner`, which approximates its inverse, are functions or matrices. It
     stops when the residual's norm is within `atol`, or `rtol` times that of `b`.

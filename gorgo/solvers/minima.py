@@ -141,7 +141,7 @@ class Minimiser(Implicit):
         return bind_arguments([loss, grad(loss, point, allow_unused=True)], [point], [x])
 
     @classmethod
-    def condition(cls, problem: Problem, x: Node) -> Node:  # type: ignore[override]
+    def condition(cls, problem: Problem, x: Node) -> Node:
         return cls.loss_and_gradient(problem, x)[1]
 
     @classmethod
@@ -200,8 +200,11 @@ class Minimiser(Implicit):
                 (~(x + step != x).any() & ~(is_short | is_flat), Status.STALLED),
                 (old.steps + 1 >= max_steps, Status.MAX_STEPS),
             )
+            x, loss, gradient = chosen(accepted, (x + step, loss, gradient), old[:3])
             return _Descent(
-                *chosen(accepted, (x + step, loss, gradient), (x, old.loss, old.gradient)),
+                x,
+                loss,
+                gradient,
                 scales,
                 Where(usable & (gain > 0.25) | is_short, grown, taken / 4),
                 Where(old.is_near | is_dense, proposal.newton_fall, math.inf),

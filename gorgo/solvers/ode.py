@@ -49,8 +49,9 @@ TIME = Type((), np.dtype(float))
 
 
 class OdeInfo(NamedTuple):
-    """What `full_output=True` adds to `odeint`: the `Status`; the steps that were accepted, rejected,
-    and accepted from the stiff method; the last time and state; and the event's number, or -1."""
+    """What `full_output=True` adds to `odeint`: the `Status`; the steps that were accepted,
+    rejected, and accepted from the stiff method; the last time and state; and the event's number,
+    or -1."""
 
     status: Node
     steps: Node
@@ -101,10 +102,18 @@ def _as_bands(bands: Any, mass: Node) -> tuple[int, ...]:
     found = tuple(as_integer("odeint", "a number of diagonals", count) for count in bands)
     if len(found) != 2 or min(found) < 0 or mass.ndim == 2:
         raise GraphError(
-            f"odeint: bands must be the numbers of diagonals below and above, not {bands!r:.60}, and "
-            "cannot go with a mass matrix that is not diagonal."
+            f"odeint: bands must be the numbers of diagonals below and above, not {bands!r:.60}, "
+            "and cannot go with a mass matrix that is not diagonal."
         )
     return found
+
+
+def _as_events(given: Operand) -> Node:
+    if (values := ravel(given)).dtype.kind != "f":
+        raise DTypeError(
+            f"odeint: an event is a real number that crosses 0, such as y - 1, not {values.dtype}."
+        )
+    return values.astype("float64")
 
 
 def _first_event(problem: Problem, start: Node, span: Node, curve: Node, crossed: Node) -> Any:
@@ -115,15 +124,16 @@ def _first_event(problem: Problem, start: Node, span: Node, curve: Node, crossed
             y = interpolate(curve, part)
             return problem(start + part * span, y, Constant(0), output=EVENT)[event]
 
-        def search() -> Node:
-            """A condition that jumps has no root, and happens where the bracket closes on it."""
-            ends = (sample - 1) / EVENT_SAMPLES, sample / EVENT_SAMPLES
-            return root(value, bracket=ends)  # type: ignore[no-any-return]
+        def search() -> Any:
+            margin = 1e-8  # as the loop may have rounded a value at either end the other way
+            ends = (sample - 1 - margin) / EVENT_SAMPLES, (sample + margin) / EVENT_SAMPLES
+            part, info = root(value, bracket=ends, full_output=True)
+            return part, info.status
 
-        return cond(sample > 0, search, lambda: Where(sample < 0, 0.0, math.inf))
+        return cond(sample > 0, search, lambda: (Where(sample < 0, 0.0, math.inf), 0))
 
-    parts = vmap(locate)(Iota(crossed.size), crossed)
-    return parts.min(), parts.argmin()
+    parts, statuses = vmap(locate)(Iota(crossed.size), crossed)
+    return parts.min(), parts.argmin(), statuses.max()
 
 
 def odeint(
@@ -144,16 +154,18 @@ def odeint(
     max_steps: Operand = MAX_STEPS,
     full_output: bool = False,
 ) -> Any:
-    """The states at `times`, stacked, where `fn(t, y)` is the slope and `y0` is the state at `times[0]`.
+    """The states at `times`, stacked, where `fn(t, y)` is the slope and `y0` is the first state.
 
     `method` is "explicit", "stiff", or "auto", which switches between them. No step crosses one of
     the `discontinuities`, and at the one with index `i` the state becomes `jump(i, y)`. It stops
-    where an element of `event(t, y)` crosses 0, and the later rows hold that state. With `mass`, the
-    equation is `mass @ slope == fn(t, y)`. `bands` counts the Jacobian's diagonals below and above.
+    where an element of `event(t, y)` crosses 0, and the later rows hold that state. With `mass`,
+    the equation is `mass @ slope == fn(t, y)`. `bands` counts the Jacobian's diagonals below and
+    above its main one.
     """
     if method not in ("auto", "explicit", "stiff") or (method == "explicit" and mass is not None):
         raise GraphError(
-            f"odeint: method must be 'auto', 'stiff', or with no mass 'explicit', not {method!r:.60}."
+            f"odeint: method must be 'auto', 'stiff', or with no mass 'explicit', "
+            f"not {method!r:.60}."
         )
     if jump is not None and discontinuities is None:
         raise ArgumentError("odeint: `jump` needs the times of the `discontinuities`.")
@@ -170,7 +182,7 @@ def odeint(
         slope = sign * layout.flat(layout.matching(fn(t, y), what))
         if jump is not None and breaks.size != 0:
             flat = layout.flat(layout.matching(jump(order[i], y), "odeint: what jump returns"))
-        return [slope, flat, zeros(0) if event is None else ravel(event(t, y)).astype("float64")]
+        return [slope, flat, zeros(0) if event is None else _as_events(event(t, y))]
 
     def traced(layout: Layout) -> Problem:
         return Problem.trace(functools.partial(outputs, layout), TIME, layout.type, Type((), INDEX))
@@ -200,7 +212,8 @@ def odeint(
     )
     end, last, number = own.times[-1], rows[-1], Constant(-1)
     if event is not None:
-        (part, first), happened = _first_event(problem, start, span, curve, crossed), crossed.any()
+        part, first, found = _first_event(problem, start, span, curve, crossed)
+        status, happened = Where(status == 0, found, status), crossed.any()
         end, last = chosen(happened, (start + part * span, interpolate(curve, part)), (end, last))
         rows = Where((happened & ~(own.times <= end))[:, None], last, rows)
         number = Where(happened, first, -1)  # type: ignore[assignment]

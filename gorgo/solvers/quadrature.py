@@ -138,7 +138,7 @@ class Quadrature(Adaptive):
             return concatenate([(weights[:-2] @ inner)[None], controls])
 
         def excess(errors: Node, sizes: Node) -> Node:
-            """Errors over what is allowed. A tangent need not be better than its value's rounding."""
+            """Errors over what is allowed. No tangent can beat its value's rounding."""
             own = split(sizes)
             least = concatenate([stretched(floor * own[0], x.shape) for x in own], None)
             return Peak(errors / Maximum(Maximum(atol, rtol * sizes), least + TINY), -1)
@@ -199,7 +199,7 @@ def quad(
     max_steps: int = MAX_INTERVALS,
     full_output: bool = False,
 ) -> Any:
-    """The integral of `fn(x)`, which may be a tree of arrays, from `a` to `b`. Either may be infinite.
+    """The integral of `fn(x)`, which may be a tree, from `a` to `b`. Either may be infinite.
 
     `points` are where `fn` jumps, is singular or has a narrow peak. The error is within `atol`, or
     `rtol` times the integral of `abs(fn(x))`.

@@ -143,7 +143,7 @@ class Root(Implicit):
 
 
 class BracketedRoot(Implicit):
-    """Newton's method between two ends, with a bisection wherever it is slow or would leave them."""
+    """Newton's method between two ends, with a bisection where it is slow or would leave them."""
 
     own = 6
 
@@ -212,7 +212,7 @@ class FixedPoint(Implicit):
 
 
 def limits_for(op: str, epsilon: float, rtol: Any, atol: Any, max_steps: Any) -> list[Node]:
-    """The tolerances on a last Newton step, which leaves a far smaller error; and the most steps."""
+    """The tolerances on a last Newton step, which leaves a far smaller error; and a limit."""
     return [
         setting(op, "rtol", rtol, math.sqrt(epsilon)),
         setting(op, "atol", atol, epsilon**0.75),

@@ -29,6 +29,7 @@ from gorgo.ops.complexes import Complex
 from gorgo.ops.creation import eye, zeros
 from gorgo.ops.elementwise import StopGradient, Where
 from gorgo.ops.logic import IsFinite
+from gorgo.ops.operands import as_node
 from gorgo.ops.products import tensordot
 from gorgo.ops.shapes import concatenate, ravel
 from gorgo.ops.views import Region, Slice, reshaped
@@ -53,7 +54,7 @@ class Dual(NamedTuple):
 
 def primal(x: Any) -> Node:
     """The plain value."""
-    return primal(x.value) if isinstance(x, Dual) else x  # type: ignore[no-any-return]
+    return primal(x.value) if isinstance(x, Dual) else as_node(x)
 
 
 def lift(fn: Callable[..., Sequence[Node]], *args: Any) -> list[Any]:
@@ -113,7 +114,7 @@ class Tangents:
         self.inputs = [self.dual(x, i) if i in moving else x for i, x in enumerate(inputs)]
 
     def dual(self, x: Any, position: int = -1) -> Any:
-        """A value with every level of tangents. They are 0, unless it is the input at a position."""
+        """A value with every level of tangents. They are 0, but for the input at a position."""
         if isinstance(x, Dual):
             return x
         for directions in self._directions:

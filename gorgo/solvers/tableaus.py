@@ -10,7 +10,7 @@ import numpy as np
 
 
 class DormandPrince:
-    """The explicit pair of orders 5 and 4 of Dormand and Prince (1980), with Shampine's interpolant."""
+    """Dormand and Prince's (1980) explicit pair of orders 5 and 4, with an interpolant of 4."""
 
     times = (0, 1 / 5, 3 / 10, 4 / 5, 8 / 9, 1, 1)
     states = (

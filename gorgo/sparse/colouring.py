@@ -22,7 +22,7 @@ def colour_rows(pattern: csr_array) -> Array:
     """A colour for each row, such that no two of a colour share a column; -1 for an empty one."""
     starts, columns = memoryview(pattern.indptr), memoryview(pattern.indices)
     colours, around = np.full(pattern.shape[0], -1), [0] * pattern.shape[1]
-    for row in memoryview(np.flatnonzero(np.diff(pattern.indptr))):
+    for row in np.flatnonzero(np.diff(pattern.indptr)).data:
         own, taken = columns[starts[row] : starts[row + 1]], 0
         for column in own:
             taken |= around[column]
@@ -42,7 +42,7 @@ def colour_symmetric(pattern: csr_array) -> Array:
     degrees, count = np.diff(pattern.indptr), pattern.shape[0]
     colours, around, below = np.full(count, -1), [0] * count, [-1] * count
     scales = (np.frexp(degrees)[1] + 1) // 2  # dense rows go first, and like ones keep their order
-    for row in memoryview(np.argsort(-scales, kind="stable")[: np.count_nonzero(degrees)]):
+    for row in np.argsort(-scales, kind="stable")[: np.count_nonzero(degrees)].data:
         own, taken = columns[starts[row] : starts[row + 1]], around[row]
         for other in own:
             taken |= around[other] & below[other]

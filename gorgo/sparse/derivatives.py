@@ -11,7 +11,7 @@ from scipy.sparse import csr_array
 
 from gorgo.autodiff.derivatives import check_variables, grad, seeded_derivatives
 from gorgo.errors import DTypeError, ShapeError
-from gorgo.graph.dims import names_in
+from gorgo.graph.dims import names_in, product
 from gorgo.graph.dtypes import Array
 from gorgo.graph.leaves import Constant
 from gorgo.graph.node import Node
@@ -39,7 +39,7 @@ def _checked(op: str, y: Any, x: Any, allow_unused: bool) -> tuple[list[Node], l
 
 
 def _compressed(ys: Sequence[Node], xs: Sequence[Node], colours: Array, forward: bool) -> Node:
-    """For each colour, the sum of its columns of the Jacobian, or of its rows, all as one vector."""
+    """For each colour, the sum of its columns of the Jacobian, or of its rows, as one vector."""
     seeded, count = xs if forward else ys, int(colours.max(initial=-1)) + 1
     ends = itertools.accumulate(int(x.size) for x in seeded)
     own = [
@@ -48,13 +48,7 @@ def _compressed(ys: Sequence[Node], xs: Sequence[Node], colours: Array, forward:
     numbers = np.arange(count).astype(np.min_scalar_type(-count - 1))
     masks = [Constant(np.equal.outer(numbers, part.astype(numbers.dtype))) for part in own]
     found = seeded_derivatives(ys, xs, masks, forward)
-    return concatenate(
-        [reshaped(part, (count, product)) for part, product in _sized(found)], 1
-    ).ravel()
-
-
-def _sized(batches: Sequence[Node]) -> list[tuple[Node, int]]:
-    return [(x, int(np.prod(x.shape[1:], dtype=int))) for x in batches]
+    return concatenate([reshaped(x, (count, product(x.shape[1:]))) for x in found], 1).ravel()
 
 
 def _picked(

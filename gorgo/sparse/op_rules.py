@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import singledispatch
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -43,9 +43,13 @@ class Tracer(Protocol):
         """A node's value, if it is the same for all inputs."""
 
 
-def _numbers(shape: Sequence[object]) -> Array:
+def _sizes(node: Node) -> tuple[int, ...]:
+    return tuple(map(int, node.shape))
+
+
+def _numbers(shape: Sequence[Any]) -> Array:
     """Each element's row."""
-    return np.arange(math.prod(shape)).reshape(shape)  # type: ignore[arg-type, call-overload, no-any-return]
+    return np.arange(math.prod(shape)).reshape(shape)
 
 
 def _moved(tracer: Tracer, sets: csr_array, targets: Array, count: int) -> csr_array:
@@ -55,19 +59,19 @@ def _moved(tracer: Tracer, sets: csr_array, targets: Array, count: int) -> csr_a
 
 
 def _pooled(
-    tracer: Tracer, sets: csr_array, shape: Sequence[object], axes: Sequence[int]
+    tracer: Tracer, sets: csr_array, shape: Sequence[Any], axes: Sequence[int]
 ) -> csr_array:
     """The unions along some axes."""
     groups = _numbers([1 if i in axes else size for i, size in enumerate(shape)])
-    return _moved(tracer, sets, np.broadcast_to(groups, shape), groups.size)  # type: ignore[arg-type]
+    return _moved(tracer, sets, np.broadcast_to(groups, shape), groups.size)
 
 
 def _spread(
-    tracer: Tracer, sets: csr_array, shape: Sequence[object], axes: Sequence[int]
+    tracer: Tracer, sets: csr_array, shape: Sequence[Any], axes: Sequence[int]
 ) -> csr_array:
     """Sets that lack some axes, repeated along them."""
     groups = _numbers([1 if i in axes else size for i, size in enumerate(shape)])
-    return tracer.symbols.take(sets, np.broadcast_to(groups, shape))  # type: ignore[arg-type]
+    return tracer.symbols.take(sets, np.broadcast_to(groups, shape))
 
 
 def _only(tracer: Tracer, sets: csr_array | None, kept: Array | None) -> csr_array | None:
@@ -79,7 +83,7 @@ def _only(tracer: Tracer, sets: csr_array | None, kept: Array | None) -> csr_arr
 
 
 def within_items(
-    node: Node, shape: Sequence[object], given: Sets, tracer: Tracer, batch: int
+    node: Node, shape: Sequence[Any], given: Sets, tracer: Tracer, batch: int
 ) -> csr_array | None:
     """Each element of a result depends on all that the operands have at its first `batch` axes."""
     pairs = ((x, sets) for x, sets in zip(node.inputs, given, strict=True) if sets is not None)
@@ -136,7 +140,7 @@ def _assembly(node: Assembly, given: Sets, tracer: Tracer) -> csr_array | None:
     parts = [
         (x, r, s) for x, r, s in zip(node.inputs, node.regions, given, strict=True) if s is not None
     ]
-    targets = np.concatenate([region.of(numbers, x.shape).ravel() for x, region, _ in parts])  # type: ignore[arg-type]
+    targets = np.concatenate([region.of(numbers, _sizes(x)).ravel() for x, region, _ in parts])
     return _moved(tracer, tracer.symbols.stacked([s for *_, s in parts]), targets, numbers.size)
 
 
@@ -154,18 +158,18 @@ def _written(
 @propagate.register
 def _overwrite(node: Overwrite, given: Sets, tracer: Tracer) -> csr_array | None:
     numbers = _numbers(node.shape)
-    targets = node.region.of(numbers, node.inputs[1].shape)  # type: ignore[arg-type]
+    targets = node.region.of(numbers, _sizes(node.inputs[1]))
     return _written(tracer, given, targets, numbers.size, True)
 
 
 def _picks(
-    tracer: Tracer, shape: Sequence[object], indices: Sequence[Node]
+    tracer: Tracer, shape: Sequence[Any], indices: Sequence[Node]
 ) -> tuple[list[int], Array]:
     """The axes whose indices are not known, and the rows that are picked once those are pooled."""
     values = [tracer.known(index) for index in indices]
     unknown = [axis for axis, value in enumerate(values) if value is None]
     groups = _numbers([1 if i in unknown else size for i, size in enumerate(shape)])
-    anywhere = np.zeros(indices[0].shape, int)  # type: ignore[arg-type]
+    anywhere = np.zeros(_sizes(indices[0]), int)
     return unknown, np.asarray(groups[tuple(anywhere if v is None else v for v in values)])
 
 
@@ -228,10 +232,10 @@ def _contraction(node: Contract, given: Sets, tracer: Tracer) -> csr_array | Non
             continue
         summed = [axis for axis, label in enumerate(own) if label not in out]
         groups = _numbers([size for axis, size in enumerate(x.shape) if axis not in summed])
-        grids = dict(zip(out, np.indices(node.shape, sparse=True), strict=True))  # type: ignore[arg-type]
+        grids = dict(zip(out, np.indices(_sizes(node), sparse=True), strict=True))
         rows = groups[tuple(grids[label] for label in own if label in out)]
         pooled = _pooled(tracer, sets, x.shape, summed)
-        parts.append(tracer.symbols.take(pooled, np.broadcast_to(rows, node.shape)))  # type: ignore[arg-type]
+        parts.append(tracer.symbols.take(pooled, np.broadcast_to(rows, _sizes(node))))
     return tracer.symbols.union(parts)
 
 
@@ -239,9 +243,9 @@ def _terms(
     node: Contract, x: Node, own: Sequence[int], other: Array, theirs: Sequence[int]
 ) -> csr_array:
     """Which elements of `x` meet a nonzero of the other operand, for each element of the result."""
-    free = {label: size for label, size in zip(own, x.shape, strict=True) if label not in theirs}
-    count = np.count_nonzero(other)
-    term, *places = np.indices((count, *free.values()), sparse=True)  # type: ignore[arg-type]
+    free = {label: size for label, size in zip(own, _sizes(x), strict=True) if label not in theirs}
+    count = int(np.count_nonzero(other))
+    term, *places = np.indices((count, *free.values()), sparse=True)
     grids = dict(zip(free, places, strict=True))
     nonzero = np.nonzero(np.atleast_1d(other))
     grids |= {label: index[term] for label, index in zip(theirs, nonzero, strict=False)}

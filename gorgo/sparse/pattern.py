@@ -49,7 +49,7 @@ def _is_fixed(type_: Type) -> bool:
 
 def _count(type_: Type) -> int:
     """How many sets an array has."""
-    return math.prod(type_.shape) if _is_fixed(type_) else 1  # type: ignore[arg-type, return-value]
+    return math.prod(type_.shape) if _is_fixed(type_) else 1  # type: ignore[arg-type]
 
 
 class _Tracer:
@@ -137,9 +137,11 @@ class _Tracer:
             tangents = node.pushforward(seeds)
         except GorgoError:  # it has only the other mode
             return [self._everything(given, type_) for type_ in node.types]
-        sets = {seed: x for seed, x in zip(seeds, given, strict=True) if seed is not None}
+        sets: dict[Node, Any] = {
+            seed: x for seed, x in zip(seeds, given, strict=True) if seed is not None
+        }
         inner = _Tracer(self.symbols, self._values, by_value=True)
-        found = iter(inner.run([y for y in tangents if y is not None], dict(sets)))
+        found = iter(inner.run([y for y in tangents if y is not None], sets))
         return [None if y is None else next(found) for y in tangents]
 
     def _through(self, op: HigherOrderOp, given: Sets, fixed: bool) -> list[Any] | None:

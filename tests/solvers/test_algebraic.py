@@ -20,7 +20,8 @@ CASES = {
     "warm root": ("root(lambda x: x * x - p, gg.stop_gradient(p**0.5))", "p**0.5"),
     "bracket": ("root(lambda x: gg.exp(x) - p, bracket=(-50, 90 * p))", "gg.log(p)"),
     "tree": (
-        "root(lambda z: (z['a'] * z['b'] - p, z['b'][0] - 2 * z['a']), {'a': 1, 'b': gg.ones(1)})['a']",
+        "root(lambda z: (z['a'] * z['b'] - p, z['b'][0] - 2 * z['a']), "
+        "{'a': 1, 'b': gg.ones(1)})['a']",
         "(p / 2) ** 0.5",
     ),
     "complex": ("root(lambda z: z * z - 1j * p, 1 + 0j).imag", "(p / 2) ** 0.5"),

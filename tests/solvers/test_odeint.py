@@ -198,6 +198,7 @@ def test_an_event_has_a_direction_and_may_be_at_a_dose():
     assert_allclose(
         stop(event=lambda t, y: y - 0.5, event_direction=-1), [5 * np.pi / 6, 0.5], 1e-5
     )
+    assert_allclose(stop(event=lambda t, y: t - 2, discontinuities=[2]), [2, np.sin(2)], 1e-5)
     dose = {"discontinuities": [1], "jump": lambda i, y: y + 5}
     assert_allclose(stop(event=lambda t, y: y - 3, **dose), [1, 5 + np.sin(1)], 1e-5)
 
@@ -291,6 +292,7 @@ def test_a_saved_solve_differentiates_and_nests_in_a_root():
         ({"method": "rk4"}, gg.GraphError, "'stiff'"),
         ({"fn": lambda t, y: y[0]}, gg.ShapeError, r"what fn returns must have the shape \(2,\)"),
         ({"jump": lambda i, y: y}, gg.ArgumentError, "discontinuities"),
+        ({"event": lambda t, y: y < 0}, gg.DTypeError, "crosses 0"),
         ({"mass": np.ones(3)}, gg.ShapeError, "mass"),
         ({"bands": (1,)}, gg.GraphError, "below and above"),
     ],
