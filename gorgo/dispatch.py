@@ -122,6 +122,13 @@ def _library_frames(frame: FrameType | None) -> Iterator[tuple[str, FrameType]]:
         frame = frame.f_back
 
 
+# Where NumPy and SciPy share a name, gorgo has NumPy's defaults. These arguments give SciPy's.
+UNLIKE = {
+    ("scipy.linalg", "cholesky"): "(a, upper=True)",
+    ("scipy.linalg", "qr"): '(a, mode="complete")',
+}
+
+
 def _suggestions(package: str, frame: FrameType) -> Iterator[str]:
     """gorgo's names for the function that a frame runs, or that it wraps as a decorator."""
     code, values = frame.f_code, frame.f_locals
@@ -133,10 +140,10 @@ def _suggestions(package: str, frame: FrameType) -> Iterator[str]:
     elif package == "scipy.sparse" and code.co_name == "dot":
         yield "gorgo.matmul"
     elif _find(package, code.co_name):
-        yield f"{HOMES[package]}.{code.co_name}"
+        yield f"{HOMES[package]}.{code.co_name}{UNLIKE.get((package, code.co_name), '')}"
     for wrapped in filter(inspect.isfunction, map(values.get, code.co_freevars)):
         if _find(own := ".".join(wrapped.__module__.split(".")[:2]), wrapped.__name__):
-            yield f"{HOMES[own]}.{wrapped.__name__}"
+            yield f"{HOMES[own]}.{wrapped.__name__}{UNLIKE.get((own, wrapped.__name__), '')}"
 
 
 def no_value(node: Node, *_: Any, **__: Any) -> NoReturn:

@@ -13,7 +13,7 @@ from gorgo.ops.arithmetic import Maximum, Minimum
 from gorgo.ops.creation import zeros
 from gorgo.ops.elementwise import Where, astype
 from gorgo.ops.gather_scatter import Gather
-from gorgo.ops.logic import IsInf
+from gorgo.ops.logic import IsFinite
 from gorgo.ops.operands import as_node, as_ordered, promote
 from gorgo.ops.reductions import Sum
 
@@ -82,7 +82,7 @@ def interp(
     slope = (fp[after] - fp[before]) / Where(width == 0, 1, width)
     nearest = Where(x >= xp[-1], after, before)  # measured from here, it is exact at every point
     line = fp[nearest] + slope * (x - xp[nearest])
-    unbounded = (IsInf(fp[before]) | IsInf(fp[after])) & (x == x)  # as in a table of logarithms
+    unbounded = ~(IsFinite(fp[before]) & IsFinite(fp[after])) & (x == x)  # logarithms, or gaps
     line = Where(unbounded, Where(x == xp[nearest], fp[nearest], fp[before] + fp[after]), line)
     first, last = (
         fp[end] if value is None else astype(value, fp.dtype)

@@ -286,3 +286,21 @@ def test_the_logarithm_of_a_complex_determinant():
     a = gg.Input("a", (2, 2), "complex128")
     y = gg.log(abs(la.det(a)))
     assert_allclose(gg.grad(y, a).eval(a=np.diag([2j, 4])), np.diag([0.5j, 0.25]))
+
+
+@pytest.mark.parametrize("backend", ["numpy", "native"])
+def test_only_defective_eigenvalues_lack_a_gradient(backend):
+    a = gg.Input("a", (2, 2))
+    slopes = gg.compile([a], gg.grad((la.eigvals(a) ** 2).sum().real, a), backend=backend)
+    for defective in ([[0, 1], [-1, -2]], [[2, 1], [0, 2]]):
+        assert np.isnan(slopes(defective)).any()
+    for matrix in np.array([np.eye(2), [[1, 1e10], [0, 2]], [[0, 1], [-1, -2.000001]]]):
+        assert_allclose(slopes(matrix), 2 * matrix.T, rtol=1e-9, atol=1e-9)
+
+
+def test_scipys_callers_are_told_the_arguments_that_give_its_results():
+    a = gg.Input("a", (2, 2))
+    with pytest.raises(gg.DTypeError, match=r"cholesky\(a, upper=True\)"):
+        scipy.linalg.cholesky(a)
+    with pytest.raises(gg.GraphError, match="generalised"):
+        la.eigh(a, np.eye(2))

@@ -312,3 +312,19 @@ def test_refused_at_the_call(row, values, error, backend):
     function = gg.compile([i], eval(row, {"np": np, "gg": gg, "i": i}), backend=backend)
     with pytest.raises(error):
         function(values)
+
+
+@pytest.mark.parametrize(
+    "function, x",
+    [
+        (lambda x: np.diff(x, prepend=0), np.array([3, 1], "uint8")),
+        (lambda x: np.diff(x, append=0.5), np.array([3, 1], "float32")),
+        (lambda x: np.histogram(x, 10, (0, 1))[0], (np.arange(11) / 10).astype("float32")),
+        (np.gradient, np.array([1, np.nan, 3, 4, 5])),
+        (lambda x: np.gradient(x, [0.0, 2, 4, 6, 8]), np.array([1, np.inf, 3, 4, 5])),
+        (lambda x: np.interp([1.0, 1.5], [0, 1, 2.0], x), np.array([1, 2, np.nan])),
+    ],
+)
+def test_narrow_and_missing_data_give_what_numpy_gives(function, x):
+    node = gg.Input("x", x.shape, x.dtype)
+    assert_array_equal(gg.compile([node], function(node))(x), function(x), strict=True)

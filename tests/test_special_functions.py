@@ -186,3 +186,13 @@ def test_errors():
         gg.betainc(1, 2)
     with pytest.raises(gg.GraphError, match="at least 1"):
         gg.multigammaln(3, 0)
+
+
+def test_bessel_functions_of_large_orders_are_in_range_where_their_factors_are_not():
+    v, x = np.array([800.0, 1000, 3000, 5000]), np.array([760.0, 740, 2000, 3300])
+    for ours, theirs in ((gg.kv, sp.kv), (gg.iv, sp.iv)):
+        assert_allclose(ours(gg.Input("v", (4,)), x).eval(v=v), theirs(v, x), rtol=1e-11)
+
+
+def test_beta_falls_to_0_at_infinity():
+    assert gg.beta(2.0, gg.Input("b")).eval(b=np.inf) == 0

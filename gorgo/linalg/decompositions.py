@@ -137,6 +137,11 @@ def slogdet(a: Operand) -> SlogdetResult:
 
 
 def _eigh(op: str, a: Operand, triangle: str) -> EighResult:
+    if not isinstance(triangle, str):
+        raise GraphError(
+            f"{op} takes one matrix, as NumPy's does. For the generalised problem of a and b, "
+            "decompose inv(c) @ a @ inv(c).T, where c is cholesky(b)."
+        )
     if triangle not in ("L", "U", "l", "u"):
         raise GraphError(f"{op}: UPLO must be 'L' or 'U', not {triangle!r:.60}.")
     a = as_square(op, a)

@@ -26,6 +26,7 @@ from gorgo.linalg.per_matrix import (
 )
 from gorgo.linalg.spectra import TIE_ROUNDINGS, first_in_column, over_gaps
 from gorgo.loopir.extern_kernel import ExternKernel
+from gorgo.ops.creation import eye
 from gorgo.ops.diagonals import diagonal
 from gorgo.ops.elementwise import StopGradient, Where
 from gorgo.ops.norm import Norm
@@ -34,6 +35,14 @@ from gorgo.ops.softmax_family import Peak
 from gorgo.ops.views import stretched
 
 _C_CHECK = "int good = 1;\nfor (i64 i = 0; i < n * k; i++) good &= x0[i] - x0[i] == 0;\n"
+
+
+def _defective(a: Node, left: Node, values: Node, right: Node) -> Node:
+    """Which eigenvalues, as far as rounding can tell, repeat with too few vectors between them."""
+    eps = float(np.finfo(a.dtype).eps)
+    errors = TIE_ROUNDINGS * eps * Sum((abs(left) @ abs(a)) * abs(right).mT, -1)
+    gaps = abs(values[..., None] - values[..., None, :])
+    return (Sum(gaps <= errors[..., None], -1) > 1) & (Sum(abs(left), -1) > eps**-0.3)
 
 
 class Eig(Factorisation):
@@ -94,9 +103,14 @@ class Eig(Factorisation):
 
     def tangents(self, direction: Node) -> Sequence[Node]:
         values, vectors = (self if self.vectors else Eig(self.inputs[0])).results
-        inner = Solve(direction @ vectors, vectors, *LU(vectors).results, transposed=False)
+        factors = LU(vectors).results
+        inner = Solve(direction @ vectors, vectors, *factors, transposed=False)
+        identity = stretched(eye(vectors.shape[-1], dtype=vectors.dtype), vectors.shape)
+        left = Solve(identity, vectors, *factors, transposed=False)
+        defective = _defective(*map(StopGradient, (self.inputs[0], left, values, vectors)))
+        slopes = diagonal(inner, 0, -2, -1) * Where(defective, np.nan, 1).astype(values.real.dtype)
         if not self.vectors:
-            return [diagonal(inner, 0, -2, -1)]
+            return [slopes]
         scale = Norm(StopGradient(self.inputs[0]), (-2, -1))[..., None]
         errors = stretched(scale * (TIE_ROUNDINGS * float(np.finfo(scale.dtype).eps)), values.shape)
         moved = vectors @ over_gaps(inner, values, errors)
@@ -104,7 +118,7 @@ class Eig(Factorisation):
         leads = first_in_column(sizes == Peak(sizes, -2, keepdims=True))
         longer = Sum((vectors.conj() * moved).real, -2, keepdims=True)
         turns = Sum(Where(leads, moved.imag / vectors.real, 0), -2, keepdims=True)
-        return [diagonal(inner, 0, -2, -1), moved - vectors * (longer + 1j * turns)]
+        return [slopes, moved - vectors * (longer + 1j * turns)]
 
 
 class Schur(Factorisation):

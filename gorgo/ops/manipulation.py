@@ -231,9 +231,7 @@ def diff(
     if order and (prepend is not None or append is not None):
         edge = with_sizes(a.shape, axis, 1)
         parts = [
-            full(edge, part, np.result_type(a.dtype, part))
-            if isinstance(part, int | float | complex)
-            else (node if (node := as_node(part)).ndim else stretched(node, edge))
+            node if (node := as_node(part)).ndim else stretched(node, edge)
             for part in (prepend, a, append)
             if part is not None
         ]

@@ -260,6 +260,7 @@ def betaln(a: Operand, b: Operand) -> Node:
     # gammaln(q) - gammaln(p + q) by Stirling's series, with the large terms cancelled by hand.
     p, q = Where(far, small, 1), Where(far, large, STIRLING_FROM)
     gap = p - (q - 0.5) * Log1p(p / q) - p * Log(p + q) + (_stirling(q) - _stirling(p + q))
+    gap = Where(large == math.inf, -math.inf, gap)
     return Gammaln(small) + Where(far, gap, Gammaln(large) - Gammaln(a + b))
 
 

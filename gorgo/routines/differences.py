@@ -59,6 +59,8 @@ def _slope(rows: Node, spacing: Operand, edge_order: int) -> Node:
     slopes = rises / gaps
     spans = gaps[:-1] + gaps[1:]
     middle = (gaps[1:] * slopes[:-1] + gaps[:-1] * slopes[1:]) / spans
+    # As in NumPy, evenly spaced samples do not read the middle one, which may be missing.
+    middle = Where((gaps[1:] == gaps[:-1]).all(), (rows[2:] - rows[:-2]) / spans, middle)
     first, last = slopes[0], slopes[-1]
     if edge_order == 2:
         first = first - gaps[0] * (slopes[1] - first) / spans[0]

@@ -114,11 +114,12 @@ def histogram_bin_edges(
     x, (count,) = as_inexact(as_ordered("histogram", a)), as_shape([bins])
     if never_negative(-count):
         raise GraphError("histogram: there must be at least one bin.")
-    low, high = (astype(end, x.dtype) for end in ((x.min(), x.max()) if range is None else range))
+    ends = (x.min(), x.max()) if range is None else range
+    low, high = (astype(end, x.dtype if range is None else "float64") for end in ends)
     if isinstance(low, Constant) and isinstance(high, Constant) and not low.value <= high.value:
         raise GraphError("histogram: the range must rise.")
     margin = (low == high).astype(x.dtype) / 2
-    return linspace(low - margin, high + margin, count + 1)
+    return linspace(low - margin, high + margin, count + 1).astype(x.dtype)
 
 
 def _histogram(

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from fractions import Fraction
-from typing import TYPE_CHECKING
 
 from gorgo.graph.leaves import Constant
 from gorgo.graph.node import Node
@@ -15,7 +14,6 @@ from gorgo.ops.elementwise import StopGradient, Where
 from gorgo.ops.exponential import Exp, Expm1mx, Log, Xexpy
 from gorgo.ops.numerics import horner
 from gorgo.ops.reductions import WideRange
-from gorgo.ops.special import as_reals
 from gorgo.ops.trigonometric import Arcsinh, Cos, Cosh, Sin
 from gorgo.special_functions.base import SpecialFunction, magnitude
 from gorgo.special_functions.elementary import Exprel, parity, sin_pi
@@ -31,9 +29,6 @@ from gorgo.special_functions.quadrature import (
 )
 from gorgo.special_functions.series import fitted, power_series
 
-if TYPE_CHECKING:
-    from gorgo.ops.operands import Operand
-
 DEBYE_FROM, DEBYE_TERMS = 30, 16  # in hypot(v, x); there, the first term left out is 2e-17
 SERIES_TERMS = 56  # of I's power series, which is enough below DEBYE_FROM at any order
 TEMME_BELOW, TEMME_STEPS = 0.25, 4  # K's series serves these arguments, and orders this far from 0
@@ -43,6 +38,14 @@ def _times_exp(x: Node, exponent: Node) -> Node:
     """x * exp(exponent), which stays finite a little longer than the exponential does."""
     half = Exp(0.5 * exponent)
     return x * half * half
+
+
+def _times_exps(x: Node, first: Node, second: Node) -> Node:
+    """x * exp(first) * exp(second), where either may be out of range. The sum is compensated."""
+    total = first + second
+    part = total - first
+    lost = StopGradient((first - (total - part)) + (second - part))
+    return _times_exp(x * Where(abs(lost) < 1, 1 + lost, 1), total)
 
 
 def _series(order: int, x: Node, terms: int, sign: int = 1) -> Node:
@@ -164,8 +167,8 @@ def _saddle(v: Node, x: Node) -> tuple[Node, Node]:
     return radius, v * Arcsinh(v / x) - v * (v / (radius + x))
 
 
-def _debye(v: Node, x: Node) -> Node:
-    """ive for x > 0, by Debye's series. A negative order adds a multiple of K, which shares it."""
+def _debye(v: Node, x: Node, scaled: bool) -> Node:
+    """iv or ive for x > 0, by Debye's series. A negative order adds a multiple of K."""
     radius, peak = _saddle(v, x)
     inverse = 1 / radius
     square = (v * inverse) * (v * inverse)
@@ -174,9 +177,11 @@ def _debye(v: Node, x: Node) -> Node:
         for k in range(DEBYE_TERMS)
     ]
     even, odd = (horner(terms[start::2][::-1], inverse * inverse) for start in (0, 1))
-    reflected = Xexpy(-2 * sin_pi(v) * (even - odd * inverse), peak - 2 * x)
-    total = Exp(-peak) * (even + odd * inverse) + Where(v < 0, reflected, 0)
-    return total * Sqrt(inverse / (2 * math.pi))
+    reflected = Xexpy(-2 * sin_pi(v) * (even - odd * inverse), peak - (1 + scaled) * x)
+    root = Sqrt(inverse / (2 * math.pi))
+    main = (even + odd * inverse) * root
+    main = main * Exp(-peak) if scaled else _times_exps(main, x, -peak)
+    return main + Where(v < 0, reflected * root, 0)
 
 
 def _ascending(v: Node, x: Node) -> Node:
@@ -196,9 +201,8 @@ def _ascending(v: Node, x: Node) -> Node:
 def _any_order(v: Node, x: Node, scaled: bool) -> Node:
     size, near = abs(x), _ascending(v, x)
     sign = Where(x < 0, Where(v == Floor(v), parity(v), math.nan), 1)
-    far = sign * Where((x == 0) & ((v > 0) | (v == Floor(v))), 0, _debye(v, size))
-    near, far = (near * Exp(-size), far) if scaled else (near, _times_exp(far, size))
-    return Where(Hypot(v, x) < DEBYE_FROM, near, far)
+    far = sign * Where((x == 0) & ((v > 0) | (v == Floor(v))), 0, _debye(v, size, scaled))
+    return Where(Hypot(v, x) < DEBYE_FROM, near * Exp(-size) if scaled else near, far)
 
 
 class Ive(SpecialFunction):
@@ -250,8 +254,8 @@ def _cosh_decay(t: Node, v: Node, weight: Node) -> Node:
     return v * bend + weight * (growth * growth / (1 + growth))
 
 
-def _kve_integral(v: Node, x: Node) -> Node:
-    """kve for v >= 0, as half the integral of exp(v t - x (cosh(t) - 1)) over all t."""
+def _k_integral(v: Node, x: Node, scaled: bool) -> Node:
+    """kv or kve for v >= 0, as half the integral of exp(v t - x cosh(t)) over all t."""
     radius, peak = _saddle(v, x)
     weight = 0.5 * x * (x / (radius + v))
     level, either = DEPTH / (v + weight), 2 * Arcsinh(Sqrt(DEPTH / 4 / weight))
@@ -263,9 +267,16 @@ def _kve_integral(v: Node, x: Node) -> Node:
     def decay(t: Node, left: Node, *rest: Node) -> Node:
         return _cosh_decay(t - left, *rest)
 
-    return _times_exp(
-        0.5 * integrate_decay(decay, left + right, midpoints(64), left, v, weight), peak
-    )
+    area = 0.5 * integrate_decay(decay, left + right, midpoints(64), left, v, weight)
+    return _times_exp(area, peak) if scaled else _times_exps(area, peak, -x)
+
+
+def _second_kind(v: Node, x: Node, scaled: bool) -> Node:
+    v = magnitude(v)
+    near, series = (x <= TEMME_BELOW) & (v < TEMME_STEPS + 0.5), _temme(v, x)
+    value = Where(near, series * Exp(x) if scaled else series, _k_integral(v, x, scaled))
+    value = Where(x == 0, math.inf, Where(x == math.inf, 0, value))
+    return Where((x >= 0) & (v == v), value, math.nan)
 
 
 class Kve(SpecialFunction):
@@ -273,17 +284,18 @@ class Kve(SpecialFunction):
 
     @staticmethod
     def formula(v: Node, x: Node) -> Node:
-        v = magnitude(v)
-        near = (x <= TEMME_BELOW) & (v < TEMME_STEPS + 0.5)
-        value = Where(near, _temme(v, x) * Exp(x), _kve_integral(v, x))
-        value = Where(x == 0, math.inf, Where(x == math.inf, 0, value))
-        return Where((x >= 0) & (v == v), value, math.nan)
+        return _second_kind(v, x, scaled=True)
 
 
-def kv(v: Operand, x: Operand, /) -> Node:
+class Kv(SpecialFunction, WideRange):
     """The modified Bessel function of the second kind, of any real order."""
-    v, x = as_reals("kv", v, x)
-    return Kve(v, x) * Exp(-x)
+
+    @staticmethod
+    def formula(v: Node, x: Node) -> Node:
+        return _second_kind(v, x, scaled=False)
+
+    def sign_and_log(self) -> tuple[Node, Node]:
+        return Kve(*self.inputs), -self.inputs[1]
 
 
 i0 = I0
@@ -294,4 +306,5 @@ j0 = J0
 j1 = J1
 iv = Iv
 ive = Ive
+kv = Kv
 kve = Kve
