@@ -152,3 +152,18 @@ def test_mistakes(text, message):
     names = {"minimize": minimize, "x": gg.Param([1.0, 2]), "gg": gg, "np": np}
     with pytest.raises(gg.GorgoError, match=message):
         eval(f"minimize(x @ x, {text}, backend='numpy')", names)
+
+
+@pytest.mark.parametrize(
+    "constrain",
+    [
+        lambda w: [(w <= 1)[1:]],
+        lambda w: ((w <= 1) & (w.sum() <= 9))[1],
+        lambda w: (x <= 1 for x in w[1:]),
+        lambda w: {"second": w[1] <= 1},
+    ],
+)
+def test_a_constraint_binds_only_the_elements_that_it_keeps(constrain):
+    w = gg.Param([1.0, 2.0])
+    minimize(((w - 3) ** 2).sum(), constraints=constrain(w), method="SLSQP")
+    assert_allclose(w.value, [3, 1], 1e-6)

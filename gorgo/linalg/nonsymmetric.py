@@ -42,7 +42,9 @@ def _defective(a: Node, left: Node, values: Node, right: Node) -> Node:
     eps = float(np.finfo(a.dtype).eps)
     errors = TIE_ROUNDINGS * eps * Sum((abs(left) @ abs(a)) * abs(right).mT, -1)
     gaps = abs(values[..., None] - values[..., None, :])
-    return (Sum(gaps <= errors[..., None], -1) > 1) & (Sum(abs(left), -1) > eps**-0.3)
+    repeats: Node = Sum(gaps <= errors[..., None], -1) > 1
+    is_skewed: Node = Sum(abs(left), -1) > eps**-0.3
+    return repeats & is_skewed
 
 
 class Eig(Factorisation):

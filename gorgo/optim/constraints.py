@@ -18,7 +18,7 @@ from gorgo.ops.creation import full_like
 from gorgo.ops.elementwise import Cast
 from gorgo.ops.gather_scatter import CheckIndex, Gather
 from gorgo.ops.logic import Equal, Greater, GreaterEqual, Less, LessEqual, LogicalAnd
-from gorgo.ops.views import View
+from gorgo.ops.views import View, unstretched
 from gorgo.optim.base import FLOAT
 
 
@@ -32,7 +32,9 @@ class Rows(NamedTuple):
 
 def split_forms(constraints: Any) -> tuple[list[Node], list[Any]]:
     """The comparisons of nodes, and SciPy's own forms."""
-    given = list(constraints) if isinstance(constraints, list | tuple) else [constraints]
+    if isinstance(constraints, Mapping) and "fun" not in constraints:
+        constraints = list(constraints.values())
+    given = list(constraints) if isinstance(constraints, list | tuple | Iterator) else [constraints]
     nodes, others = list[Node](), list[Any]()
     for item in given:
         if isinstance(item, list | tuple):
@@ -45,12 +47,18 @@ def split_forms(constraints: Any) -> tuple[list[Node], list[Any]]:
     return nodes, others
 
 
-def _comparisons(node: Node) -> Iterator[Node]:
+def _comparisons(node: Node, views: tuple[Node, ...] = ()) -> Iterator[tuple[Node, Sequence[Node]]]:
+    """Each comparison, and those elements of its sides that the `views` of its result keep."""
     if isinstance(node, BitwiseAnd | LogicalAnd | View):
         for x in node.inputs:
-            yield from _comparisons(x)
+            yield from _comparisons(x, (node, *views) if isinstance(node, View) else views)
     elif isinstance(node, Equal | Less | LessEqual | Greater | GreaterEqual):
-        yield node
+        sides = node.inputs
+        if any(unstretched(view).size != unstretched(view.inputs[0]).size for view in views):
+            for view in views:
+                make: Any = type(view)
+                sides = tuple(make(x, **view.attrs) for x in sides)
+        yield node, sides
     else:
         raise GraphError(
             f"minimize: a constraint compares nodes by ==, <= or >=, but {node.name} "
@@ -60,12 +68,12 @@ def _comparisons(node: Node) -> Iterator[Node]:
 
 def as_rows(constraint: Node, unknowns: Sequence[Node]) -> Iterator[tuple[Rows, bool]]:
     """Each comparison in a constraint, and whether it is an equation."""
-    for node in _comparisons(constraint):
+    for node, operands in _comparisons(constraint):
         if node.inputs[0].dtype.kind == "c":
             raise DTypeError(
                 f"minimize: the constraint at {node.origin} is complex. Compare parts."
             )
-        sides = node.inputs[:: -1 if isinstance(node, Greater | GreaterEqual) else 1]
+        sides = operands[:: -1 if isinstance(node, Greater | GreaterEqual) else 1]
         small, large = (x.ravel().astype(FLOAT) for x in sides)
         varies = [not set(toposort([x])).isdisjoint(unknowns) for x in sides]
         if not any(varies):

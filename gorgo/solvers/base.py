@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -35,9 +35,6 @@ from gorgo.ops.operands import (
 )
 from gorgo.ops.softmax_family import Peak
 from gorgo.ops.solver_status import UnlessFailed
-
-if TYPE_CHECKING:
-    pass
 
 RUNNING = -1  # the status of a solve that has not ended
 TINY = float(np.finfo(float).tiny)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from gorgo.graph.leaves import Constant
 from gorgo.graph.node import Node
 from gorgo.graph.traversal import dependents, toposort
 from gorgo.graph.tree import flatten, map_tree, unflatten
+from gorgo.linalg import pinv
 from gorgo.ops.arithmetic import Fmod, Maximum, Minimum, Remainder, Sign, Sqrt, clip
 from gorgo.ops.creation import zeros, zeros_like
 from gorgo.ops.elementwise import StopGradient, Where, ZeroGradient
@@ -44,12 +45,10 @@ from gorgo.solvers.base import (
     largest,
     length,
 )
+from gorgo.solvers.jacobians import directional
 from gorgo.solvers.roots import Root, limits_for
 from gorgo.solvers.sensitivities import Adaptive, Tangents, lift, primal
-from gorgo.solvers.steppers import Step, explicit_step, interpolate, stiff_step
-
-if TYPE_CHECKING:
-    pass
+from gorgo.solvers.steppers import Step, explicit_step, interpolate, stiff_step, taylor_curve
 
 SLOPE, JUMP, EVENT = range(3)  # the problem's outputs, given a time, a state and a jump's number
 EVENT_SAMPLES = 8  # points of each step at which an event's sign is tested
@@ -122,6 +121,7 @@ class _Integration:
         self.captured, self.problem = self.tangents.inputs[len(own) :], problem
         self.method, self.bands = options["method"], options["bands"]
         self.epsilon: float = options["epsilon"]
+        self.order = len(levels)
         self.times_move = any(Inputs._fields.index("times") in level for level in levels)
         self.has_mass, self.has_events = self.plain.mass.ndim > 0, self.plain.directions.size != 0
         self.follows = bool(levels) and not self.has_mass and _is_smooth(problem.function)
@@ -136,11 +136,13 @@ class _Integration:
 
         return [*map(self.tangents.dual, lift(call, *args, *self.captured))]
 
+    def beside(self, t: Node, side: int) -> Node:
+        """The nearest time that `fn` can tell from `t`, on one side."""
+        return t + side * (2 * self.epsilon * abs(t) + TINY)
+
     def slope_within(self, problem: Problem, since: Node, until: Node) -> Callable[..., Node]:
         """The slope between two breaks. At either, it is the one from just inside."""
-        low, high = (
-            t + side * (2 * self.epsilon * abs(t) + TINY) for t, side in ((since, 1), (until, -1))
-        )
+        low, high = self.beside(since, 1), self.beside(until, -1)
         return lambda t, y: problem(t + StopGradient(clip(t, low, high) - t), y, Constant(0))
 
     def next_stop(self, passed: Node) -> Any:
@@ -168,7 +170,6 @@ class _Integration:
             def residual(z: Node) -> Node:
                 return Where(mass == 0, fn(t, z), z - y)
         else:
-            from gorgo.linalg import pinv
 
             def residual(z: Node) -> Node:
                 slope = fn(t, z)
@@ -180,6 +181,35 @@ class _Integration:
         found, status, _ = Root.apply("odeint", inner, y, *limits, **options)
         return Where(status == 0, found, math.nan)
 
+    def first_curve(
+        self, problem: Problem, fn: Callable[..., Node], t: Node, y: Node, mass: Node
+    ) -> Node:
+        """A Taylor polynomial that gives an output at the very start its derivatives by time."""
+
+        def rate(t: Node, y: Node) -> Node:
+            if not self.has_mass:
+                return fn(t, y)
+            if mass.ndim == 1:
+                known: Node = Where(mass == 0, 0, fn(t, y) / mass)
+            else:
+                known = pinv(mass) @ fn(t, y)
+            return along(lambda t, y: self.consistent(problem, fn, t, y, mass), known, t, y)
+
+        def along(g: Callable[..., Node], slope: Node, t: Node, y: Node) -> Node:
+            return directional(lambda s: g(t + s, y + s * slope), Constant(0.0), Constant(1.0))
+
+        def derivative(order: int, t: Node, y: Node) -> Node:
+            if order == 1:
+                return rate(t, y)
+            return along(functools.partial(derivative, order - 1), rate(t, y), t, y)
+
+        most = self.order if self.times_move else int(not self.has_mass)
+        terms = [
+            derivative(k, t, y) / math.factorial(k) if k <= most else zeros_like(y)
+            for k in range(1, 5)
+        ]
+        return taylor_curve(y, *(Where(IsFinite(term), term, 0) for term in terms))
+
     def restarted(self, t: Any, y: Any, passed: Node) -> dict[str, Any]:
         """The fields of the state at the start, or after a break."""
         since, until = StopGradient(primal(t)), StopGradient(primal(self.next_stop(passed)))
@@ -187,9 +217,7 @@ class _Integration:
         def begin(problem: Problem, t: Node, y: Node, mass: Node) -> list[Node]:
             fn = self.slope_within(problem, since, until)
             y = self.consistent(problem, fn, t, y, mass) if self.has_mass else y
-            slope, none = fn(t, y), zeros_like(y)
-            rate = none if self.has_mass else Where(IsFinite(slope), slope, 0)
-            return [y, slope, stack([y, rate, none, none, none])]
+            return [y, fn(t, y), self.first_curve(problem, fn, t, y, mass)]
 
         y, slope, curve = self.lifted(begin, t, y, self.given.mass)
         pairs = zip(flatten(slope), self.allowances(y), strict=True)
@@ -217,10 +245,12 @@ class _Integration:
         new = old._replace(**self.restarted(due, y, old.passed + 1))
         if not self.has_events:
             return new
-        signs = self.events(primal(due), primal(new.y))
+        signs = self.events(self.beside(primal(due), 1), primal(new.y))
         return new._replace(signs=signs, crossed=Where(self.crossings(old.signs, signs), -1, 0))
 
-    def take(self, is_stiff: bool, old: _State, h: Any, until: Node) -> tuple[Step, Node]:
+    def take(
+        self, is_stiff: bool, old: _State, h: Any, until: Node, output: Node
+    ) -> tuple[Step, Node]:
         """A step of one method, and whether the Jacobian has elements outside the bands."""
 
         def advance(problem: Problem, t: Node, h: Node, y: Node, slope: Node, mass: Node) -> Any:
@@ -242,6 +272,10 @@ class _Integration:
         if self.times_move:  # the interpolant's slope is then a result too
             needed = self.plain.atol * primal(h) + self.plain.rtol * abs(primal(step.curve)[1])
             allowed[0] = StopGradient(clip(needed / 5, allowed[0] / 1000, allowed[0]))
+        if self.follows:  # so it is where steps that move with the solution near a fixed `output`
+            shift = sum(largest(x) for x in flatten(old.t)[1:])
+            share = Maximum(primal(h) / (primal(h) + 10 * shift), 0.001)
+            allowed[0] *= StopGradient(Where(output < primal(old.t) + 3 * primal(h), share, 1))
         errors = (
             largest(e / a[..., None, :]) for e, a in zip(flatten(step.error), allowed, strict=True)
         )
@@ -290,13 +324,13 @@ class _Integration:
 
         return lift(shifted, old.t, old.y)[0]
 
-    def attempt(self, old: _State) -> _State:
+    def attempt(self, old: _State, output: Node) -> _State:
         stop, now = self.next_stop(old.passed), StopGradient(primal(old.t))
         until, wanted = StopGradient(primal(stop)), Minimum(old.h, self.longest)
         arrives = now + 1.01 * wanted >= until
         t = chosen(arrives, stop, self.moved(old, StopGradient(now + wanted)))
         h = unflatten(t, (a - b for a, b in zip(flatten(t), flatten(old.t), strict=True)))
-        take = functools.partial(self.take, old=old, h=h, until=until)
+        take = functools.partial(self.take, old=old, h=h, until=until, output=output)
         if self.method == "auto":
             step, leaks = cond(old.switch.is_stiff, lambda: take(True), lambda: take(False))
         else:
@@ -326,22 +360,35 @@ class _Integration:
             new["switch"] = self.switched(old.switch, step.stiffness, (self.end - now) / taken)
         if self.has_events:
             parts = np.arange(1, EVENT_SAMPLES + 1) / EVENT_SAMPLES
-            sample = vmap(
-                lambda s: self.events(now + s * taken, interpolate(primal(step.curve), s))
-            )
-            signs = concatenate([old.signs[None], sample(parts)])
+            due = self.plain.breaks[old.passed]
+            times = Minimum(now + parts * taken, Where(IsFinite(due), self.beside(due, -1), due))
+            sample = vmap(lambda t, s: self.events(t, interpolate(primal(step.curve), s)))
+            signs = concatenate([old.signs[None], sample(times, parts)])
             crossed = self.crossings(signs[:-1], signs[1:])
             new |= {"signs": signs[-1], "crossed": Where(crossed.any(0), crossed.argmax(0) + 1, 0)}
+            is_lost = accepted & IsNan(signs).any() & ~crossed.any()
+            status = first_status((is_lost, Status.NOT_FINITE), otherwise=status)
         kept = chosen(accepted, new, {name: getattr(old, name) for name in new})
         return old._replace(
             **kept, h=proposed, was_rejected=~accepted, counts=counts, status=status
         )
 
-    def advance(self, old: _State) -> _State:
+    def advance(self, old: _State, output: Node) -> _State:
+        """A jump or a step towards the time of the next output."""
         if self.plain.breaks.size == 1:
-            return self.attempt(old)
+            return self.attempt(old, output)
         is_due = self.plain.breaks[old.passed] <= primal(old.t)
-        return cond(is_due, lambda: self.jump(old), lambda: self.attempt(old))  # type: ignore[no-any-return]
+        return cond(is_due, lambda: self.jump(old), lambda: self.attempt(old, output))  # type: ignore[no-any-return]
+
+    def first_signs(self, curve: Node) -> Node:
+        """The events' signs at the start. One that is 0 but for rounding has already happened."""
+        t, y, blur = self.plain.times[0], curve[0], 16 * self.epsilon
+        soon = blur * Maximum(abs(t), Minimum(self.end - t, 1))
+        times = t + soon * np.array([0, 0, 1])
+        signs = vmap(self.events)(
+            times, stack([y * (1 - blur), y * (1 + blur), interpolate(curve, soon)])
+        )
+        return Where((signs == signs[0]).all(0), signs[0], 0)
 
     def first_state(self) -> _State:
         times, count = self.plain.times, self.plain.directions.size
@@ -355,7 +402,7 @@ class _Integration:
             **fields,
             was_rejected=Constant(False),
             peak=abs(StopGradient(primal(fields["y"]))),
-            signs=self.events(times[0], primal(fields["y"])) if self.has_events else zeros(0),
+            signs=self.first_signs(primal(fields["curve"])) if self.has_events else zeros(0),
             crossed=zeros(count, INDEX),
             switch=_Switch(*map(Constant, (self.method == "stiff", 0.0, PATIENCE))),
             counts=zeros(3, INDEX),
@@ -366,7 +413,9 @@ class _Integration:
 
         def turn(carry: tuple[_State, Any, Node]) -> tuple[_State, Any, Node]:
             state, rows, i = carry
-            state = cond(times[i] > primal(state.t), lambda: self.advance(state), lambda: state)
+            state = cond(
+                times[i] > primal(state.t), lambda: self.advance(state, times[i]), lambda: state
+            )
             (row,) = lift(
                 lambda t, start, span, curve: [interpolate(curve, (t - start) / span)],
                 *(_at(self.given.times, i), state.start, state.span, state.curve),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -30,9 +29,6 @@ from gorgo.solvers.base import (
     scattered_weights,
 )
 from gorgo.solvers.krylov import RESTART, linear_solve
-
-if TYPE_CHECKING:
-    pass
 
 ALWAYS_DENSE = 24  # unknowns; with no more than these, no pattern is looked for
 MOST_DENSE = 2000  # unknowns; with more, a dense matrix is made only if it is asked for

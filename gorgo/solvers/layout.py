@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -27,9 +27,6 @@ from gorgo.ops.operands import (
 )
 from gorgo.ops.shapes import concatenate
 from gorgo.ops.views import Region, Slice, reshaped, stretched
-
-if TYPE_CHECKING:
-    pass
 
 
 def _is_numbers(tree: Any) -> bool:

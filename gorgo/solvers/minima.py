@@ -16,7 +16,7 @@ from gorgo.graph.leaves import Constant
 from gorgo.graph.node import Node
 from gorgo.graph.traversal import bind_arguments
 from gorgo.linalg.decompositions import eigh, svd
-from gorgo.ops.arithmetic import Maximum, Sqrt
+from gorgo.ops.arithmetic import Maximum, Minimum, Sqrt
 from gorgo.ops.creation import ones_like, zeros_like
 from gorgo.ops.diagonals import diagonal
 from gorgo.ops.elementwise import Where
@@ -165,6 +165,7 @@ class Minimiser(Implicit):
         cls, problem: Problem, x0: Node, rtol: Node, atol: Node, max_steps: Node, **options: Any
     ) -> list[Node]:
         epsilon, is_dense = options["epsilon"], options["method"] == "dense"
+        first_loss, first_gradient = cls.loss_and_gradient(problem, x0)
 
         def iterate(old: _Descent) -> _Descent:
             x = old.x
@@ -187,7 +188,10 @@ class Minimiser(Implicit):
             loss, gradient = cls.loss_and_gradient(problem, x + step)
             # Where the loss changes by no more than rounding, the gradients still tell by how much.
             noise, fall = cls.rounding(old.loss, spread, epsilon), old.loss - loss
-            is_blurred = abs(fall) <= Maximum(noise, NOISE * epsilon)
+            # A loss near 0 may be the difference of larger terms, as 1 - cos(x) is.
+            is_local = (abs(step) <= epsilon ** (1 / 3) * Maximum(abs(x), 1)).all()
+            terms = Where(is_local, 1, Minimum(abs(first_loss), 1))
+            is_blurred = abs(fall) <= Maximum(noise, NOISE * epsilon * terms)
             gain = Where(is_blurred, -0.5 * step @ (old.gradient + gradient), fall) / proposal.fall
             usable, taken = all_finite(loss, gradient), length(proposal.step)
             accepted = usable & ((gain > 1e-4) | is_short)
@@ -213,10 +217,9 @@ class Minimiser(Implicit):
                 status,
             )
 
-        loss, gradient = cls.loss_and_gradient(problem, x0)
-        status = first_status((~all_finite(x0, loss, gradient), Status.NOT_FINITE))
+        status = first_status((~all_finite(x0, first_loss, first_gradient), Status.NOT_FINITE))
         rest = map(Constant, (0.0, math.inf, False, 0))
-        start = _Descent(x0, loss, gradient, zeros_like(x0), *rest, status)  # type: ignore[call-arg]
+        start = _Descent(x0, first_loss, first_gradient, zeros_like(x0), *rest, status)  # type: ignore[call-arg]
         found = while_loop(lambda state: state.status == RUNNING, iterate, start)
         return [found.x, found.status, found.steps]
 

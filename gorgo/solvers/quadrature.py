@@ -13,7 +13,7 @@ from gorgo.autodiff.vmap import vmap
 from gorgo.control.while_loop import while_loop
 from gorgo.errors import GraphError, ShapeError
 from gorgo.graph.dtypes import Array
-from gorgo.graph.leaves import Constant
+from gorgo.graph.leaves import Constant, Iota
 from gorgo.graph.node import Node, Type
 from gorgo.graph.tree import flatten
 from gorgo.ops.arithmetic import Maximum, Minimum, Sign, clip
@@ -52,6 +52,7 @@ if TYPE_CHECKING:
 
 GAUSS_POINTS = 10
 MAX_INTERVALS = 500
+NEGLIGIBLE = 1e-70  # below this, the fourth power of a value's reciprocal may overflow
 
 
 @functools.cache
@@ -124,23 +125,32 @@ class Quadrature(Adaptive):
             pairs = zip(flatten(like), ends, strict=False)
             return [reshaped(flat[at:][: x.size], x.shape) for x, at in pairs]
 
+        def like_each_part(flat: Node) -> Node:
+            """For each element of the value and its tangents, along the last axis, the value's."""
+            places = Iota(flatten(like)[0].size)
+            return flat[..., concatenate([stretched(places, x.shape) for x in flatten(like)], None)]
+
         def estimates(low: Node, high: Node) -> Node:
             """An interval's integral, its error, and the integral of the size."""
             x, slopes = _substituted(low + (high - low) * points, a, b)
             values = vmap(lambda x: concatenate(flatten(integrand(x)), None))(x)
+            # Far out in a tail, a formula may overflow on the way to a tangent that is nothing.
+            is_tail = abs(like_each_part(values)) < NEGLIGIBLE
+            is_lost = is_tail & ~IsFinite(values)
+            values = Where(is_lost, 0, values)
             inside = (x > a) & (x < b)  # a point may round to an end, where `fn` may be infinite
             values = Where(inside[:, None], values * (slopes * abs(high - low))[:, None], 0)
             is_known = inside[-2:, None] & IsFinite(values[-2:])
             inner = values[:-2]
             misses = abs(checks[:, :-2] @ inner + checks[:, -2:] @ Where(is_known, values[-2:], 0))
             error = misses[0] + Where(is_known, misses[1:], 0).sum(0)
+            error += NEGLIGIBLE * (is_lost & inside[:, None]).any(0)
             controls = StopGradient(stack([error, weights[:-2] @ abs(inner)]))
             return concatenate([(weights[:-2] @ inner)[None], controls])
 
         def excess(errors: Node, sizes: Node) -> Node:
             """Errors over what is allowed. No tangent can beat its value's rounding."""
-            own = split(sizes)
-            least = concatenate([stretched(floor * own[0], x.shape) for x in own], None)
+            least = floor * like_each_part(sizes)
             return Peak(errors / Maximum(Maximum(atol, rtol * sizes), least + TINY), -1)
 
         def refine(state: tuple[Node, ...]) -> tuple[Node, ...]:

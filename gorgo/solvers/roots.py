@@ -16,7 +16,7 @@ from gorgo.errors import GraphError, ShapeError
 from gorgo.graph.estimates import guess
 from gorgo.graph.leaves import Constant
 from gorgo.graph.node import Node
-from gorgo.ops.arithmetic import Maximum, Minimum, Sqrt
+from gorgo.ops.arithmetic import Maximum, Minimum, Sqrt, clip
 from gorgo.ops.creation import ones_like, zeros_like
 from gorgo.ops.elementwise import Where
 from gorgo.ops.logic import IsFinite, IsNan
@@ -156,6 +156,13 @@ class BracketedRoot(Implicit):
 
         at_a, at_b = value(a), value(b)
         rises = at_a < at_b
+        slopes_up = rises == (a < b)
+
+        def is_continuous(x: Node) -> Node:
+            """Whether the value at `x` is far smaller than nearby, unlike at a pole or a jump."""
+            reach = 1e-3 * Maximum(abs(x), 1e-3 * Minimum(abs(b - a), 1))
+            sides = (clip(x + side, Minimum(a, b), Maximum(a, b)) for side in (-reach, reach))
+            return abs(value(x)) < 0.1 * Maximum(*(abs(value(side)) for side in sides))
 
         def iterate(state: tuple[Node, ...]) -> tuple[Node, ...]:
             x, below, above, last, steps, _ = state
@@ -166,10 +173,10 @@ class BracketedRoot(Implicit):
             is_quick = inside & IsFinite(slope) & (abs(newton - x) < last / 2)
             is_short = is_quick & (abs(newton - x) <= atol + rtol * abs(x))
             is_closed = (middle == below) | (middle == above)
-            is_small = abs(y) <= 0.01 * Maximum(abs(at_a), abs(at_b))  # unlike at a pole or a jump
+            is_small = (abs(y) <= 0.01 * Minimum(abs(at_a), abs(at_b))) & ((slope > 0) == slopes_up)
             status = first_status(
                 (IsNan(y), Status.NOT_FINITE),
-                ((y == 0) | ((is_short | is_closed) & is_small & IsFinite(y)), Status.SUCCESS),
+                ((y == 0) | (is_short & is_small & IsFinite(y)), Status.SUCCESS),
                 (is_closed, Status.STALLED),
                 (steps + 1 >= max_steps, Status.MAX_STEPS),
             )
@@ -185,7 +192,8 @@ class BracketedRoot(Implicit):
         x = Where(at_a == 0, a, Where(at_b == 0, b, Where(inside, x0[0], a / 2 + b / 2)))
         start = x, Where(rises, a, b), Where(rises, b, a), Constant(math.inf), Constant(0), status
         x, *_, steps, status = while_loop(lambda state: state[5] == RUNNING, iterate, start)
-        return [x[None], status, steps]
+        is_root = cond(status == Status.STALLED, lambda: is_continuous(x), lambda: False)
+        return [x[None], Where(is_root, int(Status.SUCCESS), status), steps]
 
 
 class FixedPoint(Implicit):

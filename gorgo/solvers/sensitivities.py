@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from gorgo.autodiff.derivatives import jvp
 from gorgo.autodiff.vmap import vmap
@@ -38,9 +38,6 @@ from gorgo.solvers.base import (
     Surrogate,
     scattered_weights,
 )
-
-if TYPE_CHECKING:
-    pass
 
 FEW_INPUTS = 16
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from gorgo.graph.leaves import Constant
 from gorgo.graph.node import Node
@@ -18,9 +18,6 @@ from gorgo.solvers.base import (
 )
 from gorgo.solvers.jacobians import BandedJacobian, DenseJacobian, directional
 from gorgo.solvers.tableaus import DormandPrince, Rodas5P
-
-if TYPE_CHECKING:
-    pass
 
 Slope = Callable[[Node, Node], Node]
 
@@ -48,6 +45,12 @@ def interpolate(curve: Any, part: Node | float) -> Node:
     """The state at some part of a step, from 0 to 1."""
     start, change, a, b, c = (curve[i] for i in range(5))
     return start + part * (change + (1 - part) * (a + part * (b + part * c)))  # type: ignore[no-any-return]
+
+
+def taylor_curve(y: Node, first: Node, second: Node, third: Node, fourth: Node) -> Node:
+    """What `interpolate` takes, for a polynomial with these coefficients."""
+    b = -fourth - third
+    return stack([y, first + second - b, b - second, b, -fourth])
 
 
 def explicit_step(fn: Slope, t: Node, h: Node, y: Node, slope: Node) -> Step:

@@ -292,3 +292,45 @@ def test_an_integrals_derivative_is_refined_where_the_integrand_is_flat(count, b
 def test_mistakes(text, error, message):
     with pytest.raises(error, match=message):
         build(text, None)
+
+
+@pytest.mark.parametrize(
+    "loss, start, least",
+    [
+        (lambda x: -gg.exp(-((x - 6) ** 2)), 0.0, 6),
+        (lambda x: -1e-15 * gg.exp(-((x - 2) ** 2)), 0.0, 2),
+        (lambda x: -gg.exp(-0.5 * (np.linspace(0, 4, 40) - x) ** 2 - 1).prod(), 0.0, 2),
+        (lambda x: gg.exp(x - 1) - x, 1 + 1e-8, 1),
+    ],
+)
+def test_a_tiny_loss_has_its_minimum_where_a_large_one_would(loss, start, least):
+    assert_allclose(solvers.argmin(loss, start).eval(), least, 1e-9)
+
+
+@pytest.mark.parametrize(
+    "fn, bracket, expected",
+    [
+        (lambda x: 1 / (x * (x - 1.1)), (0, 3), np.nan),
+        (lambda x: gg.tan(x) / x**2 - 1, (1e-30, 2), np.nan),
+        (lambda x: gg.floor(x) - 2.5, (0, 1e9), np.nan),
+        (lambda x: gg.cbrt(x * x - 2), (0, 3), 2**0.5),
+        (lambda x: gg.log(x) + 5, (9, 0), np.exp(-5)),
+        (lambda x: x * x - 2, (2**0.5 - 1e-15, 9), 2**0.5),
+    ],
+)
+def test_a_pole_or_a_jump_is_no_root(fn, bracket, expected):
+    assert_allclose(solvers.root(fn, bracket=bracket, rtol=1e-12).eval(), expected, 1e-11)
+
+
+@pytest.mark.parametrize(
+    "fn, start, slope",
+    [
+        (lambda x, p: x**3 / (gg.exp(p * x) - 1), 0, -4 * np.pi**4 / 15),
+        (lambda x, p: 1 / gg.cosh(p * x), 0, -np.pi / 2),
+        (lambda x, p: gg.exp(-x - gg.exp(p - x)), -np.inf, -np.exp(-1)),
+    ],
+)
+def test_an_overflow_in_a_tail_leaves_the_gradient_of_an_integral(fn, start, slope):
+    p = gg.Input("p")
+    area = solvers.quad(lambda x: fn(x, p), start, np.inf)
+    assert_allclose(gg.grad(area, p).eval(p=1.0), slope, 1e-9)

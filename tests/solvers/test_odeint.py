@@ -300,3 +300,39 @@ def test_a_saved_solve_differentiates_and_nests_in_a_root():
 def test_mistakes(options, error, message):
     with pytest.raises(error, match=message):
         odeint(**{"fn": lambda t, y: -y, "y0": np.ones(2), "times": TIMES, **options})
+
+
+def test_a_solve_that_starts_at_an_event_goes_on_to_the_next():
+    def flight(state, start):
+        options = {"event": lambda t, y: y[0], "method": "explicit", "full_output": True}
+        return odeint(lambda t, y: [y[1], -9.81], state, gg.stack([start, 50.0]), **options)[1]
+
+    height = gg.Input("height")
+    first = flight(gg.stack([height, 0.0]), 0.0)
+    second = flight(first.state * np.array([1, -0.5]), first.time)
+    ratio = gg.compile([height], second.time / first.time)
+    assert_allclose([ratio(h) for h in range(1, 41)], 2, 1e-9)
+
+
+def test_an_event_that_jumps_at_a_discontinuity_happens_there_and_nan_is_a_failure():
+    level = gg.Input("level")
+    _, info = odeint(
+        lambda t, y: 1.0,
+        0.0,
+        [0, 5.0],
+        discontinuities=[1.0],
+        event=lambda t, y: gg.where(t < 1, level, -1.0) - y,
+        full_output=True,
+    )
+    assert info.time.eval(level=10.0) == 1
+    assert info.status.eval(level=np.nan) == Status.NOT_FINITE
+
+
+def test_an_output_at_the_first_time_has_its_derivatives_by_time():
+    t = gg.Input("t")
+    curvature = gg.grad(gg.grad(odeint(lambda t, y: t - y, 1.0, gg.stack([0, t]))[-1], t), t)
+    assert_allclose(curvature.eval(t=0.0), 2)
+    states = odeint(
+        lambda t, y: [-y[0], y[1] - y[0] ** 2], [1.0, 1], gg.stack([0, t, 1]), mass=[2.0, 0]
+    )
+    assert_allclose(gg.jacobian(states[1], t).eval(t=0.0), [-0.5, -1])
