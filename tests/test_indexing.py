@@ -226,3 +226,14 @@ def test_a_scattered_product_has_slopes_at_zeros_and_ties_share_theirs(backend):
     function = gg.compile([x], [gg.grad(total, x) for total in totals], backend=backend)
     assert [y.tolist() for y in function([0, 3, 2, 2])] == [[3, 0, 2, 2], [0, 1, 0.5, 0.5]]
     assert function([np.inf, 3, 0, -2])[0].tolist() == [3, np.inf, -2, 0]
+
+
+@pytest.mark.parametrize("shape", [(2,), (9,), (300,), (5, 9)])
+def test_updates_at_one_repeated_index_all_count(shape, backend):
+    x, i, values = gg.Input("x", 3), gg.Input("i", (), "int64"), gg.Input("values", shape)
+    index, given = gg.broadcast_to(i, shape), np.arange(np.prod(shape)).reshape(shape) / 2
+    outputs = [x.at[index].add(1), x.at[index].add(gg.exp(-values)), x.at[index].set(values + 1)]
+    outputs += [x.at[index].max(values), gg.grad((x[index] * values).sum(), x)]
+    found = gg.compile([x, i, values], outputs, backend=backend)(np.zeros(3), 1, given)
+    expected = [given.size, np.exp(-given).sum(), given.max() + 1, given.max(), given.sum()]
+    np.testing.assert_allclose(found, np.outer(expected, [0, 1, 0]), 1e-12)

@@ -251,7 +251,7 @@ class Lanes:
     ) -> None:
         """Store to the address that `load` would read."""
         element = self._element_of_lane(pointer, stride, extra)
-        if stride is None and not any(index.wide for index, _ in extra):
+        if stride is None and not term.wide and not any(index.wide for index, _ in extra):
             self.w.line(f"{element('0')} = {term.text};")
         elif stride == "1" and not any(index.wide for index, _ in extra):
             variant, text = self.w.variant(tag(term.dtype), self.lanes), self.spread(term).text

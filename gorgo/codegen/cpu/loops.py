@@ -204,9 +204,11 @@ class _NestWriter:
     def _store(self, store: Store, term: Term, lanes: Lanes) -> None:
         pointer, stride, extra = self._address(store.buffer, store.at, store.args, store.scales)
         stride = stride if store.lanes == 0 else self.w.size(store.lanes)
+        has_lanes = self._lanes > 1 and self.nest.roles[self._axis] != "r"
         if not (store.onto and store.combine):
             return lanes.store(pointer, term, stride, extra)
-        if any(index.wide for index, _ in extra):  # lanes may conflict, so they run one at a time
+        # Lanes whose indices differ may conflict, and those that share one index and place do.
+        if any(index.wide for index, _ in extra) or (extra and has_lanes and stride is None):
             with lanes.lane_loop(unrolled=True):
                 pointer = f"{pointer[:-1]} + l * {stride}]" if stride else pointer
                 extra = [(lanes.lane(index, "l"), scale) for index, scale in extra]
