@@ -83,6 +83,7 @@ from gorgo.vm import VM as VM, compile as compile
 
 if _typing.TYPE_CHECKING:
     from gorgo import (
+        bayes as bayes,
         distributed as distributed,
         extend as extend,
         fft as fft,
@@ -106,6 +107,7 @@ __array_api_version__ = _ARRAY_API_VERSIONS[-1]
 
 # Loaded on first use, to keep `import gorgo` quick.
 _MODULES = (
+    "bayes",
     "distributed",
     "extend",
     "fft",

@@ -14,7 +14,7 @@ import gorgo as gg
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [  # a part imports only from its own layer and those before it
-    "errors atomic_write lazy pickle_migration",
+    "errors atomic_write lazy pickle_migration extras",
     "graph",
     "ops",
     "rewrite",
@@ -32,9 +32,9 @@ LAYERS = [  # a part imports only from its own layer and those before it
     "functions",
     "derivatives extend gradcheck linalg fft routines stats random nn drawing storage",
     "sparse",
-    "solvers optim",
+    "solvers optim bayes",
     # These may use `gorgo` itself.
-    "__init__ dispatch operators onnx exporters distributed cli __main__",
+    "__init__ dispatch operators onnx pymc exporters distributed cli __main__",
 ]
 LEVELS = {part: level for level, layer in enumerate(LAYERS) for part in layer.split()}
 

@@ -3,19 +3,9 @@
 import importlib as _importlib
 import typing as _typing
 
-from gorgo.errors import BackendError as _BackendError
+from gorgo.extras import require as _require
 
-try:
-    _importlib.import_module("onnx")
-except ImportError as _error:
-
-    class _MissingExtra(_BackendError, ImportError):
-        """Either kind of error may be what a caller catches."""
-
-    raise _MissingExtra(
-        "gorgo.onnx needs the onnx package. Install gorgo's `onnx` extra: pip install '.[onnx]' "
-        "in gorgo's checkout, or pip install onnx."
-    ) from _error
+_require("onnx", "onnx")
 
 if _typing.TYPE_CHECKING:
     from gorgo.onnx.backend import Backend as Backend

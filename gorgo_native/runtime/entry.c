@@ -7,6 +7,7 @@
 #include <stdlib.h>
 
 #include "entry.h"
+#include "sampler.h"
 
 #define KEPT_FAULTS 1024
 #define LOCKED (-1)
@@ -148,6 +149,12 @@ static PyObject *addresses(PyObject *self, PyObject *unused) {
     return Py_BuildValue("NN", PyLong_FromVoidPtr((void *)entry_call), PyLong_FromVoidPtr(self));
 }
 
+static PyObject *sampler_addresses(PyObject *self, PyObject *unused) {
+    (void)self, (void)unused;
+    return Py_BuildValue("NN", PyLong_FromVoidPtr((void *)sampler_density),
+                         PyLong_FromVoidPtr((void *)sampler_record));
+}
+
 /* Reads each array's words: its alignment, whether it is empty, and its sizes. */
 static int bind_sizes(Entry *self, i64 *r, const i64 *words, const i64 *end) {
     const i32 *port = self->function->ports.buf;
@@ -212,6 +219,8 @@ static void destroy(PyObject *object) {
 
 static PyMethodDef methods[] = {
     {"addresses", addresses, METH_NOARGS, "Those of entry_call and of this context for it."},
+    {"sampler_addresses", sampler_addresses, METH_NOARGS | METH_STATIC,
+     "Those of sampler_density and sampler_record."},
     {"raise_fault", raise_fault, METH_O,
      "Raise the error of the bad index that has this status, if it is still on record."},
     {0},

@@ -1,0 +1,69 @@
+"""From the positions that a sampler visited to the named values that users see."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gorgo.bayes.nuts import Settings, Target, run_chains
+from gorgo.bayes.pointer_model import POSITION
+from gorgo.errors import GraphError, ShapeError
+from gorgo.extras import require
+from gorgo.graph.dtypes import Array
+from gorgo.graph.node import Node
+from gorgo.vm import VM, compile
+
+Dims = Mapping[str, Sequence[str | None]]
+
+
+def _named_axes(kept: Mapping[str, Node], dims: Dims, coords: Mapping[str, Any]) -> dict[str, Any]:
+    """A name for every axis. These checks come before sampling, so that no run is lost to them."""
+    sizes, found = {name: len(labels) for name, labels in coords.items()}, {}
+    for name, node in kept.items():
+        given = [own] if isinstance(own := dims.get(name, ()), str) else list(own)
+        if len(given) > node.ndim:
+            raise ShapeError(f"sample: {name} has the shape {node.shape}, but the dims {given}.")
+        given += [None] * (node.ndim - len(given))
+        found[name] = axes = [axis or f"{name}_dim_{i}" for i, axis in enumerate(given)]
+        for axis, size in zip(axes, node.shape, strict=True):
+            if sizes.setdefault(axis, int(size)) != size:
+                raise ShapeError(
+                    f"sample: {axis!r} has {sizes[axis]} places, but {size} in {name}."
+                )
+    used = {"chain", "draw", *(axis for axes in found.values() for axis in axes)}
+    if clashes := (used & kept.keys()) | ({"chain", "draw"} & sizes.keys()):
+        raise GraphError(f"sample: {min(clashes)!r} is already the name of an axis.")
+    return found
+
+
+def _values(function: VM, kept: Mapping[str, Node], positions: Array) -> dict[str, Array]:
+    draws = positions.shape[:-1]
+    found = [np.empty((*draws, *map(int, x.shape)), x.dtype) for x in kept.values()]
+    for index in np.ndindex(draws):
+        for array, value in zip(found, function(positions[index]), strict=True):
+            array[index] = value
+    return dict(zip(kept, found, strict=True))
+
+
+def draw_trace(
+    target: Target,
+    settings: Settings,
+    kept: Mapping[str, Node],
+    dims: Dims,
+    coords: Mapping[str, Any],
+) -> Any:
+    """ArviZ's trace of some nodes of the position, with the sampler's statistics."""
+    arviz, axes = require("arviz", "bayes"), _named_axes(kept, dims, coords)
+    function = compile([target.position], list(kept.values()))
+    function(target.start)
+    trace = run_chains(target, settings)
+    for name in trace.children.keys() & {"posterior", "warmup_posterior"}:
+        old = trace[name]
+        values = _values(function, kept, old[POSITION].values)
+        labels = {**coords, "chain": old["chain"].values}
+        trace[name] = arviz.dict_to_dataset(
+            values, coords=labels, dims=axes, sample_dims=("chain", "draw"), attrs=old.attrs
+        )
+    return trace

@@ -1,0 +1,143 @@
+"""`sample`, which stands in for `pm.sample`."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pymc as pm
+from pymc.backends.arviz import coords_and_dims_for_inferencedata, patch_nutpie_idata
+from pymc.stats.convergence import log_warnings, run_convergence_checks
+
+import gorgo as gg
+from gorgo.bayes.nuts import Settings, Target
+from gorgo.bayes.traces import draw_trace
+from gorgo.errors import ArgumentError, GraphError
+from gorgo.graph.dtypes import Array
+from gorgo.graph.node import Node
+from gorgo.pymc.live_data import DataTerms
+from gorgo.pymc.models import Translation, warn_of_foreign_ops
+
+# Arguments of pm.sample that choose how its own samplers run, and the values that fit gorgo's.
+_ALLOWED = {
+    "return_inferencedata": (True,),
+    "nuts_sampler": (None, "nutpie"),
+    "init": ("auto", "jitter+adapt_diag", "jitter+adapt_diag_grad"),
+    "step": (None,),
+    "trace": (None,),
+    "callback": (None,),
+}
+_WITHOUT_EFFECT = {"progressbar_theme", "mp_ctx", "blas_cores", "keep_warning_stat"}
+
+
+def _check_rest(rest: Mapping[str, Any]) -> None:
+    for name, value in rest.items():
+        if name not in _WITHOUT_EFFECT and value not in _ALLOWED.get(name, ()):
+            raise ArgumentError(
+                f"gorgo.pymc.sample cannot take {name}={value!r:.60}. It runs nutpie's NUTS, "
+                "whose options go in nuts={...}. For anything else, use pm.sample."
+            )
+
+
+def _recorded(
+    translation: Translation, names: Sequence[str] | None, with_transformed: bool
+) -> dict[str, Node]:
+    model = translation.model
+    variables = {x.name: x for x in (*model.free_RVs, *model.deterministics)}
+    if names is not None:
+        names = [names] if isinstance(names, str) else names
+        if unknown := [name for name in names if name not in variables]:
+            raise GraphError(f"sample: {unknown[0]!r} is no free variable or deterministic.")
+        variables = {name: variables[name] for name in names}
+    found = dict(zip(variables, model.replace_rvs_by_values(list(variables.values())), strict=True))
+    if with_transformed:
+        found |= {x.name: x for x in model.value_vars}
+    return dict(zip(found, translation.nodes(list(found.values())), strict=True))
+
+
+def _explain(translation: Translation, start: Array) -> str:
+    position, terms = translation.position, {k: x.sum() for k, x in translation.terms.items()}
+    pairs = {name: (x, gg.grad(x, position, allow_unused=True)) for name, x in terms.items()}
+    found = gg.compile([position], pairs, backend="numpy")(start)
+    bad = [
+        f"{name} has a gradient that is not finite" if np.isfinite(x) else f"{name} gives {x}"
+        for name, (x, slopes) in found.items()
+        if not np.isfinite(x) or not np.isfinite(slopes).all()
+    ]
+    return f"At the start, {', and '.join(bad)}. Check the data, or give `initvals`."
+
+
+def sample(
+    draws: int = 1000,
+    *,
+    tune: int | None = None,
+    chains: int | None = None,
+    cores: int | None = None,
+    random_seed: Any = None,
+    target_accept: float | None = None,
+    progressbar: Any = True,
+    quiet: bool = False,
+    var_names: Sequence[str] | None = None,
+    initvals: Mapping[Any, Any] | None = None,
+    discard_tuned_samples: bool = True,
+    compute_convergence_checks: bool = True,
+    idata_kwargs: Mapping[str, Any] | None = None,
+    nuts: Mapping[str, Any] | None = None,
+    model: Any = None,
+    **rest: Any,
+) -> Any:
+    """Draws from a PyMC model's posterior, with the arguments and the result of `pm.sample`.
+
+    By default, each of 4 chains takes 1,000 tuning steps. `nuts` has options for nutpie.
+    """
+    options = {**(rest.pop("nuts_sampler_kwargs", None) or {}), **(nuts or {})}
+    _check_rest(rest)
+    if "max_treedepth" in options:
+        options["maxdepth"] = options.pop("max_treedepth")
+    extras = {"log_likelihood": False, "log_prior": False, "include_transformed": False}
+    if unknown := (idata_kwargs or {}).keys() - extras.keys():
+        raise ArgumentError(
+            f"sample: idata_kwargs may have {', '.join(extras)}, not {min(unknown)}."
+        )
+    if not isinstance(initvals, Mapping | None):
+        raise ArgumentError("sample: initvals is one dict for all chains, as nutpie needs.")
+    extras |= idata_kwargs or {}
+    model, rng = pm.modelcontext(model), np.random.default_rng(random_seed)
+    settings = Settings(
+        draws,
+        1000 if tune is None else tune,
+        4 if chains is None else chains,
+        cores,
+        options.pop("target_accept", None) if target_accept is None else target_accept,
+        rng,
+        bool(progressbar) and not quiet,
+        not discard_tuned_samples,
+        options,
+    )
+    translation = Translation(model, initvals or {}, rng)
+    kept = _recorded(translation, var_names, extras["include_transformed"])
+    logp, unchecked = translation.density()
+    position = translation.position
+    gradient = gg.grad(unchecked, position, allow_unused=True)
+    logp, gradient, *nodes = outputs = DataTerms(
+        translation.translator, [logp, gradient, *kept.values()]
+    ).outputs
+    warn_of_foreign_ops(outputs)
+    target = Target(
+        position, logp, gradient, translation.start, 1.0, lambda at: _explain(translation, at)
+    )
+    (coords, dims), began = coords_and_dims_for_inferencedata(model), time.perf_counter()
+    trace = draw_trace(target, settings, dict(zip(kept, nodes, strict=True)), dims, coords)
+    patch_nutpie_idata(trace, model, sampling_time=time.perf_counter() - began)
+    if compute_convergence_checks and not quiet:
+        log_warnings(run_convergence_checks(trace, model))
+    for name, compute in (
+        ("log_likelihood", pm.compute_log_likelihood),
+        ("log_prior", pm.stats.compute_log_prior),
+    ):
+        if wanted := extras[name]:
+            names = None if wanted is True else wanted
+            compute(trace, var_names=names, model=model, progressbar=False)
+    return trace
