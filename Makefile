@@ -10,7 +10,8 @@ GPU_TESTS := tests/gpu $(patsubst %,tests/test_%.py,ops edge_cases masks stabili
 	matrix_derivatives no_silent_results pickling param_value random_streams running_statistics \
 	size_conditions control indexing random_graphs)
 
-.PHONY: demo test test-slow test-opencl test-simulated-cuda fuzz cuda benchmarks lint clean
+.PHONY: demo test test-slow test-opencl test-simulated-cuda test-sampling fuzz cuda benchmarks \
+	sampling-benchmarks lint clean
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
 
@@ -29,6 +30,10 @@ test-opencl: $(VENV)/installed-test $(VENV)/installed-tools
 # The number is the most threads that a block of the simulated GPU can have.
 test-simulated-cuda: $(VENV)/installed-test
 	GORGO_TEST_BACKENDS=cuda GORGO_TEST_SIMULATED_CUDA=64 $(PYTEST) tests/gpu
+
+# Needs Python 3.12, as in `make test-sampling PYTHON=python3.12 VENV=.venv-3.12`.
+test-sampling: $(VENV)/installed-sampling-test
+	$(PYTEST) tests/sampling 'tests/test_docs.py::test_page_runs[sampling.md]'
 
 fuzz: $(VENV)/installed-test
 	$(BIN)/python tests/fuzz.py --count 20000 --quick
@@ -53,6 +58,9 @@ benchmarks: $(VENV)/installed-benchmarks $(VENV)/installed-examples $(VENV)/inst
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/large_graphs.py
 	$(BIN)/python benchmarks/functions.py
+
+sampling-benchmarks: $(VENV)/installed-sampling-benchmarks
+	$(BIN)/python benchmarks/sampling.py
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .

@@ -31,6 +31,8 @@ def test_a_script_keeps_python_blocks_on_their_lines():
     "page", [page for page in PAGES if script(page.read_text("utf-8"))], ids=lambda page: page.name
 )
 def test_page_runs(page, tmp_path):
+    if "import pymc" in script(page.read_text("utf-8")):
+        pytest.importorskip("pymc")
     path = tmp_path / f"{page.stem}_page.py"  # random.py would hide Python's own module
     path.write_text(script(page.read_text("utf-8")), "utf-8")
     search = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))

@@ -79,12 +79,11 @@ class Interval(Constraint):
 def interval(low: Operand | None, high: Operand | None) -> Constraint:
     """Each element lies between two ends. An end may be None, or a node of other parameters."""
     ends = [
-        Constant(side if end is None else end, float) if not isinstance(end, Node) else end
-        for end, side in ((low, -math.inf), (high, math.inf))
+        as_node(side if end is None else end) for end, side in ((low, -math.inf), (high, math.inf))
     ]
     if all(isinstance(end, Constant) for end in ends) and not (ends[0] < ends[1]).all().eval():
         raise GraphError(f"interval: {low!r:.40} is not below {high!r:.40}.")
-    return Interval(*(end.astype("float64") for end in ends))
+    return Interval(*ends)
 
 
 class _OfVectors(Constraint):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -53,7 +52,7 @@ def _polygamma(site: Site, order: Node, x: Node) -> Any:
 
 
 # The scalar ops that have no function of the same name as NumPy's or SciPy's, by their classes.
-_SCALAR_OPS: dict[str, Callable[..., Any]] = {
+_SCALAR_OPS: dict[str, Any] = {
     "Add": lambda *terms: functools.reduce(operator.add, terms),
     "Mul": lambda *factors: functools.reduce(operator.mul, factors),
     "Switch": _switch,

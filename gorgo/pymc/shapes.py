@@ -25,7 +25,7 @@ def identity(site: Site, x: Node) -> Node:
 
 @converts("ZeroGrad", "DisconnectedGrad")
 def stop_gradient(site: Site, x: Node) -> Node:
-    return gg.stop_gradient(x)
+    return gg.StopGradient(x)
 
 
 @converts("Shape")
@@ -110,7 +110,7 @@ def diagonal(site: Site, x: Node) -> Node:
 
 
 @converts("FillDiagonal")
-def fill_diagonal(site: Site, x: Node, value: Node) -> Node:
+def fill_diagonal(site: Site, x: Node, value: Node) -> Any:
     return gg.fill_diagonal(x, value, inplace=False)
 
 
@@ -183,7 +183,7 @@ def subtensor(site: Site, x: Node, *indices: Any) -> Node:
 
 
 @converts("IncSubtensor", "AdvancedIncSubtensor")
-def inc_subtensor(site: Site, x: Node, values: Node, *indices: Any) -> Node:
+def inc_subtensor(site: Site, x: Node, values: Node, *indices: Any) -> Any:
     key, values = _key(site, indices), values.astype(x.dtype)
     if site.op.set_instead_of_inc:
         return x.at[key].set(values)

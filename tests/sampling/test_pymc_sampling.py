@@ -1,6 +1,8 @@
 """`gorgo.pymc.sample` in the place of `pm.sample`."""
 
+import runpy
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -117,3 +119,11 @@ def test_labelled_arrays():
         pmd.Deterministic("twice", 2 * pmd.HalfNormal("x", dims="group"))
         posterior = sample(**QUICK).posterior
     assert_allclose(posterior["twice"].sel(group="b"), 2 * posterior["x"].sel(group="b"))
+
+
+def test_hierarchical(tmp_path):
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "hierarchical.py"))
+    posterior = example["main"](draws=300, out=tmp_path)["trace"].posterior
+    assert (tmp_path / "hierarchical.png").stat().st_size > 1000
+    for name, true in example["TRUTH"].items():
+        assert abs(posterior[name].mean() - true) < 3 * posterior[name].std()
