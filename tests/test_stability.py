@@ -89,6 +89,8 @@ RELATIVE = {
     "log(erfc(x))": NORMAL,
     "log(1 - exp(x))": [*LEFT, -1e-15],
     "log1p(-exp(x))": [*LEFT, -1e-15],
+    "log(1 - (1 - exp(-exp(x))))": [-40, -0.7, 3.7, 6],
+    "log1p(-(1 - exp(-exp(x))))": [-40, -0.7, 3.7, 6],
     "log(-expm1(x))": [*LEFT, -1e-15],
     "log(exp(x) - 1)": [*RIGHT, 1e-15],
     "log(expm1(x))": [*RIGHT, 1e-15],

@@ -17,7 +17,6 @@ import numpy as np
 
 from gorgo.backends.faults import Fault
 from gorgo.backends.numpy import BodyRunner, Interpreter, Run, Sizes, interpreters, prepare_op
-from gorgo.control.call import Call
 from gorgo.control.custom_ops import CustomDerivative
 from gorgo.errors import NonFiniteError
 from gorgo.graph.dtypes import Array
@@ -135,7 +134,7 @@ def _result_names(tape: Tape) -> list[str]:
 def _prepare_traced(node: Node) -> Run:
     """The function that computes a node from BlamedArray values."""
     match node:
-        case Call(opaque=True):
+        case HigherOrderOp(opaque=True):
             return functools.partial(_opaque, prepare_op(node))
         case HigherOrderOp():
             return functools.partial(_execute, node, interpreters(node, _prepare_traced))

@@ -26,6 +26,7 @@ from gorgo_native.target import default_threads
 
 TESTED_NUTPIE = ("0.16.",)  # the releases whose private class is known to fit
 START_TRIES = 100
+RENAMED = {"max_treedepth": "maxdepth"}  # from the name that Stan and PyMC use
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Settings:
     def __post_init__(self) -> None:
         for name in ("draws", "tune", "chains", "cores"):
             count, least = getattr(self, name), int(name != "tune")
-            if count is not None and as_integer("sample", name, count) < least:
+            if (count is not None or name != "cores") and as_integer("sample", name, count) < least:
                 raise GraphError(f"sample: {name} must be at least {least}, not {count}.")
         if self.target_accept is not None and not 0 < self.target_accept < 1:
             raise GraphError(f"sample: target_accept must be in (0, 1), not {self.target_accept}.")
@@ -200,8 +201,11 @@ def run_chains(target: Target, settings: Settings) -> Any:
     tape, errors = function.portable_tape, _Errors()
     if tape.updates:
         raise GraphError("sample: the log density draws random numbers, or updates a Param.")
-    with ParamLock(tape.params.values()).held():
-        options = {**settings.for_nutpie(seed), **settings.nuts}
+    options = settings.for_nutpie(seed)
+    options |= {RENAMED.get(name, name): value for name, value in settings.nuts.items()}
+    # Each chain has a core, so threads of BLAS would only wait for one another.
+    limit_threads = require("threadpoolctl", "bayes").threadpool_limits
+    with ParamLock(tape.params.values()).held(), limit_threads(1, "blas"):
         sampler, check = _launch(target, function, options, errors)
         with _causes(check, errors.check):
             try:

@@ -95,7 +95,12 @@ class _Space:
         """The position that gives the initial values, and how far each element may be moved."""
         position, jitter = np.zeros(self.position.size), np.ones(self.position.size)
         for x in (x for x in self.values if x in initial):
-            value = stretched(Constant(initial[x], float), x.shape)
+            try:
+                value = stretched(Constant(initial[x], float), x.shape)
+            except ShapeError:
+                raise ShapeError(
+                    f"sample: the initial value of {x.name} does not fit {x.shape}."
+                ) from None
             (free,) = replace_nodes([self._constraints[x].unconstrain(value)], self.values)
             place = self._places[x]
             position[place], jitter[place] = self._at(free, position).ravel(), 0
@@ -145,6 +150,9 @@ def sample(
     )
     variables, logp = flatten(params), as_node(logp)
     _check_params(variables)
+    for name, given in {"constraints": constraints, "keep": keep, "initial": initial}.items():
+        if not isinstance(given, Mapping | None):
+            raise ArgumentError(f"sample: `{name}` must be a dict, not {given!r:.60}.")
     if logp.shape or logp.dtype.kind != "f":
         raise ShapeError(f"sample: logp must be one real number, not {logp.type}. Sum its terms.")
     kept = {x.name: x for x in variables}

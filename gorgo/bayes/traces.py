@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
 
 from gorgo.bayes.nuts import Settings, Target, run_chains
 from gorgo.bayes.pointer_model import POSITION
-from gorgo.errors import GraphError, ShapeError
+from gorgo.errors import ArgumentError, GraphError, ShapeError
 from gorgo.extras import require
 from gorgo.graph.dtypes import Array
 from gorgo.graph.node import Node
@@ -19,7 +19,9 @@ Dims = Mapping[str, Sequence[str | None]]
 
 
 def _named_axes(kept: Mapping[str, Node], dims: Dims, coords: Mapping[str, Any]) -> dict[str, Any]:
-    """A name for every axis. These checks come before sampling, so that no run is lost to them."""
+    """A name for every axis."""
+    if bad := [name for name, labels in coords.items() if not isinstance(labels, Sized)]:
+        raise ArgumentError(f"sample: the coords of {bad[0]!r} must be a sequence of labels.")
     sizes, found = {name: len(labels) for name, labels in coords.items()}, {}
     for name, node in kept.items():
         given = [own] if isinstance(own := dims.get(name, ()), str) else list(own)
@@ -57,13 +59,15 @@ def draw_trace(
     """ArviZ's trace of some nodes of the position, with the sampler's statistics."""
     arviz, axes = require("arviz", "bayes"), _named_axes(kept, dims, coords)
     function = compile([target.position], list(kept.values()))
-    function(target.start)
+
+    def dataset(positions: Array, chains: Any) -> Any:
+        values, labels = _values(function, kept, positions), {**coords, "chain": chains}
+        return arviz.dict_to_dataset(
+            values, coords=labels, dims=axes, sample_dims=("chain", "draw")
+        )
+
+    dataset(target.start[None, None], [0])  # so that no run is lost to an error here
     trace = run_chains(target, settings)
     for name in trace.children.keys() & {"posterior", "warmup_posterior"}:
-        old = trace[name]
-        values = _values(function, kept, old[POSITION].values)
-        labels = {**coords, "chain": old["chain"].values}
-        trace[name] = arviz.dict_to_dataset(
-            values, coords=labels, dims=axes, sample_dims=("chain", "draw"), attrs=old.attrs
-        )
+        trace[name] = dataset(trace[name][POSITION].values, trace[name]["chain"].values)
     return trace

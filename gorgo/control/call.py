@@ -41,9 +41,6 @@ class Call(HigherOrderOp):
     label: str
     recompute: bool
     shared = True
-    opaque = (
-        False  # whether its derivatives are not its body's, so that it must stay whole for them
-    )
 
     def __init__(
         self,

@@ -127,6 +127,8 @@ class Evaluator(Protocol):
 class HigherOrderOp(MultiOutputOp):
     """An op that runs bodies. Their arguments stand, one for one, for its last inputs."""
 
+    # Whether its derivatives are not its body's, so that it must stay whole for them.
+    opaque = False
     bodies: tuple[Function, ...]
     carries = 0  # how many of the first results feed the next run of the body
     repeats = False  # whether the body may run many times

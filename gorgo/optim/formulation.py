@@ -80,8 +80,9 @@ class Formulation:
         """The rows' two limits; and some bounds on the unknowns, narrowed by the constraints."""
         ((low, high), *simple), bounds = self._limits(), bounds.copy()
         for (places, _), (least, most) in zip(self._bounds, simple, strict=True):
-            np.maximum.at(bounds[:, 0], places, least)
-            np.minimum.at(bounds[:, 1], places, most)
+            with np.errstate(invalid="ignore"):  # the caller refuses a limit that is NaN
+                np.maximum.at(bounds[:, 0], places, least)
+                np.minimum.at(bounds[:, 1], places, most)
         return low, high, bounds
 
     @lazy

@@ -3,6 +3,7 @@
 from gorgo.extras import require as _require
 
 _require("pymc", "pymc")
+_require("arviz", "pymc")
 
 from gorgo.pymc.models import translate  # noqa: E402
 from gorgo.pymc.sampling import sample  # noqa: E402

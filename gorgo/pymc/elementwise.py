@@ -124,7 +124,8 @@ def product(site: Site, x: Node) -> Node:
 
 @converts("Max", "Min")
 def extreme(site: Site, x: Node) -> Node:
-    function, initial = gg.max if "Max" in class_names(site.op) else gg.min, site.op.initial
+    function = gg.max if "Max" in class_names(site.op) else gg.min
+    initial = site.op.initial_value(x.dtype) if not x.size else None
     return function(x, _axes(site, x), **{} if initial is None else {"initial": initial})
 
 

@@ -13,6 +13,7 @@ import pytensor
 import pytensor.tensor as pt
 from pytensor.graph.null_type import NullType
 from pytensor.graph.utils import MethodNotDefined
+from pytensor.scalar import ScalarType
 from pytensor.tensor.exceptions import ShapeError as UnknownShapeError
 from pytensor.tensor.type import DenseTensorType
 
@@ -36,10 +37,17 @@ def op_name(op: Any) -> str:
     return str(getattr(function, "__name__", type(op).__name__))
 
 
+def _is_dense(variable: Any) -> bool:
+    return isinstance(variable.type, DenseTensorType | ScalarType)
+
+
 def _perform(node: Any, arrays: Sequence[Any]) -> list[Any]:
     storage: list[list[Any]] = [[None] for _ in node.outputs]
     # An op may write to its operands, or keep them.
-    copies = [x.copy() if isinstance(x, np.ndarray) else x for x in arrays]
+    copies = [
+        x[()] if isinstance(own.type, ScalarType) else x.copy() if isinstance(x, np.ndarray) else x
+        for x, own in zip(arrays, node.inputs, strict=True)
+    ]
     try:
         with _LOCK, np.errstate(all="ignore"):
             node.op.prepare_node(node, None, None, "py")
@@ -49,7 +57,7 @@ def _perform(node: Any, arrays: Sequence[Any]) -> list[Any]:
             f"gorgo has no {op_name(node.op)}, and that op has no Python code to run."
         ) from error
     return [
-        np.asarray(y, own.type.dtype) if isinstance(own.type, DenseTensorType) else y
+        np.asarray(y, own.type.dtype) if _is_dense(own) else y
         for (y,), own in zip(storage, node.outputs, strict=True)
     ]
 
@@ -57,7 +65,7 @@ def _perform(node: Any, arrays: Sequence[Any]) -> list[Any]:
 def _shapes(site: Site, operands: Sequence[Any]) -> list[Any] | None:
     """The shape of each result by the op's own rule, if it has one. Other objects have None."""
     outputs = site.node.outputs
-    stated = [getattr(y.type, "shape", None) for y in outputs]
+    stated = [getattr(y.type, "shape", () if _is_dense(y) else None) for y in outputs]
     if all(shape is None or None not in shape for shape in stated):
         return stated
     given = [
@@ -168,9 +176,7 @@ def foreign(site: Site, *operands: Any) -> list[Any]:
     if not any(map(is_variable, nodes)):
         return [constant(y) for y in _perform(site.node, [*map(site.array, operands)])]
     name, outputs = op_name(site.op), site.node.outputs
-    if name in ("Nonzero", "Unique") or not all(
-        isinstance(y.type, DenseTensorType) for y in outputs
-    ):
+    if name in ("Nonzero", "Unique") or not all(map(_is_dense, outputs)):
         raise UnsupportedError(
             f"{name} is applied to a parameter, but gives no dense array of a fixed shape."
         )

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 import gorgo as gg
 from gorgo import linalg
 from gorgo.graph.node import Node
+from gorgo.linalg.elimination import RowOrder
 from gorgo.pymc.translator import Site, class_names, converts
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -65,17 +68,55 @@ def solve(site: Site, a: Node, b: Node) -> Any:
     return linalg.solve(a, b)
 
 
+def _eigh_rule(primals: tuple[Node], tangents: tuple[Node]) -> Any:
+    """Vectors within the null space do not turn into one another.
+
+    A smooth kernel's matrix has many eigenvalues that are 0 but for rounding. It stays positive
+    semidefinite, so its tangent has nothing there, and 0 / 0 is 0.
+    """
+    values, vectors = _kernel_eigh(*primals)
+    inner, count = vectors.conj().T @ tangents[0] @ vectors, len(values)
+    is_null = abs(values) <= count * np.finfo(values.dtype).eps * abs(values).max()
+    is_still = np.eye(count, dtype=bool) | (is_null & is_null[:, None])
+    turns = inner * gg.where(is_still, 0, 1 / (values - values[:, None]))
+    return (values, vectors), (gg.diagonal(inner).real, vectors @ turns)
+
+
+_kernel_eigh = gg.custom_jvp(lambda a: tuple(linalg.eigh(a)), _eigh_rule)
+
+
 @converts("Eigh", "Eigvalsh")
 def eigh(site: Site, a: Node, b: Node | None = None) -> Any:
     """With `b`, the generalised problem is reduced by its Cholesky factor."""
-    triangle, count = "L" if site.op.lower else "U", len(site.node.outputs)
+    a = gg.tril(a) if site.op.lower else gg.triu(a).conj().T
+    a, has_vectors = a + gg.tril(a, -1).conj().T, len(site.node.outputs) > 1
     if b is None:
-        return list(linalg.eigh(a, triangle))[:count]
-    a, b = (a, b) if site.op.lower else (a.conj().T, b.conj().T)
-    factor, whole = linalg.cholesky(b), gg.tril(a) + gg.tril(a, -1).conj().T
-    half = linalg.solve_triangular(factor, whole, lower=True)
+        return list(_kernel_eigh(a)) if has_vectors else linalg.eigvalsh(a)
+    factor = linalg.cholesky(b if site.op.lower else b.conj().T)
+    half = linalg.solve_triangular(factor, a, lower=True)
     values, vectors = linalg.eigh(linalg.solve_triangular(factor, half.conj().T, lower=True))
-    return [values, linalg.solve_triangular(factor, vectors, "C", lower=True)][:count]
+    if not has_vectors:
+        return values
+    return [values, linalg.solve_triangular(factor, vectors, "C", lower=True)]
+
+
+@converts("QR")
+def qr(site: Site, a: Node) -> Any:
+    modes = {"full": "complete", "economic": "reduced"}
+    if site.op.pivoting or site.op.mode not in modes:
+        return NotImplemented
+    return list(linalg.qr(a, modes[site.op.mode]))
+
+
+@converts("LUFactor")
+def lu_factor(site: Site, a: Node) -> list[Node]:
+    return list(linalg.lu_factor(a))
+
+
+@converts("PivotToPermutations")
+def permutation(site: Site, pivots: Node) -> Node:
+    order = RowOrder(pivots.astype("int32")[:, None], len(pivots))[:, 0]
+    return order if site.op.inverse else gg.argsort(order)
 
 
 @converts("SVD")

@@ -37,6 +37,9 @@ def _lowered(variables: Sequence[Variable]) -> list[Variable]:
 
 def _start(model: Any, initvals: Mapping[Any, Any], seed: Any) -> list[Array]:
     """PyMC's initial value of each value variable, without jitter."""
+    names = {x.name for x in (*model.free_RVs, *model.value_vars)}
+    if unknown := {getattr(key, "name", key) for key in initvals} - names:
+        raise GraphError(f"sample: initvals has {unknown.pop()!r}, which is no free variable.")
     expressions = make_initial_point_expression(
         free_rvs=model.free_RVs,
         rvs_to_transforms=model.rvs_to_transforms,

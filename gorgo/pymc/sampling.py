@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
-from pymc.backends.arviz import coords_and_dims_for_inferencedata, patch_nutpie_idata
+from arviz import dict_to_dataset
+from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constants, find_observations
 from pymc.stats.convergence import log_warnings, run_convergence_checks
 
 import gorgo as gg
@@ -24,7 +25,8 @@ from gorgo.pymc.models import Translation, warn_of_foreign_ops
 _ALLOWED = {
     "return_inferencedata": (True,),
     "nuts_sampler": (None, "nutpie"),
-    "init": ("auto", "jitter+adapt_diag", "jitter+adapt_diag_grad"),
+    "init": ("auto", "jitter+adapt_diag", "jitter+adapt_diag_grad", "adapt_diag"),
+    "compile_kwargs": (None, {}),
     "step": (None,),
     "trace": (None,),
     "callback": (None,),
@@ -57,6 +59,11 @@ def _recorded(
     return dict(zip(found, translation.nodes(list(found.values())), strict=True))
 
 
+def _labels(given: Sequence[Any], array: Any) -> Any:
+    """An axis's labels as a vector. NumPy makes a matrix of tuples, such as a MultiIndex gives."""
+    return array if np.ndim(array) == 1 else np.fromiter(given, object)
+
+
 def _explain(translation: Translation, start: Array) -> str:
     position, terms = translation.position, {k: x.sum() for k, x in translation.terms.items()}
     pairs = {name: (x, gg.grad(x, position, allow_unused=True)) for name, x in terms.items()}
@@ -66,7 +73,7 @@ def _explain(translation: Translation, start: Array) -> str:
         for name, (x, slopes) in found.items()
         if not np.isfinite(x) or not np.isfinite(slopes).all()
     ]
-    return f"At the start, {', and '.join(bad)}. Check the data, or give `initvals`."
+    return f"At the start, {', and '.join(bad)}. Check the data and the initial values."
 
 
 def sample(
@@ -93,9 +100,8 @@ def sample(
     By default, each of 4 chains takes 1,000 tuning steps. `nuts` has options for nutpie.
     """
     options = {**(rest.pop("nuts_sampler_kwargs", None) or {}), **(nuts or {})}
+    options |= {name: rest.pop(name) for name in rest.keys() & {"max_treedepth"}}
     _check_rest(rest)
-    if "max_treedepth" in options:
-        options["maxdepth"] = options.pop("max_treedepth")
     extras = {"log_likelihood": False, "log_prior": False, "include_transformed": False}
     if unknown := (idata_kwargs or {}).keys() - extras.keys():
         raise ArgumentError(
@@ -126,11 +132,29 @@ def sample(
     ).outputs
     warn_of_foreign_ops(outputs)
     target = Target(
-        position, logp, gradient, translation.start, 1.0, lambda at: _explain(translation, at)
+        position,
+        logp,
+        gradient,
+        translation.start,
+        float(rest.get("init") != "adapt_diag"),
+        lambda at: _explain(translation, at),
     )
-    (coords, dims), began = coords_and_dims_for_inferencedata(model), time.perf_counter()
+    coords, dims = coords_and_dims_for_inferencedata(model)
+    coords = {name: _labels(model.coords[name], labels) for name, labels in coords.items()}
+    data = {
+        name: dict_to_dataset(find(model), coords=coords, dims=dims, sample_dims=[])
+        for name, find in {
+            "observed_data": find_observations,
+            "constant_data": find_constants,
+        }.items()
+    }
+    began = time.perf_counter()
     trace = draw_trace(target, settings, dict(zip(kept, nodes, strict=True)), dims, coords)
-    patch_nutpie_idata(trace, model, sampling_time=time.perf_counter() - began)
+    trace["posterior"].attrs.update(
+        sampling_time=time.perf_counter() - began, tuning_steps=settings.tune
+    )
+    for name, group in data.items():
+        trace[name] = group
     if compute_convergence_checks and not quiet:
         log_warnings(run_convergence_checks(trace, model))
     for name, compute in (

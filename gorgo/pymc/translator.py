@@ -35,10 +35,6 @@ _CONVERTERS: dict[str, Callable[..., Any]] = {}
 _EAGER_OPERANDS = {"IfElse": 1}  # the rest reach the converter as PyTensor's variables
 
 
-class NotStaticError(UnsupportedError):
-    """A shape, or the like, that depends on a parameter."""
-
-
 def converts(*names: str) -> Callable[[Converter], Converter]:
     """Register `convert(site, *operands)` for some of PyTensor's or PyMC's classes, by name.
 
@@ -164,7 +160,10 @@ class Translator:
         if isinstance(x, Constant):
             return x.value
         if is_variable(x):
-            raise NotStaticError("a shape, or the bound of a slice, depends on a parameter.")
+            raise UnsupportedError(
+                "a shape, a mask or the bound of a slice depends on a parameter. Keep the shape "
+                "fixed, and choose elements with pt.switch."
+            )
         used = set(toposort([x]))
         self.frozen.update(
             own for own, param in self.data.items() if isinstance(param, Param) and param in used

@@ -78,6 +78,9 @@ X, V = gg.Input("x"), gg.Input("v", 3)
         (-X * X, [X], {"constraints": {X: bayes.interval(0, X)}}, "depend on themselves"),
         (V[0], V, {"constraints": {V: bayes.simplex}, "initial": {V: 1}}, "breaks its constraint"),
         (-X * X, [X], {"keep": {"x": X}}, "a parameter's name"),
+        (-X * X, [X], {"keep": [X]}, "`keep` must be a dict"),
+        (-X * X, [X], {"initial": {X: [1, 2]}}, "initial value of x does not fit"),
+        (-X * X, [X], {"draws": None}, "draws"),
         (-X * X, [X], {"target_accept": 1}, "target_accept"),
     ],
 )
@@ -188,3 +191,17 @@ def test_ctrl_c_gives_the_draws_so_far(nutpie):
     assert np.isfinite(trace.posterior["x"]).all()
     assert trace.posterior["x"].shape == trace.sample_stats["energy"].shape
     assert trace.posterior.sizes["chain"] == 1 and 100 <= trace.posterior.sizes["draw"] < 10**6
+
+
+def test_blas_has_one_thread_while_the_chains_run(nutpie, monkeypatch):
+    from threadpoolctl import threadpool_info
+
+    launch, counts = nutpie.sample, set()
+
+    def spy(*args, **options):
+        counts.update(x["num_threads"] for x in threadpool_info() if x["user_api"] == "blas")
+        return launch(*args, **options)
+
+    monkeypatch.setattr(nutpie, "sample", spy)
+    bayes.sample(norm.logpdf(X), X, **QUICK)
+    assert counts == {1}

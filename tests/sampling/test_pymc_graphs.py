@@ -27,6 +27,10 @@ EXPRESSIONS = """
     pt.log1mexp(v - 1); pt.logaddexp(v, m, 0.3); pt.special.xlogy(v, v + 1); (v > 0).sum() / 2 * v
     m.prod(0); t.max((0, 2)); m.min(); t.var(1); pt.argmax(t, (0, 2)) * v; pt.cumprod(m, 1)
     pt.special.log_softmax(t, axis=(0, 1)); pt.logsumexp(m); pt.sort(m, 0); v[pt.argsort(v)]
+    (t + 5).min(0); (m - 5).max(); pt.max(v - 5, initial=-np.inf)
+    pt.exp(pt.max(np.zeros(0), initial=-np.inf)) + v
+    pt.linalg.qr(h)[0]; pt.linalg.lu_solve(pt.linalg.lu_factor(m + np.roll(np.eye(3), 1, 0)), v)
+    pt.linalg.eigh(h + np.diag([0, 2, 4]), lower=False)[1] ** 2
     m[::-1, 1:]; m[[0, 0, 2], [1, 1, 2]]; t[:, [0, 1], None, -1]; v[np.array([True, False, True])]
     m[[0, 0]].inc(v); m[1].set(v); m[:, [2, 0]].set(1); v[pt.argmax(v)]; t[[0, 1], :, [1, 2]]
     pt.inc_subtensor(v[[0, 0]], 1, ignore_duplicates=True); v[pt.nonzero(np.array([1, 0, 1]))]
@@ -94,6 +98,18 @@ def sparse_neighbours():
     pm.CAR("x", np.zeros(3), ring, pm.Beta("alpha", 2, 2), pm.LogNormal("tau"))
 
 
+def autoregression_by_scan():
+    def dist(rho, size):
+        def step(x, rng, rho):
+            rng, x = pt.random.normal(rho * x, 1, rng=rng, return_next_rng=True)
+            return x, rng
+
+        starts = [pt.zeros(()), pt.random.shared_rng(seed=0)]
+        return pytensor.scan(step, None, starts, rho, n_steps=4, return_updates=False)[0]
+
+    pm.CustomDist("x", pm.Normal("rho"), dist=dist, observed=[1.0, 2, 0, -1])
+
+
 def labelled_arrays():
     import pymc.dims as pmd
 
@@ -103,7 +119,8 @@ def labelled_arrays():
 
 
 @pytest.mark.parametrize(
-    "build", [gaussian_processes, missing_data, sparse_neighbours, labelled_arrays]
+    "build",
+    [gaussian_processes, missing_data, sparse_neighbours, autoregression_by_scan, labelled_arrays],
 )
 def test_models(build):
     with pm.Model() as model:
@@ -114,6 +131,32 @@ def test_models(build):
 def density(model):
     q, logp = translate(model)
     return gg.compile([q], [logp, gg.grad(logp, q)])
+
+
+def test_a_kronecker_process_has_the_dense_ones_gradient_where_its_kernels_are_singular():
+    t, y = np.linspace(0, 3, 10)[:, None], np.sin(np.arange(100) / 30)
+    with pm.Model() as factored:
+        kernel = pm.gp.cov.ExpQuad(1, pm.Flat("scale"))
+        pm.gp.MarginalKron(cov_funcs=[kernel] * 2).marginal_likelihood("y", [t, t], y, 0.3)
+    with pm.Model() as dense:
+        kernel = pm.gp.cov.ExpQuad(1, pm.Flat("scale"))(t)
+        pm.MvNormal("y", 0, pt.linalg.kron(kernel, kernel) + 0.09 * np.eye(100), observed=y)
+    ours, expected = density(factored), density(dense)
+    for scale in 0.5, 3, 4, 8:
+        assert_allclose(np.hstack(ours([scale])), np.hstack(expected([scale])), 1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:gorgo has no op")
+def test_an_op_with_a_graph_of_its_own_gives_its_gradient():
+    from pytensor.tensor.optimize import root_scalar
+
+    with pm.Model() as model:
+        x, start = pm.Flat("x"), pt.scalar()
+        root, _ = root_scalar(start**3 - x, start, "newton")
+        pm.Potential(
+            "y", pytensor.graph.graph_replace(root, {start: pt.constant(1.0, dtype="float64")})
+        )
+    assert_allclose(np.hstack(density(model)([8.0])), [2, 1 / 12], 1e-7)
 
 
 def test_a_differential_equation_is_solved_natively():

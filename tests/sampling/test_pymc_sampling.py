@@ -127,3 +127,11 @@ def test_hierarchical(tmp_path):
     assert (tmp_path / "hierarchical.png").stat().st_size > 1000
     for name, true in example["TRUTH"].items():
         assert abs(posterior[name].mean() - true) < 3 * posterior[name].std()
+
+
+def test_labels_may_be_tuples():
+    with pm.Model(coords={"cell": [("a", 1), ("b", 2)]}):
+        pm.Normal("y", pm.Normal("x", dims="cell"), observed=[1, 2], dims="cell")
+        trace = sample(**QUICK)
+    for group in trace.posterior, trace.observed_data:
+        assert group["cell"].values.tolist() == [("a", 1), ("b", 2)]

@@ -158,6 +158,8 @@ def subtract_from(
         found = (1, SechSquared(matcher.operand(base))) if (limit, power) == (1, 2) else None
     elif source_positions(node):
         found = _subtract_selection_from(limit, node, matcher, depth)
+    elif (parts := affine(node, matcher)) and not parts[0]:
+        found = subtract_from(limit, times(*parts[1:]), matcher, depth - 1)
     elif (plain := recognize(node, matcher, depth - 1)) is not node:
         found = subtract_from(limit, plain, matcher, depth - 1)
     return found and (factor * found[0], found[1])
