@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from gorgo.bayes.data_terms import DataTerms
 from gorgo.bayes.pointer_model import POSITION, PointerModel
 from gorgo.errors import ArgumentError, GraphError, NonFiniteError, UnsupportedError
 from gorgo.extend.c_entry import c_function
@@ -19,6 +20,7 @@ from gorgo.graph.leaves import Input
 from gorgo.graph.node import Node
 from gorgo.graph.origins import warn_user
 from gorgo.graph.param_lock import ParamLock
+from gorgo.graph.random_state import RandomState
 from gorgo.graph.traversal import toposort
 from gorgo.ops.operands import as_integer
 from gorgo.vm import VM, compile
@@ -197,10 +199,11 @@ def run_chains(target: Target, settings: Settings) -> Any:
     """nutpie's trace, whose one variable is the position. Ctrl-C gives the draws so far."""
     require("nutpie", "bayes")
     seed = int(np.random.default_rng(settings.seed).integers(2**62))
-    function = compile([target.position], [target.logp, target.gradient], threads=1)
+    if any(isinstance(x, RandomState) for x in toposort([target.logp])):
+        raise GraphError("sample: the log density draws random numbers.")
+    outputs = DataTerms([target.logp, target.gradient]).outputs
+    function = compile([target.position], outputs, threads=1)
     tape, errors = function.portable_tape, _Errors()
-    if tape.updates:
-        raise GraphError("sample: the log density draws random numbers, or updates a Param.")
     options = settings.for_nutpie(seed)
     options |= {RENAMED.get(name, name): value for name, value in settings.nuts.items()}
     # Each chain has a core, so threads of BLAS would only wait for one another.

@@ -12,6 +12,7 @@ import numpy as np
 from gorgo.autodiff.derivatives import grad
 from gorgo.bayes.constraints import Constraint
 from gorgo.bayes.nuts import Settings, Target
+from gorgo.bayes.sufficient_statistics import compress_sums
 from gorgo.bayes.traces import Dims, draw_trace
 from gorgo.errors import ArgumentError, DTypeError, GraphError, NonFiniteError, ShapeError
 from gorgo.graph.dims import names_in
@@ -173,6 +174,7 @@ def sample(
                 f"sample: the Input {x.name!r} is not among the parameters. Give data as an array, "
                 "or as a Param if it changes between runs."
             )
+    (logp,) = compress_sums([logp], space.position)
     outputs = logp, grad(logp, space.position)
     target = Target(
         space.position,

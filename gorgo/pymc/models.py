@@ -15,6 +15,7 @@ from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors
 
 import gorgo as gg
+from gorgo.bayes.sufficient_statistics import compress_sums
 from gorgo.errors import GraphError, UnsupportedError
 from gorgo.graph.dtypes import Array
 from gorgo.graph.function import nodes_within
@@ -24,7 +25,7 @@ from gorgo.graph.traversal import toposort
 from gorgo.pymc import control, matrices, shapes  # noqa: F401  (they register converters)
 from gorgo.pymc.elementwise import checked
 from gorgo.pymc.foreign import Foreign, foreign_name
-from gorgo.pymc.live_data import DataTerms
+from gorgo.pymc.live_data import following_data
 from gorgo.pymc.translator import Translator, Variable, evaluate, is_variable
 
 
@@ -102,6 +103,7 @@ class Translation:
                 conditions.append(holds)
             totals.append(term.astype("float64").sum())
         total = functools.reduce(operator.add, totals)
+        (total,) = compress_sums([total], self.position)
         if not conditions:
             return total, total
         return gg.where(functools.reduce(operator.and_, conditions), total, -math.inf), total
@@ -125,6 +127,5 @@ def translate(model: Any = None) -> tuple[gg.Input, Node]:
     translation = Translation(pm.modelcontext(model), {}, 0)
     logp, _ = translation.density()
     warn_of_foreign_ops([logp])
-    return translation.position, DataTerms(translation.translator, [logp]).follow(
-        translation.position
-    )[0]
+    position = translation.position
+    return position, following_data(translation.translator, position, [logp])[0]

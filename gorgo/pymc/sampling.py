@@ -18,11 +18,10 @@ from gorgo.bayes.traces import draw_trace
 from gorgo.errors import ArgumentError, GraphError
 from gorgo.graph.dtypes import Array
 from gorgo.graph.node import Node
-from gorgo.pymc.live_data import DataTerms
 from gorgo.pymc.models import Translation, warn_of_foreign_ops
 
 # Arguments of pm.sample that choose how its own samplers run, and the values that fit gorgo's.
-_ALLOWED = {
+_ALLOWED: dict[str, tuple[Any, ...]] = {
     "return_inferencedata": (True,),
     "nuts_sampler": (None, "nutpie"),
     "init": ("auto", "jitter+adapt_diag", "jitter+adapt_diag_grad", "adapt_diag"),
@@ -31,6 +30,7 @@ _ALLOWED = {
     "trace": (None,),
     "callback": (None,),
 }
+MOST_CHECKED = 10  # elements of each variable
 _WITHOUT_EFFECT = {"progressbar_theme", "mp_ctx", "blas_cores", "keep_warning_stat"}
 
 
@@ -74,6 +74,26 @@ def _explain(translation: Translation, start: Array) -> str:
         if not np.isfinite(x) or not np.isfinite(slopes).all()
     ]
     return f"At the start, {', and '.join(bad)}. Check the data and the initial values."
+
+
+def _worst_mixed(trace: Any, model: Any) -> Any:
+    """A trace for PyMC's slow checks, with only the elements whose half-chains differ most."""
+    statistics = trace["sample_stats"].to_dataset().rename(maxdepth_reached="reached_max_treedepth")
+    found = {}
+    for name in (x.name for x in model.free_RVs if x.name in trace["posterior"]):
+        chains, draws = (values := trace["posterior"][name].values).shape[:2]
+        values = values.reshape(chains, draws, -1)
+        if draws > 1:
+            halves = values[:, draws % 2 :].reshape(2 * chains, draws // 2, -1)
+            with np.errstate(all="ignore"):
+                ratios = halves.mean(1).var(0) / halves.var(1).mean(0)
+            values = values[..., np.argsort(-ratios)[:MOST_CHECKED]]
+        if values.size:
+            found[name] = values
+    if not found:  # as only deterministics were kept; the log density must mix too
+        found[model.free_RVs[0].name] = statistics["logp"].values
+    posterior = dict_to_dataset(found, sample_dims=("chain", "draw"))
+    return type(trace).from_dict({"posterior": posterior, "sample_stats": statistics})
 
 
 def sample(
@@ -127,10 +147,7 @@ def sample(
     logp, unchecked = translation.density()
     position = translation.position
     gradient = gg.grad(unchecked, position, allow_unused=True)
-    logp, gradient, *nodes = outputs = DataTerms(
-        translation.translator, [logp, gradient, *kept.values()]
-    ).outputs
-    warn_of_foreign_ops(outputs)
+    warn_of_foreign_ops([logp, gradient, *kept.values()])
     target = Target(
         position,
         logp,
@@ -149,14 +166,14 @@ def sample(
         }.items()
     }
     began = time.perf_counter()
-    trace = draw_trace(target, settings, dict(zip(kept, nodes, strict=True)), dims, coords)
+    trace = draw_trace(target, settings, kept, dims, coords)
     trace["posterior"].attrs.update(
         sampling_time=time.perf_counter() - began, tuning_steps=settings.tune
     )
     for name, group in data.items():
         trace[name] = group
     if compute_convergence_checks and not quiet:
-        log_warnings(run_convergence_checks(trace, model))
+        log_warnings(run_convergence_checks(_worst_mixed(trace, model), model))
     for name, compute in (
         ("log_likelihood", pm.compute_log_likelihood),
         ("log_prior", pm.stats.compute_log_prior),

@@ -12,7 +12,7 @@ pm = pytest.importorskip("pymc")
 import pytensor  # noqa: E402
 import pytensor.sparse  # noqa: E402
 import pytensor.tensor as pt  # noqa: E402
-from pymc_checks import assert_matches  # noqa: E402
+from pymc_checks import assert_matches, reference  # noqa: E402
 from pytensor.graph import Apply, Op  # noqa: E402
 from pytensor.raise_op import Assert  # noqa: E402
 
@@ -198,6 +198,18 @@ def test_a_graph_follows_its_data_and_refuses_data_that_do_not_fit_it():
         pm.set_data(undo, model)
         check()
     assert b"gorgo" not in pickle.dumps(model["g"].container)
+
+
+def test_a_long_regression_is_made_small_and_follows_its_data(rng):
+    with pm.Model() as model:
+        x, y = pm.Data("x", rng.normal(size=(900, 3))), pm.Data("y", rng.normal(size=900))
+        mean = x @ pm.Normal("b", shape=3) + pm.Normal("a", shape=4)[rng.integers(4, size=900)]
+        pm.Normal("fit", mean, pm.HalfNormal("sigma"), observed=y)
+    assert_matches(model)
+    function, at = density(model), rng.normal(size=8)
+    assert "900" not in str(function.tape)
+    pm.set_data({"y": rng.normal(size=900)}, model)
+    assert_allclose(np.hstack(function(at)), np.hstack(reference(model)[0](at)), 1e-11)
 
 
 class Cube(Op):

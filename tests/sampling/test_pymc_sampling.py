@@ -135,3 +135,12 @@ def test_labels_may_be_tuples():
         trace = sample(**QUICK)
     for group in trace.posterior, trace.observed_data:
         assert group["cell"].values.tolist() == [("a", 1), ("b", 2)]
+
+
+def test_chains_that_do_not_mix_are_reported(caplog):
+    caplog.set_level("INFO")
+    with pm.Model():
+        x = pm.Normal("x", shape=50)
+        pm.Normal("y", x[37] ** 2, 0.01, observed=0.8)  # one element has two modes
+        sample(**QUICK | {"chains": 8}, random_seed=0)
+    assert "rhat statistic is larger" in caplog.text
