@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 
 import gorgo as gg
 from gorgo.bayes.sufficient_statistics import compress_sums
-from gorgo.graph.traversal import toposort
+from gorgo.graph.traversal import dependents, toposort
 from gorgo.stats import norm
 
 ROWS = 1200
@@ -39,7 +39,8 @@ def test_values_and_gradients_are_unchanged(code, rng):
     (short,) = compress_sums([written], q)
     assert (short is written) == (code in KEPT)
     if code in SHORTENED and "sin" not in code:
-        assert max(x.size for x in toposort([short])) < ROWS
+        # What depends on data alone is computed once, so it may stay long.
+        assert max(x.size for x in dependents(toposort([short]), [q])) < ROWS
     function = gg.compile([q], [(y, gg.grad(y, q)) for y in (short, written)], backend="numpy")
     for point in rng.normal(size=(4, 5)):
         assert_allclose(*map(np.hstack, function(point)), 1e-10)
