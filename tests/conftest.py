@@ -34,3 +34,13 @@ def _no_program_cache_under_patches(request):
     if "monkeypatch" in request.fixturenames and "builds" not in request.fixturenames:
         target = "gorgo.backends.native.program_cache.FEWEST_NODES"
         request.getfixturevalue("monkeypatch").setattr(target, float("inf"))
+
+
+@pytest.fixture
+def usual_machine(monkeypatch):
+    """For tests of the cost model's choices, which follow the vector width and the cache sizes."""
+    from gorgo_native import target
+
+    monkeypatch.setattr("gorgo.schedule.machine.cache_bytes", dict)
+    if target.AVX2 in target.supported():
+        monkeypatch.setenv("GORGO_ISA", "avx2")

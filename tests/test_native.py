@@ -70,8 +70,11 @@ def test_products(m, k, n, dtype, rng):
 @pytest.mark.parametrize("isa", [known.name for known in target.supported()])
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize(("m", "k"), [(150, 1100), (150, "k"), ("m", 300)])
+@pytest.mark.usefixtures("usual_machine")
 def test_a_long_transposed_left_operand_is_turned(m, k, dtype, isa, rng, monkeypatch):
     monkeypatch.setenv("GORGO_ISA", isa)
+    if isa == "avx512":  # its panels are so wide that these blocks would have too few
+        monkeypatch.setattr("gorgo.schedule.gemm.FEW_PANELS", 0)
     a, b = gg.Input("a", (k, m), dtype), gg.Input("b", (k, 333), dtype)
     c = gg.Input("c", (192, k), dtype)  # packed once, in panels that share the turned copy
 

@@ -22,6 +22,7 @@ SMALL = 1024  # points; nests this small share a kernel whatever their shapes
 MAX_VALUES = 640  # in one kernel, which bounds the C compiler's time
 MAX_NESTS = 48
 MAX_ROW_BYTES = 256 * 1024  # of one buffer that passes between a kernel's nests
+MANY_ROWS = 4096  # so many longer rows would take gigabytes, which is worse than leaving the cache
 ENOUGH_ROWS = 16  # fusing may cost parallelism only down to this
 
 
@@ -145,7 +146,8 @@ def _join_rows(a: _State, b: _State, links: list[Link]) -> _State | None:
     if not rows or count < min([ENOUGH_ROWS, *before]):
         return None
     passed = max([a.passed, b.passed, *(buffer.nbytes for _, _, buffer in links)], key=growth)
-    if guess(passed) > MAX_ROW_BYTES * count or growth(passed)[0] > growth(product(rows))[0] + 1:
+    is_long = guess(passed) > MAX_ROW_BYTES * count and count < MANY_ROWS
+    if is_long or growth(passed)[0] > growth(product(rows))[0] + 1:
         return None
     state = _together(a, b, rows, links)
     return state and state._replace(passed=passed)

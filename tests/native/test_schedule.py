@@ -10,6 +10,8 @@ from gorgo.graph.dims import substitute
 from gorgo.schedule import machine
 from gorgo_native import target
 
+pytestmark = pytest.mark.usefixtures("usual_machine")
+
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "complex64", "complex128"])
 @pytest.mark.parametrize("n", [100_003, "n"])
@@ -203,8 +205,8 @@ def test_the_memory_of_attention_is_linear_in_its_length():
 
     named = native(*attention_gradient("n"))
     assert elements(named, 40_000) <= 2.1 * elements(named, 20_000)
-    short, long = (elements(native(*attention_gradient(n)), n) for n in (4096, 8192))
-    assert long <= 2.1 * short
+    for n in (8192, 131_072):  # a row of the longer one does not fit in cache
+        assert elements(native(*attention_gradient(n)), n) <= 5000 * n
 
 
 @pytest.mark.parametrize("columns", [24, 50, 101])

@@ -73,5 +73,6 @@ print(len(asleep), sum(line != asleep[task] for task, line in switches().items()
 @pytest.mark.parametrize(("threads", "expected"), [(8, "7 1"), (0, "0 0")])
 def test_the_pool_starts_and_wakes_only_the_workers_that_it_needs(threads, expected):
     variables = os.environ | {"OMP_NUM_THREADS": "1", "MANY": str(threads)}
+    variables["GORGO_ISA"] = "baseline"  # with wide vectors, two tasks are too few for two threads
     output = subprocess.check_output([sys.executable, "-c", WORKERS], env=variables, text=True)
     assert output.strip() == expected
