@@ -9,6 +9,8 @@ PYTEST := $(BIN)/python -m pytest --numprocesses=$(WORKERS) --maxprocesses=8
 GPU_TESTS := tests/gpu $(patsubst %,tests/test_%.py,ops edge_cases masks stability \
 	matrix_derivatives no_silent_results pickling param_value random_streams running_statistics \
 	size_conditions control indexing random_graphs)
+# PoCL 3.1 crashes on some kernels when it compiles for AVX-512.
+POCL := $(shell grep -qs avx512 /proc/cpuinfo && echo POCL_KERNELLIB_NAME=avx2)
 
 .PHONY: demo test test-slow test-opencl test-simulated-cuda test-sampling fuzz cuda benchmarks \
 	sampling-benchmarks lint clean
@@ -24,16 +26,19 @@ test: $(VENV)/installed-test
 test-slow: $(VENV)/installed-test $(VENV)/installed-tools
 	$(PYTEST) -m slow
 
+# PoCL compiles slowly, so the longest tables of derivatives are left to `make cuda`.
 test-opencl: $(VENV)/installed-test $(VENV)/installed-tools
-	GORGO_TEST_BACKENDS=opencl $(PYTEST) $(GPU_TESTS)
+	$(POCL) GORGO_TEST_BACKENDS=opencl $(PYTEST) $(GPU_TESTS) \
+		-k 'not (formulas_and_two_derivatives or drawn_seeds or (test_derivatives and shaped))'
 
 # The number is the most threads that a block of the simulated GPU can have.
 test-simulated-cuda: $(VENV)/installed-test
 	GORGO_TEST_BACKENDS=cuda GORGO_TEST_SIMULATED_CUDA=64 $(PYTEST) tests/gpu
 
 # Needs Python 3.12, as in `make test-sampling PYTHON=python3.12 VENV=.venv-3.12`.
+# PyTensor is only the reference here, and is quicker without its C++ compiler.
 test-sampling: $(VENV)/installed-sampling-test
-	$(PYTEST) tests/sampling 'tests/test_docs.py::test_page_runs[sampling.md]'
+	PYTENSOR_FLAGS=cxx= $(PYTEST) tests/sampling 'tests/test_docs.py::test_page_runs[sampling.md]'
 
 fuzz: $(VENV)/installed-test
 	$(BIN)/python tests/fuzz.py --count 20000 --quick
