@@ -185,7 +185,7 @@ def install():
             getVersion=lambda: Path(__file__).with_suffix(".h").read_text(),
             createProgram=lambda text, name, headers, names: SimpleNamespace(text=text),
             compileProgram=_compile,
-            getCUBIN=lambda program: program.code,
+            getCUBIN=lambda program: program.code[:-1],  # as CuPy does
             getProgramLog=lambda program: program.log,
             destroyProgram=lambda program: None,
         ),

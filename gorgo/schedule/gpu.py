@@ -15,10 +15,18 @@ from gorgo.graph.estimates import guess
 from gorgo.loopir.fuse_kernels import distinct_places, rows_of
 from gorgo.loopir.grid import GROUP_BLOCKS, Grid, GridAxis
 from gorgo.loopir.ir import Kernel, Launch
-from gorgo.loopir.loop_nest import Affine, Buffer, LoopNest
+from gorgo.loopir.loop_nest import Affine, Buffer, LoopNest, fill_nest
 from gorgo.loopir.lower_contract import extent
 from gorgo.loopir.nest_builder import strong_sides
-from gorgo.schedule.tiling import Tiling, collapse_rows, cut_last, reduction_nest, row_size
+from gorgo.schedule.tiling import (
+    Tiling,
+    additive_identity,
+    collapse_rows,
+    cut_last,
+    merge_copies,
+    reduction_nest,
+    row_size,
+)
 
 GROUP_POINTS = 1024  # iterations of the largest loop nest in a work-group's block
 GROUPS = 256  # work-groups that keep a large GPU busy
@@ -31,6 +39,9 @@ MIN_TILED_POINTS = 1 << 13  # multiply-adds; a smaller GEMM runs as a plain redu
 MIN_SPLIT_DEPTH = 128  # terms in each part of a split-K GEMM
 SCATTER_THREADS = 8192  # the number that a scatter aims for
 MAX_OWNERS = 256  # threads among which one column of a scatter's output is divided
+PART_STEPS = 256  # the fewest indices that pay for a copy of a scatter-add's result
+COPIES_PER_UPDATE = 16  # elements of those copies
+MOST_COPIED = 1 << 24
 
 
 def power_of_two(least: int) -> int:
@@ -73,16 +84,17 @@ def independent_axes(nest: LoopNest) -> list[int]:
 
 @dataclass(eq=False)
 class ScatterLaunch(Launch):
-    """An owner-computes scatter: each thread reads all indices and writes only what it owns.
+    """An owner-computes scatter: each thread reads a part's indices and writes only what it owns.
 
-    That needs no atomics, and the order of the additions is deterministic.
+    Each part adds into its own copy of the result. That needs no atomics, and the order of the
+    additions is deterministic. The grid's axes are the threads of one part, and the parts.
     """
 
     owners: int = 1  # a power of two
 
     @property
     def description(self) -> str:
-        return f"scatter with {self.owners} owner(s)"
+        return f"scatter in {self.grid.axes[1].length} part(s) with {self.owners} owner(s)"
 
 
 @dataclass(eq=False)
@@ -132,18 +144,19 @@ class GpuScheduler:
         ).without_unit_axes()
 
     def schedule(self, kernel: Kernel, private: Set[Buffer]) -> list[Launch]:
-        """Return a kernel's launch, followed by any launches that merge its partial results."""
+        """Return a kernel's launch, among any that clear and merge its partial results."""
+        first: list[Launch] = []
         if kernel.nests[0].is_product:
             launch, merges = self._schedule_gemm(kernel.nests[0])
         elif scatters(kernel.nests[0]):
-            launch, merges = self._schedule_scatter(kernel.nests[0].collapse()), []
+            first, launch, merges = self._schedule_scatter(kernel.nests[0].collapse())
         else:
             own = [buffer for buffer in kernel.writes if buffer in private]
             launch, merges = self._tile_rows(collapse_rows(kernel), own)
         small = [m for m in merges if m.points <= 8 * GROUP_POINTS or "p" not in m.roles]
         kernels = [Kernel(rows_of(merge), [merge]) for merge in merges if merge not in small]
         kernels += [Kernel((), small)] if small else []
-        return [launch, *(last for merge in kernels for last in self.schedule(merge, set()))]
+        return [*first, launch, *(own for last in kernels for own in self.schedule(last, set()))]
 
     def _tile_rows(self, kernel: Kernel, own: Sequence[Buffer]) -> tuple[Launch, list[LoopNest]]:
         if not kernel.rows:
@@ -188,15 +201,30 @@ class GpuScheduler:
                 chosen.append(buffer)
         return chosen
 
-    def _schedule_scatter(self, nest: LoopNest) -> Launch:
-        parallel = independent_axes(nest)
-        width = length_of(nest, parallel)
-        steps = guess(length_of(nest, (i for i in range(len(nest.shape)) if i not in parallel)))
-        targets = guess(nest.stores[0].buffer.size) // max(guess(width), 1)
-        wanted = min(steps // 16, targets, SCATTER_THREADS // max(guess(width), 1), MAX_OWNERS)
-        owners = power_of_two(wanted)
-        grid = Grid.of([GridAxis(owners * width, self.threads, self.threads)])
-        return ScatterLaunch((owners * width,), [nest], grid=grid, owners=owners)
+    def _schedule_scatter(self, nest: LoopNest) -> tuple[list[Launch], Launch, list[LoopNest]]:
+        """The launches that clear any copies of the result, the scatter, and the merge."""
+        parallel, (store,) = independent_axes(nest), nest.stores
+        width, total = length_of(nest, parallel), store.buffer
+        steps = length_of(nest, (i for i in range(len(nest.shape)) if i not in parallel))
+        parts: Size = 1
+        if store.combine and guess(total.size) <= MOST_COPIED // 2:
+            room = size_min(COPIES_PER_UPDATE * steps * width, MOST_COPIED)
+            parts = size_max(size_min(steps // PART_STEPS, room // size_max(total.size, 1)), 1)
+        columns = max(guess(width), 1)
+        spare = SCATTER_THREADS // columns
+        owners = power_of_two(min(guess(steps) // 16, guess(total.size) // columns, spare))
+        owners = min(owners, MAX_OWNERS)
+        threads = min(self.threads, max(power_of_two(owners * columns), ADJACENT))
+        grid = Grid.of([GridAxis(owners * width, threads, threads), GridAxis.cut(parts, 1)])
+        launch = ScatterLaunch((owners * width, parts), [nest], grid=grid, owners=owners)
+        if parts == 1:
+            return [], launch, []
+        copies = Buffer(total.dtype, parts * total.size)
+        at = Affine(store.at.offset + grid.number(1) * total.size, store.at.strides)
+        launch.nests = [replace(nest, stores=[store._replace(buffer=copies, at=at)])]
+        fill = fill_nest(copies, additive_identity(total), copies.size)
+        merge = merge_copies(store, copies, (parts,), (total.size,), nest.nodes)
+        return self.schedule(Kernel(rows_of(fill), [fill]), set()), launch, [merge]
 
     def _schedule_gemm(self, nest: LoopNest) -> tuple[Launch, list[LoopNest]]:
         side = math.isqrt(self.threads)

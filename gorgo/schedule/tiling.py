@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from gorgo.graph.dims import Shape, Size, product, substitute
 from gorgo.graph.estimates import guess
 from gorgo.graph.leaves import CACHE_LINE
+from gorgo.graph.node import Node
 from gorgo.loopir.grid import PART, Grid, GridAxis
 from gorgo.loopir.ir import Kernel, Launch
 from gorgo.loopir.loop_nest import (
@@ -177,14 +178,10 @@ class Tiling:
         total, copies = store.buffer, self._lanes_kept(nest, store) or 1
         if slots == 1 and copies == 1:
             return store
-        assert store.combine is not None
-        zero = literal(-0.0 if total.dtype.kind == "f" else 0, total.dtype)  # it changes nothing
         part, pitch = self._partials(total, slots, copies)
+        zero = additive_identity(total)
         self.launch.setup.append(fill_nest(part, zero, total.size * copies, slot * pitch))
-        load = Value("load", total.dtype, part, at=Affine(0, (1, pitch, total.size)))
-        onto = Store(total, Affine(0, (1, 0, 0)), 0, store.combine._replace(identity=zero), True)
-        merge = LoopNest((total.size, slots, copies), "prr", [load], [onto], nest.nodes)
-        merges.append(merge.without_unit_axes())
+        merges.append(merge_copies(store, part, (slots, copies), (pitch, total.size), nest.nodes))
         at = _shifted(store.at, slot * pitch)
         return store._replace(buffer=part, at=at, lanes=total.size if copies > 1 else 0)
 
@@ -220,6 +217,24 @@ class Tiling:
 
 def _shifted(at: Affine, offset: Size) -> Affine:
     return Affine(at.offset + offset, at.strides)
+
+
+def additive_identity(total: Buffer) -> Value:
+    """The zero that changes nothing when it is added, not even the sign of a zero."""
+    return literal(-0.0 if total.dtype.kind == "f" else 0, total.dtype)
+
+
+def merge_copies(
+    store: Store, copies: Buffer, counts: Shape, pitches: Shape, nodes: list[Node]
+) -> LoopNest:
+    """Build the loop nest that adds the private copies of a scatter-add's result onto it."""
+    total, rank = store.buffer, len(counts)
+    assert store.combine is not None
+    load = Value("load", total.dtype, copies, at=Affine(0, (1, *pitches)))
+    combine = store.combine._replace(identity=additive_identity(total))
+    onto = Store(total, Affine(0, (1, *[0] * rank)), 0, combine, True)
+    nest = LoopNest((total.size, *counts), "p" + "r" * rank, [load], [onto], nodes)
+    return nest.without_unit_axes()
 
 
 def reduction_nest(

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import struct
 import subprocess
 import sys
 from contextlib import suppress
@@ -50,6 +51,9 @@ def test_kernels_compile_under_nvrtc(name):
     program = GpuProgram(tape, HOPPER)
     code = compile_cubin(program.text(), "sm_90")
     assert code.startswith(b"\x7fELF")
+    programs, sections, *counts = struct.unpack_from("<2Q6x4H", code, 32)
+    assert len(code) == max(programs + counts[0] * counts[1], sections + counts[2] * counts[3])
+    assert code[-1] == 0 and compile_cubin(program.text(), "sm_90") == code
     assert all(b"kernel%d\0" % i in code for i in range(len(program.sources)))
 
 

@@ -112,6 +112,24 @@ def test_a_row_wise_function_is_one_kernel_that_writes_only_its_result(function,
     assert line.split(" = ")[0].count("float32") == 1
 
 
+@pytest.mark.parametrize("named", [False, True], ids=["fixed", "named"])
+@pytest.mark.parametrize(("count", "shape"), [(70_001, (3,)), (20_000, (5000,)), (3000, (50, 7))])
+def test_a_long_scatter_add_is_cut_into_parts(count, shape, named, gpu, rng):
+    index = gg.Input("index", "n" if named else count, "int64")
+    base, values = gg.Input("base", shape), gg.Input("values", (*index.shape, *shape[1:]))
+    f = gg.compile([base, index, values], base.at[index].add(values), backend=gpu)
+    assert "scatter in " in str(f.tape) and "scatter in 1 part" not in str(f.tape)
+    for n in [count, 300, 0] if named else [count]:
+        arrays = (
+            rng.normal(size=shape),
+            rng.integers(-2, shape[0], n),
+            rng.normal(size=(n, *shape[1:])),
+        )
+        np.add.at(expected := arrays[0].copy(), *arrays[1:])
+        np.testing.assert_allclose(f(*arrays), expected, rtol=1e-11, atol=1e-11)
+        np.testing.assert_array_equal(f(*arrays), f(*arrays))
+
+
 def test_long_sums_stay_accurate(gpu):
     x = gg.Input("x", (2**18, 2), "float32")
     f = gg.compile([x], [gg.sum(x, 0), gg.sum(x.T.reshape(2, -1), 1), x.T @ x], backend=gpu)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import struct
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -37,19 +37,30 @@ def compile_cubin(text: str, architecture: str) -> bytes:
         key = store.make_key("nvrtc", str(nvrtc.getVersion()), *options, text)
     except (OSError, RuntimeError) as error:
         raise BackendError(f"the cuda backend cannot load NVRTC: {error}") from None
-    # The cache's checksum follows the code, where the driver does not look.
-    if found := store.find(key, Path.read_bytes):
+    if found := store.find_data(key, "cubin"):
         return found
     program = nvrtc.createProgram(text, "gorgo.cu", [], [])
     try:
         nvrtc.compileProgram(program, options)
-        code = store.add(key, nvrtc.getCUBIN(program), Path.read_bytes)
+        code = _restore_last_byte(nvrtc.getCUBIN(program))
     except nvrtc.NVRTCError as error:
         raise BackendError(f"NVRTC failed: {error}\n{nvrtc.getProgramLog(program)}") from None
     finally:
         nvrtc.destroyProgram(program)
+    store.add_data(key, "cubin", code)
     store.trim()
     return code
+
+
+def _restore_last_byte(code: bytes) -> bytes:
+    """CuPy drops a binary's last byte, as if it ended a string.
+
+    An ELF file ends with a table of headers, whose last field is a small 64-bit number. So the byte
+    was zero. The file's own header says where the tables end, and so whether it is missing.
+    """
+    programs, sections, *counts = struct.unpack_from("<2Q6x4H", code, 32)
+    end = max(programs + counts[0] * counts[1], sections + counts[2] * counts[3])
+    return code + b"\0" if len(code) == end - 1 else code
 
 
 def _address(place: Place) -> int:

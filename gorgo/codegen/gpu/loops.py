@@ -41,7 +41,7 @@ def write_nest_in_group(w: GroupWriter, nest: LoopNest, known: dict[str, int]) -
 
 
 def write_scatter(w: GroupWriter, launch: ScatterLaunch) -> None:
-    """Write the work of one block of threads. Each is one owner of one column."""
+    """Write the work of one block of threads. Each is one owner of one column of one part."""
     (nest,) = launch.nests
     nest_writer, parallel, (store,) = (
         _GroupNestWriter(w, nest, {}),
@@ -55,11 +55,15 @@ def write_scatter(w: GroupWriter, launch: ScatterLaunch) -> None:
     for position in reversed(range(len(nest.values))):
         first.update(nest.values[position].args if position in first else ())
     start, count = w.size(launch.grid.start(0)), w.size(launch.grid.extent(0))
+    steps, parts = length_of(nest, serial), launch.grid.axes[1].length
+    each = (steps + parts - 1) // parts
+    begin = w.size(launch.grid.number(1) * each)
+    end = f"gg_least({begin} + {w.size(each)}, {w.size(steps)})"
     with w.block(f"for (i64 i = {start} + thread; i < {start} + {count}; i += {w.threads})"):
         width = w.size(length_of(nest, parallel))
         w.line(f"const i64 owner = i / {width}, column = i % {width};")
         point.locate(parallel, "column")
-        with nest_writer.loop(serial, "0", 1):
+        with nest_writer.loop(serial, begin, 1, end):
             point.compute(sorted(first))
             key = " + ".join(point.terms[arg].text for arg in store.args)
             with w.block(f"if ((({key}) & {launch.owners - 1}) == owner)"):
