@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import math
 import os
 import sys
@@ -17,11 +18,22 @@ from gorgo.graph.function import all_nodes
 from gorgo.graph.node import Result
 from gorgo.graph.tree import flatten
 from gorgo.storage.files import MAGIC
+from gorgo.storage.serialize import deserialize_tape
 
 if TYPE_CHECKING:
     import onnx
 
 Rows = Sequence[tuple[object, object]]
+
+
+class _Contents:
+    """A file that may be read many times, even if it is a pipe."""
+
+    def __init__(self, path: Path) -> None:
+        self.name, self._data = path, path.read_bytes()
+
+    def read(self) -> bytes:
+        return self._data
 
 
 class _Parser(argparse.ArgumentParser):
@@ -71,9 +83,11 @@ def _build_parser() -> _Parser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and give its exit status. A failure is one line on standard error."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a console's encoding may lack a name's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     options = _build_parser().parse_args(argv)
     try:
-        options.run(options)
+        options.run(options, _Contents(options.file))
         sys.stdout.flush()
     except BrokenPipeError:  # the reader has seen enough, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -99,38 +113,37 @@ def _escape(text: object) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
 
 
-def _load_saved(options: argparse.Namespace) -> gorgo.VM | None:
+def _load_saved(options: argparse.Namespace, file: _Contents) -> gorgo.VM | None:
     """Load the function in the file, or return None if the file is not a saved function."""
-    with options.file.open("rb") as file:
-        start = file.read(len(MAGIC))
+    start = file.read()[: len(MAGIC)]
     if not start or not MAGIC.startswith(start):
         return None
     if options.shape:
         raise ArgumentError(f"--shape is for ONNX models, and {options.file} is a saved function.")
-    return gorgo.load(options.file, "numpy")
+    return gorgo.VM(deserialize_tape(str(options.file), file.read), "numpy")
 
 
-def _draw(options: argparse.Namespace) -> None:
-    subject: Any = _load_saved(options)
+def _draw(options: argparse.Namespace, file: _Contents) -> None:
+    subject: Any = _load_saved(options, file)
     if options.output and options.output.exists() and options.output.samefile(options.file):
         raise ArgumentError(f"the picture would replace {options.file}. Give -o another name.")
     if subject is None:
         from gorgo.onnx import load
 
         # As Params, the weights are drawn with their names.
-        model = load(options.file, shapes=dict(options.shape), trainable=True)
+        model = load(file, shapes=dict(options.shape), trainable=True)
         subject = dict(zip(model.output_names, model.outputs, strict=True))
     svg = gorgo.draw(subject, options.output, max_nodes=options.max_nodes)
     if options.output is None:
         sys.stdout.buffer.write(svg.encode())
 
 
-def _export(options: argparse.Namespace) -> None:
-    vm = _load_saved(options)
+def _export(options: argparse.Namespace, file: _Contents) -> None:
+    vm = _load_saved(options, file)
     if vm is None:
         from gorgo.onnx import load
 
-        model = load(options.file, shapes=dict(options.shape))
+        model = load(file, shapes=dict(options.shape))
         named = dict(zip(model.output_names, model.outputs, strict=True))
         outputs = named if len(named) == len(model.outputs) else model.outputs
         vm = gorgo.compile(model.inputs, outputs, backend="numpy")
@@ -138,12 +151,10 @@ def _export(options: argparse.Namespace) -> None:
         print(_escape(f"{path}: {path.stat().st_size:,} bytes"))
 
 
-def _info(options: argparse.Namespace) -> None:
-    vm = _load_saved(options)
-    lines = list(
-        _describe_function(vm) if vm else _describe_model(options.file, dict(options.shape))
-    )
-    lines[0] = f"{options.file}: {lines[0]}, {options.file.stat().st_size:,} bytes"
+def _info(options: argparse.Namespace, file: _Contents) -> None:
+    vm = _load_saved(options, file)
+    lines = list(_describe_function(vm) if vm else _describe_model(file, dict(options.shape)))
+    lines[0] = f"{options.file}: {lines[0]}, {len(file.read()):,} bytes"
     print("\n".join(map(_escape, lines)))
 
 
@@ -188,12 +199,12 @@ def _output_names(structure: Any) -> list[object]:
     return list(range(len(flatten(structure))))
 
 
-def _describe_model(path: Path, shapes: dict[str, Any]) -> Iterator[str]:
+def _describe_model(file: _Contents, shapes: dict[str, Any]) -> Iterator[str]:
     """All but the last section come from the file, so they do not depend on what gorgo supports."""
     from gorgo.onnx import unsupported
     from gorgo.onnx.protobuf import read_model
 
-    model, _ = read_model(path)
+    model, _ = read_model(file)
     graph, graphs = model.graph, _all_graphs(model.graph)
     opsets = ", ".join(f"{x.domain} {x.version}".strip() for x in model.opset_import)
     producer = f"{model.producer_name} {model.producer_version}".strip()
@@ -207,7 +218,7 @@ def _describe_model(path: Path, shapes: dict[str, Any]) -> Iterator[str]:
     arrays: list[Any] = [t for g in graphs for t in (*g.initializer, *g.sparse_initializer)]
     yield _count_parameters([t.dims for t in arrays])
     yield from _count_ops(f"{n.domain}.{n.op_type}".lstrip(".") for g in graphs for n in g.node)
-    refusals = unsupported(path, shapes=shapes)
+    refusals = unsupported(file, shapes=shapes)
     yield "unsupported:" if refusals else "unsupported: none"
     yield from (f"  {refusal}" for refusal in refusals)
 

@@ -150,6 +150,26 @@ def test_as_a_module_with_no_compiler(saved, tmp_path):
     assert not cache.exists()
 
 
+@pytest.mark.parametrize("kind", ["saved", "model"])
+def test_a_pipe(kind, request):
+    data = request.getfixturevalue(kind).read_bytes()
+    command = [sys.executable, "-m", "gorgo", "info", "/dev/stdin"]
+    printed = subprocess.check_output(command, input=data, cwd=ROOT).decode()
+    assert "Tanh" in printed and f"{len(data):,} bytes" in printed
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "cp1252", "utf-8"])
+def test_any_name_prints_on_any_console(encoding, tmp_path):
+    x = gg.Input("é温度")
+    gg.save(gg.compile([x], x, backend="numpy"), path := tmp_path / "模型")
+    command, settings = (
+        [sys.executable, "-m", "gorgo", "info", path],
+        {"PYTHONIOENCODING": encoding},
+    )
+    printed = subprocess.check_output(command, env=os.environ | settings, cwd=ROOT)
+    assert x.name.encode(encoding, "backslashreplace") in printed
+
+
 def test_the_console_script_is_declared():
     (setup := configparser.ConfigParser()).read(ROOT / "setup.cfg")
     assert "gorgo = gorgo.cli:main" in setup["options.entry_points"]["console_scripts"]

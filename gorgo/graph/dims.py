@@ -29,6 +29,7 @@ Size: TypeAlias = "int | Dim"
 Shape: TypeAlias = "tuple[Size, ...]"
 SizeLike: TypeAlias = "SupportsIndex | str | Dim"
 ShapeLike: TypeAlias = "SizeLike | Iterable[SizeLike]"
+MOST_FACTORS = 1_000_000  # pairs of them in one product, since each squaring would add far more
 
 
 class Quotient(NamedTuple):
@@ -135,6 +136,8 @@ class Dim(DimOperators):
             return self._as_value(operator.mul, self, other)
         if not isinstance(other, Dim):
             return _polynomial({factors: a * int(other) for factors, a in self.terms.items()})
+        if sum(map(len, self.terms)) * sum(map(len, other.terms)) > MOST_FACTORS:
+            raise ShapeError("a product of named sizes is too long to write out.")
         terms: Terms = {}
         for ours, a in self.terms.items():
             for theirs, b in other.terms.items():

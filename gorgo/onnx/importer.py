@@ -6,6 +6,7 @@ from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +20,21 @@ from gorgo.graph.leaves import Constant, Input
 from gorgo.graph.node import Node
 from gorgo.graph.origins import Origin, OriginScope
 from gorgo.graph.tree import flatten, map_tree
+from gorgo.onnx import limits, selections
 from gorgo.onnx.protobuf import read_sparse, read_tensor
 from gorgo.onnx.refusals import Refusal, Refused
 from gorgo.onnx.registry import CONTEXT, Converter, find_converter
-from gorgo.onnx.schemas import Definition, check_inputs, check_values, definition, function_body
+from gorgo.onnx.schemas import (
+    NEWEST,
+    Definition,
+    check_inputs,
+    check_values,
+    definition,
+    function_body,
+)
 from gorgo.onnx.symbols import NotFixed
 from gorgo.onnx.values import attach_checks, collect_requirements, dtype_of
 
-MAX_DEPTH = 32  # levels of nested functions and subgraphs
 DTYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 REFUSED: Any = object()  # the value of what a refused node gives
 
@@ -41,7 +49,7 @@ class Source:
 
     origin: Origin
     path: Path | None
-    functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
+    functions: Mapping[limits.FunctionKey, onnx.FunctionProto]
     placeholder: Callable[[str], Any]
 
 
@@ -71,7 +79,10 @@ class Subgraph:
         inner = replace(outer, values=outer.values.new_child(), depth=outer.depth + 1, refusals=[])
         inner.add_initializers(self.graph, lambda _, array: Constant(array))
         inner.values.update(zip((x.name for x in self.graph.input), arguments, strict=True))
-        return inner.run(self.graph.node, [y.name for y in self.graph.output])
+        results = inner.run(self.graph.node, [y.name for y in self.graph.output])
+        if any(isinstance(y, selections.Selection) for y in results):
+            raise UnsupportedError("its body gives a value whose shape depends on data")
+        return results
 
 
 @dataclass(frozen=True)
@@ -84,6 +95,7 @@ class Scope:
     arguments: Mapping[str, tuple[onnx.AttributeProto, Scope]] = field(default_factory=dict)
     caller: str = ""  # within a function body, the node that it stands for
     depth: int = 0
+    may_select: bool = False  # whether the graph has the ops that begin and end a Selection
     refusals: list[Refusal] = field(default_factory=list)
 
     @contextmanager
@@ -111,12 +123,14 @@ class Scope:
                 with self.record_refusal("initializer", name):
                     self.values[name] = leaf(name, read(tensor, self.source.path))
 
-    def run(self, nodes: Iterable[onnx.NodeProto], outputs: Sequence[str]) -> list[Any]:
+    def run(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[Any]:
         """Import the nodes and give the named values, or raise `Refused` with every reason."""
-        if self.depth > MAX_DEPTH:
-            raise FormatError(f"functions and subgraphs recurse, or nest over {MAX_DEPTH} deep.")
+        limits.check_depth(self.depth)
+        may_select = self.may_select or {"NonZero", "ScatterND"} <= {x.op_type for x in nodes}
+        scope = replace(self, may_select=may_select)
         for position, node in enumerate(nodes):
-            self._add_node(node, position)
+            limits.spend(1)
+            scope._add_node(node, position)
         results = [self._value(name, "an output") for name in outputs]
         if self.refusals or any(result is REFUSED for result in results):
             raise Refused(self.refusals)
@@ -190,13 +204,14 @@ class Scope:
         if body is not None:
             defaults = {a.name: a for a in body.attribute_proto}
             _refuse_others(attributes, {*body.attribute, *defaults})
-        elif domain:
+        elif domain not in NEWEST:
             raise UnsupportedError(f"the domain {domain} is not supported")
-        elif "" not in self.opsets:
-            raise FormatError("the model does not say which opset of ONNX it uses.")
+        elif domain not in self.opsets:
+            raise FormatError(f"the model does not say which opset of {domain or 'ONNX'} it uses.")
         else:
-            opset = self.opsets[""]
-            op, entry = definition(node.op_type, opset), find_converter(node.op_type, opset)
+            opset = self.opsets[domain]
+            op = definition(node.op_type, opset, domain)
+            entry = find_converter(f"{domain}.{node.op_type}".lstrip("."), opset)
             _check_attributes(op, entry, {key: a for key, (a, _) in attributes.items()})
             defaults = op.defaults
             if any(x is REFUSED for x in inputs):
@@ -205,7 +220,13 @@ class Scope:
             check_inputs(op, inputs)
         attributes = {key: (a, self) for key, a in defaults.items()} | attributes
         if body is None and entry is not None:
-            results = _call_converter(entry, inputs, attributes, {"opset": opset, "outputs": count})
+            context = {"opset": opset, "outputs": count}
+            convert = partial(_call_converter, entry, attributes, context)
+            if self.may_select:
+                settings = {key: _attribute_value(*pair) for key, pair in attributes.items()}
+                results = selections.convert(node.op_type, inputs, settings, convert)
+            else:
+                results = convert(inputs)
         else:
             if body is None:
                 given = {key: a for key, (a, _) in attributes.items()}
@@ -225,7 +246,10 @@ class Scope:
     ) -> list[Any]:
         values = dict.fromkeys(body.input) | dict(zip(body.input, inputs, strict=False))
         opsets = {**self.opsets, **opsets_of(body)}
-        inner = Scope(self.source, opsets, ChainMap(values), attributes, name, self.depth + 1)
+        depth = self.depth + 1
+        inner = Scope(
+            self.source, opsets, ChainMap(values), attributes, name, depth, self.may_select
+        )
         wanted = [own if used else "" for own, used in zip(body.output, outputs, strict=False)]
         return inner.run(body.node, wanted)
 
@@ -252,7 +276,11 @@ def _check_attributes(
         raise UnsupportedError("this op is not supported")
     if missing := op.required.difference(given):
         raise FormatError(f"it needs the attribute {' and '.join(sorted(missing))}.")
-    taken = op.attributes.intersection(entry.keywords) if entry else op.attributes
+    taken = (
+        op.attributes.intersection(entry.keywords)
+        if entry and not entry.takes_all
+        else op.attributes
+    )
     value = onnx.helper.get_attribute_value
     usual = (
         k
@@ -268,16 +296,16 @@ def _check_attributes(
 
 def _call_converter(
     entry: Converter,
-    inputs: Sequence[Any],
     attributes: Mapping[str, tuple[onnx.AttributeProto, Scope]],
     context: Mapping[str, int],
+    inputs: Sequence[Any],
 ) -> Sequence[Any]:
     padded = [*inputs, *[None] * (entry.inputs - len(inputs))]
     if not entry.variadic:
         if any(x is not None for x in padded[entry.inputs :]):
             raise UnsupportedError(f"only its first {entry.inputs} input(s) are supported")
         del padded[entry.inputs :]
-    keywords = dict(entry.keywords)
+    keywords = dict.fromkeys(attributes if entry.takes_all else ()) | entry.keywords
     for key in keywords:
         if key in CONTEXT:
             keywords[key] = context[key]

@@ -19,14 +19,17 @@ from gorgo.graph.leaves import Constant, Input, Param
 from gorgo.graph.node import Node
 from gorgo.graph.origins import current_origin
 from gorgo.graph.traversal import toposort
+from gorgo.onnx import limits
 from gorgo.onnx.importer import REFUSED, Placeholder, Scope, Source, opsets_of
 from gorgo.onnx.protobuf import read_model
 from gorgo.onnx.refusals import Refusal, Refused
+from gorgo.onnx.selections import REASON, Selection
 from gorgo.onnx.values import dtype_of
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
+TENSORS_ONLY = "only tensors are supported"
 # Each op's inputs that are statistics or settings, though a file keeps them as it does weights.
 NOT_WEIGHTS = {
     "BatchNormalization": (3, 4),
@@ -82,6 +85,7 @@ def load(
     )
     opsets = {"": 1} if model.ir_version < 3 else {}  # files as old as that name none
     scope = Scope(_make_source(model, path), opsets | opsets_of(model))
+    limits.check_calls(graph, scope.source.functions)
     names = _DimNames()
     inputs: list[Input] = []
     for name, value in declared.items():
@@ -105,14 +109,20 @@ def load(
 
     scope.add_initializers(graph, leaf)
     for value in graph.output:
+        if value.type.sequence_type.elem_type.HasField("map_type"):
+            continue  # only a ZipMap gives this type, and it keeps its array
         with scope.record_refusal("output", value.name):
             if value.type.WhichOneof("value") and _tensor_type(value).elem_type:
                 dtype_of(_tensor_type(value).elem_type)
     output_names = [y.name for y in graph.output]
-    outputs = scope.run(graph.node, output_names)
+    with limits.node_budget():
+        outputs = scope.run(graph.node, output_names)
     pairs = zip(output_names, outputs, strict=True)
-    if others := [name for name, y in pairs if not isinstance(y, Node)]:
-        raise Refused(Refusal("output", name, "only tensors are supported") for name in others)
+    if others := {name: y for name, y in pairs if not isinstance(y, Node)}:
+        raise Refused(
+            Refusal("output", name, REASON if isinstance(y, Selection) else TENSORS_ONLY)
+            for name, y in others.items()
+        )
     used = set(toposort(outputs)) if params else set()
     return Model(inputs, outputs, output_names, [param for param in params if param in used])
 
@@ -171,7 +181,7 @@ def _tensor_type(value: onnx.ValueInfoProto) -> Any:
     if kind is None:
         raise FormatError(f"{value.name!r} has no type.")
     if kind != "tensor_type":
-        raise UnsupportedError(f"only tensors are supported, not a {kind.replace('_', ' ')}")
+        raise UnsupportedError(f"{TENSORS_ONLY}, not a {kind.replace('_', ' ')}")
     return value.type.tensor_type
 
 

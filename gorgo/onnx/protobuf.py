@@ -23,7 +23,7 @@ OTHER_KINDS = {
     LFS_POINTER: "a Git LFS pointer, not the file itself. Fetch that with `git lfs pull`",
     b"PK\x03\x04": "a zip archive (a PyTorch checkpoint, perhaps), not an ONNX model",
     b"\x1f\x8b": "compressed with gzip, so it is not an ONNX model. Unpack it first",
-    b"<": "HTML or XML (a download's web page, perhaps), not an ONNX model",
+    b"<": "HTML or XML (a download's web page, perhaps), or ONNX's text without the name .onnxtxt",
 }
 
 
@@ -33,30 +33,58 @@ def read_model(source: Any) -> tuple[onnx.ModelProto, Path | None]:
         if not source.HasField("graph"):
             raise FormatError("the ONNX model has no graph.")
         return _check_utf8(source), None
-    path = Path(source) if isinstance(source, str | os.PathLike) else None
-    data = path.read_bytes() if path else source.read() if hasattr(source, "read") else source
+    is_path = isinstance(source, str | os.PathLike)
+    name = source if is_path else getattr(source, "name", None)
+    path = Path(name) if isinstance(name, str | os.PathLike) else None
+    data = (
+        Path(source).read_bytes()
+        if is_path
+        else source.read()
+        if hasattr(source, "read")
+        else source
+    )
     if not isinstance(data, bytes | bytearray | memoryview):
         raise ArgumentError(
             f"onnx.load takes a path, bytes, a binary file or a ModelProto, not {source!r:.60}."
         )
-    return _parse(bytes(data), str(path or "the data")), path
+    return _parse(bytes(data), path), path
 
 
-def _parse(data: bytes, what: str) -> onnx.ModelProto:
+def _parse(data: bytes, path: Path | None) -> onnx.ModelProto:
+    """The file's extension gives its form, as it does for `onnx.load`."""
+    what, suffix = str(path or "the data"), path.suffix.lower() if path else ""
+    form = onnx.serialization.registry.get_format_from_file_extension(suffix) or "protobuf"
     if not data:
         raise FormatError(f"{what} is empty, so it is not an ONNX model.")
+    if form != "protobuf" and not data.startswith(LFS_POINTER):
+        return _parse_text(data, form, what)
     for start, kind in OTHER_KINDS.items():
         if data.startswith(start):
             raise FormatError(f"{what} is {kind}.")
     try:
-        model: onnx.ModelProto = onnx.ModelProto.FromString(data)
+        model = onnx.load_model_from_string(data)
         if model.HasField("graph") and (model.opset_import or model.ir_version < 3):
             return _check_utf8(model)
     except DecodeError:
         pass
     if data[0] == 8:  # the tag of `ir_version`, which comes first
         raise FormatError(f"{what} starts as an ONNX model does, but is truncated or damaged.")
-    raise FormatError(f"{what} is not an ONNX model.")
+    raise FormatError(
+        f"{what} is not an ONNX model. One in a text form needs a name that ends in .json, "
+        ".txtpb or .onnxtxt."
+    )
+
+
+def _parse_text(data: bytes, form: str, what: str) -> onnx.ModelProto:
+    try:
+        model = onnx.load_model_from_string(data.decode("utf-8-sig"), form)
+    except UnicodeDecodeError as error:
+        raise FormatError(f"{what} is named as text, but is not UTF-8: {error}") from None
+    except Exception as error:  # each of the three parsers has errors of its own
+        raise FormatError(f"{what} is not an ONNX model in {form} form: {error!s:.300}") from None
+    if not model.HasField("graph"):
+        raise FormatError(f"{what} is not an ONNX model: it has no graph.")
+    return model
 
 
 def _check_utf8(model: onnx.ModelProto) -> onnx.ModelProto:

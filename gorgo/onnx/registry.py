@@ -10,6 +10,7 @@
   takes the schema's default in the model's opset, then the parameter's default, then None.
   They are ints, floats, strs, lists of those, NumPy arrays and `Subgraph`s. An attribute that the
   converter does not take is refused, never ignored, unless it equals the schema's default.
+  A `**` parameter takes all the others that the schema has and the node gives.
 - Two more keyword-only parameters may be taken: `opset`, the model's, and `outputs`, how many
   results the node has up to the last one that it names.
 - **The result** is a node, or a tuple with at least `outputs` nodes. The importer does not cast
@@ -50,6 +51,7 @@ class Converter(NamedTuple):
     inputs: int  # named positional parameters
     variadic: bool
     keywords: dict[str, Any]  # with their defaults
+    takes_all: bool  # attributes
 
 
 CONVERTERS: dict[str, list[Converter]] = {}
@@ -73,6 +75,7 @@ def converter(
                 for p in parameters
                 if p.kind is p.KEYWORD_ONLY
             },
+            any(p.kind is p.VAR_KEYWORD for p in parameters),
         )
         for op in ops:
             CONVERTERS.setdefault(op, []).append(entry)
@@ -82,7 +85,7 @@ def converter(
 
 
 def find_converter(op: str, opset: int) -> Converter | None:
-    """The converter of an op in the default domain."""
+    """The converter of an op, whose name starts with its domain unless that is the default."""
     for entry in CONVERTERS.get(op, ()):
         if entry.since <= opset and (entry.until is None or opset < entry.until):
             return entry

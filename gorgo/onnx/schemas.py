@@ -16,6 +16,7 @@ from gorgo.onnx.registry import OLDEST_OPSET
 from gorgo.onnx.symbols import NotFixed
 
 NEWEST_OPSET: int = defs.onnx_opset_version()
+NEWEST = {"": NEWEST_OPSET, "ai.onnx.ml": defs.onnx_ml_opset_version()}
 # Attributes that are 0 or 1. Runtimes disagree on what any other value means.
 FLAGS = frozenset(
     """
@@ -44,17 +45,18 @@ class Definition(NamedTuple):
 
 
 @cache
-def definition(op: str, opset: int) -> Definition:
-    """The definition of an op in the default domain."""
-    if opset > NEWEST_OPSET:
+def definition(op: str, opset: int, domain: str = "") -> Definition:
+    """The definition of an op in one of the domains in `NEWEST`."""
+    if opset > (newest := NEWEST[domain]):
         raise UnsupportedError(
-            f"opset {opset} is newer than the installed onnx package, which ends at {NEWEST_OPSET}"
+            f"opset {opset} is newer than the installed onnx package, which ends at {newest}"
         )
     try:
-        schema = defs.get_schema(op, opset, "")
+        schema = defs.get_schema(op, opset, domain)
     except (defs.SchemaError, TypeError):
         raise UnsupportedError(f"opset {opset} has no such op") from None
-    if opset < OLDEST_OPSET and defs.get_schema(op, OLDEST_OPSET, "").since_version > opset:
+    is_old = not domain and opset < OLDEST_OPSET
+    if is_old and defs.get_schema(op, OLDEST_OPSET, "").since_version > opset:
         raise UnsupportedError(f"opset {opset} is too old: convert to {OLDEST_OPSET} or later")
     attributes: Mapping[str, Any] = schema.attributes
     return Definition(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 import numpy as np
 import onnx
@@ -14,6 +15,7 @@ from gorgo.errors import FormatError, ShapeError, UnsupportedError
 from gorgo.graph.dims import Dim, Shape, Size, never_negative
 from gorgo.graph.dtypes import DTYPES, INDEX, Array, DType
 from gorgo.graph.node import Node
+from gorgo.onnx.limits import MAX_NODES
 from gorgo.onnx.symbols import NotFixed, TooLarge, as_size, evaluate_static
 from gorgo.ops.operands import stretches
 from gorgo.ops.views import Region, Slice, reshaped
@@ -52,12 +54,18 @@ def try_static_value(node: Node) -> Array | None:
 
 def sizes(node: Node) -> list[Size]:
     """The elements of a shape-like input, as ints and Dims."""
-    return [as_size(item) for item in evaluate_static(node, weights=True).ravel().tolist()]
+    return [as_size(item) for item in _as_list(evaluate_static(node, weights=True))]
 
 
 def integers(node: Node) -> list[int]:
     """The elements of an input such as a list of axes."""
-    return [int(item) for item in static_value(node).ravel().tolist()]
+    return [int(item) for item in _as_list(static_value(node))]
+
+
+def _as_list(setting: Array) -> list[Any]:
+    if setting.size > MAX_NODES:
+        raise TooLarge(f"a shape or a setting has {setting.size:,} elements")
+    return setting.ravel().tolist()
 
 
 def from_sizes(values: Sequence[Size]) -> Node:

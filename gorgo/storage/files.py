@@ -23,6 +23,7 @@ MAGIC = b"\x89GORGO\r\n"
 VERSION = 1
 PREFIX = struct.Struct("<8sQQQ")  # the magic, the version, and the lengths of header and data
 CHECKSUM_BYTES = 32
+MAX_HEADER_BYTES = 1 << 30  # the header describes the graph, and holds no arrays
 
 # MIGRATIONS[v] turns the header of a version v file into that of version v + 1. Whoever renames an
 # op, or changes its inputs or attrs, raises VERSION and adds an entry, so old files still open.
@@ -72,6 +73,8 @@ def unpack(data: bytes) -> tuple[Header, list[Array]]:
     _check_length(len(data), end)
     if hashlib.sha256(memoryview(data)[:end]).digest() != data[end:]:
         raise FormatError("it is damaged: its checksum does not match its contents.")
+    if start - PREFIX.size > MAX_HEADER_BYTES:
+        raise FormatError(f"its graph takes over {MAX_HEADER_BYTES:,} bytes, which is the limit.")
     arrays = []
     with expecting("the header"):
         header = json.loads(data[PREFIX.size : start])

@@ -42,6 +42,7 @@ from gorgo.storage.values import (
 )
 from gorgo.tape import Tape, build_tape
 
+MAX_NODES = 5_000_000  # in the main graph and all the bodies
 MAX_NESTING = 32  # of bodies within bodies, which passes do recurse over
 _ERRORS: dict[str, type[GorgoError]] = {
     name: kind for name, kind in vars(errors).items() if isinstance(kind, type)
@@ -130,7 +131,7 @@ class _Reader:
     ) -> None:
         self.requirements: dict[Node, list[Requirement]] = {}
         self._functions: list[tuple[tuple[Function, ...], int]] = []  # each with its depth
-        self._deepest = 0
+        self._deepest = self._nodes = 0
         self._origins, self._arrays, self._classes = origins, arrays, classes
         self._constants: dict[int, Node] = {}
         self._stand_ins: dict[tuple[int, Type], Node] = {}
@@ -219,6 +220,9 @@ class _Reader:
     def block(self, block: Any, leaves: Sequence[Node], depth: int = 0) -> list[list[Node]]:
         """The lists of outputs. Instructions see only earlier slots, so a body is closed."""
         slots = list(leaves)
+        self._nodes += len(listed(block["instructions"]))
+        if self._nodes > MAX_NODES:
+            raise FormatError(f"it has over {MAX_NODES:,} nodes, which is the limit.")
         for entry in listed(block["instructions"]):
             with expecting(f"instruction {len(slots)}"), self._made_at(entry):
                 slots.append(self._node(entry, slots, depth))

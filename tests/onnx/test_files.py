@@ -42,6 +42,23 @@ def test_other_kinds_of_file(data, message, tmp_path):
         load(tmp_path / "model.onnx")
 
 
+@pytest.mark.filterwarnings("ignore:The onnxtxt format is experimental")
+@pytest.mark.parametrize("suffix", [".json", ".txtpb", ".onnxtxt"])
+def test_text_forms(suffix, rng, tmp_path):
+    proto, path = network(rng), tmp_path / f"model{suffix}"
+    onnx.save(proto, path)
+    text = path.read_text("utf-8")
+    for encoding, newline in [("utf-8", "\n"), ("utf-8-sig", "\r\n")]:
+        path.write_text(text, encoding, newline=newline)
+        assert_agree(compiled(path), proto, np.ones((2, 3), F32))
+        with path.open("rb") as file:
+            assert len(load(file).inputs) == 1
+    for data, message in [(text.encode("utf-16"), "not UTF-8"), (text[:99].encode(), "in .* form")]:
+        path.write_bytes(data)
+        with pytest.raises(gg.FormatError, match=f"model{suffix}.*{message}"):
+            load(path)
+
+
 def test_a_file_cut_anywhere_is_said_to_be_truncated(rng):
     proto = network(rng)
     del proto.opset_import[1:]

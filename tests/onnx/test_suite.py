@@ -57,7 +57,7 @@ def ops(case):
 def in_scope(case):
     graph = case.model.graph
     plain = all(v.type.tensor_type.elem_type in DTYPES for v in [*graph.input, *graph.output])
-    return plain and all(node.domain in ("", "ai.onnx") for node in graph.node)
+    return plain and all(node.domain in ("", "ai.onnx", "ai.onnx.ml") for node in graph.node)
 
 
 with warnings.catch_warnings():
@@ -91,7 +91,7 @@ def settings_of(model):
     (node,) = model.graph.node
     if node.op_type == "ConstantOfShape":
         return set(node.input)
-    formal = onnx.defs.get_schema(node.op_type, model.opset_import[0].version).inputs
+    formal = onnx.defs.get_schema(node.op_type, model.opset_import[0].version, node.domain).inputs
     return {own for own, x in zip(node.input, formal, strict=False) if x.name in SETTINGS}
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any, NoReturn
@@ -12,6 +11,7 @@ from gorgo.errors import DTypeError, FormatError, UnsupportedError
 from gorgo.graph.dims import size_max
 from gorgo.graph.leaves import Argument, Constant
 from gorgo.graph.node import Node
+from gorgo.onnx import limits
 from gorgo.onnx.converters.shapes import concat
 from gorgo.onnx.refusals import Refused
 from gorgo.onnx.registry import converter
@@ -20,7 +20,7 @@ from gorgo.onnx.values import conform, sizes, static_value, try_static_value, un
 
 Body = Callable[..., list[Any]]
 MOST_UNROLLED = 1024
-# Steps. A loop that may stop early runs as a masked scan up to this bound, to have a gradient..
+# Steps. A loop that may stop early runs as a masked scan up to this bound, to have a gradient.
 MAX_MASKED_STEPS = 1024
 
 
@@ -144,14 +144,14 @@ def loop(limit: Node | None, condition: Node | None, *states: Any, body: Body) -
     except (_VaryingShapes, Refused):
         # Unrolled, each step has its own shapes and knows its number.
         try:
-            return _unroll(step, limit, start, states)
+            return _unroll(step, limit, start, states, may_stop=condition is not None)
         except NotFixed:
             step(Constant(0), states)  # if the body is refused even so, that matters more
             raise
     if limit is not None and _is_always_true(again):
         return _counted_loop(step, limit, start, states, bool(ys))
     if ys:  # their length is the number of steps that run
-        return _unroll(step, limit, start, states)
+        return _unroll(step, limit, start, states, may_stop=True)
     return _conditional_loop(step, limit, start, states)
 
 
@@ -202,11 +202,14 @@ def _conditional_loop(
     return tuple(gg.while_loop(should_continue, advance, first)[2:])
 
 
-def _unroll(step: Step, limit: Node | None, again: Node, states: Sequence[Any]) -> tuple[Any, ...]:
+def _unroll(
+    step: Step, limit: Node | None, again: Node, states: Sequence[Any], may_stop: bool
+) -> tuple[Any, ...]:
     bound = None if limit is None else int(static_value(limit))
     rows: list[list[Node]] = []
-    for iteration in itertools.count():
-        if (bound is not None and iteration >= bound) or not static_value(again):
+    most = MOST_UNROLLED + 1 if bound is None else min(bound, MOST_UNROLLED + 1)
+    for iteration in range(most) if may_stop else limits.repeat(most):
+        if not static_value(again):
             break
         if iteration == MOST_UNROLLED:
             raise UnsupportedError(f"it must be unrolled, but has over {MOST_UNROLLED} steps")

@@ -45,10 +45,17 @@ def gather_elements(x: Node, indices: Node, *, axis: int) -> Node:
     return x[_element_key(x, indices, axis)]
 
 
+def _columns(indices: Node, x: Node) -> Sequence[Node]:
+    """The index on each axis of `x`, from an array whose last axis lists them."""
+    if isinstance(count := indices.shape[-1], int) and count > x.ndim:
+        raise FormatError(f"the indices {indices.shape} name more axes than {x.shape} has.")
+    return gg.unstack(indices, axis=-1)
+
+
 @converter("GatherND")
 def gather_nd(x: Node, indices: Node, *, batch_dims: int = 0) -> Node:
     indices = conform(indices, (*x.shape[:batch_dims], *indices.shape[batch_dims:]))
-    columns = gg.unstack(indices, axis=-1)
+    columns = _columns(indices, x)
     return x[(*(_axis_index(columns[0], i) for i in range(batch_dims)), *columns)]
 
 
@@ -84,7 +91,7 @@ def scatter_elements(
 
 @converter("ScatterND")
 def scatter_nd(x: Node, indices: Node, updates: Node, *, reduction: str = "none") -> Node:
-    return _scatter(x, gg.unstack(indices, axis=-1), updates, reduction)
+    return _scatter(x, _columns(indices, x), updates, reduction)
 
 
 @converter("TensorScatter")

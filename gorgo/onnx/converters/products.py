@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import gorgo as gg
-from gorgo.errors import ShapeError
+from gorgo.errors import ShapeError, UnsupportedError
 from gorgo.graph.dims import Size
 from gorgo.graph.node import Node
+from gorgo.onnx.limits import MAX_OPERANDS
 from gorgo.onnx.registry import converter
 from gorgo.onnx.values import align, broadcast, broadcast_shape, conform, unify_sizes
 from gorgo.ops.views import reshaped
@@ -38,6 +39,8 @@ def gemm(
 
 @converter("Einsum")
 def einsum(*operands: Node, equation: str) -> Node:
+    if len(operands) > MAX_OPERANDS:
+        raise UnsupportedError(f"it has over {MAX_OPERANDS} operands")
     equation = equation.replace(" ", "")
     labelled: list[tuple[Node, list[str | int]]] = []
     for x, term in zip(operands, equation.split("->")[0].split(","), strict=True):

@@ -11,7 +11,9 @@ from typing import Any
 import gorgo as gg
 from gorgo.errors import FormatError, IndexingError
 from gorgo.graph.dims import Size
+from gorgo.graph.estimates import guess
 from gorgo.graph.node import Node
+from gorgo.onnx import limits
 from gorgo.onnx.converters.shapes import concat, split_axis
 from gorgo.onnx.registry import converter
 from gorgo.onnx.symbols import NotFixed
@@ -61,7 +63,8 @@ def erase(items: list[Node], position: Node | None) -> list[Node]:
 @converter("SequenceMap")
 def map_(*inputs: Any, body: Callable[..., list[Node]], outputs: int) -> tuple[list[Node], ...]:
     columns = [x if isinstance(x, list) else [x] * len(inputs[0]) for x in inputs]
-    rows = [body(*row) for row in zip(*columns, strict=True)]
+    items = list(zip(*columns, strict=True))
+    rows = [body(*items[i]) for i in limits.repeat(len(items))]
     return tuple([row[i] for row in rows] for i in range(outputs))
 
 
@@ -69,17 +72,20 @@ def map_(*inputs: Any, body: Callable[..., list[Node]], outputs: int) -> tuple[l
 def split(x: Node, given: Node | None, *, axis: int, keepdims: int) -> list[Node]:
     axis = one_axis("axis", axis, x.ndim)
     if given is not None and given.ndim:
+        limits.spend(guess(given.size))
         return list(split_axis(x, axis, sizes(given)))
     total, (each,) = x.shape[axis], [1] if given is None else integers(given)
     if not isinstance(total, int):
         raise NotFixed
-    lengths: list[Size] = [min(each, total - start) for start in range(0, total, each)]
+    limits.spend(len(starts := range(0, total, each)))
+    lengths: list[Size] = [min(each, total - start) for start in starts]
     pieces = split_axis(x, axis, lengths)
     return [piece if keepdims or given is not None else gg.squeeze(piece, axis) for piece in pieces]
 
 
 @converter("ConcatFromSequence")
 def join(items: list[Node], *, axis: int, new_axis: int) -> Node:
+    limits.spend(len(items))
     return concat(*(gg.expand_dims(x, axis) if new_axis else x for x in items), axis=axis)
 
 

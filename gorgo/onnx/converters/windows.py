@@ -8,7 +8,7 @@ from typing import TypeAlias
 import gorgo as gg
 from gorgo import nn
 from gorgo.errors import FormatError, UnsupportedError
-from gorgo.graph.dims import Size, never_negative, product, size_max
+from gorgo.graph.dims import Size, product, size_max
 from gorgo.graph.node import Node
 from gorgo.nn.pooling import MaxPool, SumPool, pad_for_ceil_mode
 from gorgo.nn.windows import (
@@ -21,7 +21,6 @@ from gorgo.nn.windows import (
     windows,
 )
 from gorgo.onnx.registry import converter
-from gorgo.onnx.symbols import NotFixed
 from gorgo.onnx.values import conform, require, sizes, unify_sizes
 from gorgo.ops.assembly import Place
 from gorgo.ops.views import Slice, reshaped
@@ -192,12 +191,18 @@ def max_pool(
 
 
 def _refuse_dilated_overhang(x: Node, sweeps: Sequence[WindowAxis]) -> None:
-    """ONNX's conformance cases count such a window's missing elements, and onnxruntime does not."""
+    """ONNX's conformance cases count such a window's missing elements, and onnxruntime does not.
+
+    A named length must serve every size, so it is not refused, and follows onnxruntime.
+    """
     for sweep, length in zip(sweeps, x.shape[2:], strict=True):
         overhang = pad_for_ceil_mode(sweep, length).after - sweep.after
-        if sweep.dilation > 1 and sweep.stride > 1 and not never_negative(-overhang):
-            if not isinstance(overhang, int):
-                raise NotFixed
+        if (
+            sweep.dilation > 1
+            and sweep.stride > 1
+            and isinstance(length, int)
+            and int(overhang) > 0
+        ):
             raise UnsupportedError(
                 "count_include_pad=1 has no agreed meaning for a dilated window that ceil_mode=1 "
                 "takes beyond the padding"
