@@ -1,28 +1,34 @@
 """Build the C runtime. The metadata is in setup.cfg."""
 
-from glob import glob
+import sys
+from pathlib import Path
 
-import numpy as np
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
 
-runtime = Extension(
-    "gorgo_native._runtime",
-    sources=sorted(glob("gorgo_native/runtime/*.c")),
-    depends=sorted(glob("gorgo_native/*/*.h")),
-    include_dirs=["gorgo_native/include", np.get_include()],
-    # gorgo_native/extension.py builds the same sources, and its flags must mean the same.
-    extra_compile_args=[
-        "-O2",
-        "-ffp-contract=off",
-        "-fwrapv",
-        "-fno-strict-aliasing",
-        "-fvisibility=hidden",
-        "-pthread",
-    ],
-    extra_link_args=["-pthread"],
-    libraries=["m"],
-    # With no C compiler the install still succeeds, and the NumPy backend works.
-    optional=True,
-)
+sys.path.insert(0, str(Path(__file__).absolute().parent))
+from gorgo_native import compilers, extension, toolchain
 
-setup(ext_modules=[runtime])
+
+class BuildRuntime(build_ext):
+    """Uses gorgo's own compilers and flags, since Microsoft's compiler cannot read GNU C."""
+
+    def build_extension(self, ext: Extension) -> None:
+        problems: list[str] = []
+        for compiler in compilers.find_compilers(problems):
+            try:
+                library = extension.build(compiler)
+            except toolchain.ToolchainError as error:
+                problems.append(str(error))
+                continue
+            path = Path(self.get_ext_fullpath(ext.name))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(library)
+            return
+        raise CompileError("\n".join([*problems, "No working C compiler was found."]))
+
+
+# With no compiler the install still succeeds. The runtime is then built at its first use.
+runtime = Extension(extension.NAME, sources=[], optional=True)
+setup(ext_modules=[runtime], cmdclass={"build_ext": BuildRuntime})

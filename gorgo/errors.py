@@ -49,8 +49,8 @@ class BackendError(GorgoError, RuntimeError):
     """A backend or a tool that cannot be used on this machine."""
 
 
-class MiscompilationError(BackendError):
-    """A C compiler that gives wrong results in the test that it takes before its first use."""
+class NoCompilerError(BackendError):
+    """Code that is not in the cache, on a machine where no C compiler works."""
 
 
 class DeviceMemoryError(BackendError, MemoryError):

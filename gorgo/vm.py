@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from gorgo.backends.numpy import NumpyRunner
-from gorgo.errors import ArgumentError, GraphError, MiscompilationError
+from gorgo.errors import ArgumentError, GraphError, NoCompilerError
 from gorgo.graph.estimates import estimate_scope
 from gorgo.graph.origins import warn_user
 from gorgo.tape import Tape, lower
@@ -50,17 +50,6 @@ def _fall_back(reason: Exception) -> str:
     return "numpy"
 
 
-def _automatic() -> str:
-    """Native, or NumPy where there is no compiler."""
-    from gorgo_native.toolchain import CompilerNotFound, find_compiler
-
-    try:
-        find_compiler()
-    except CompilerNotFound as error:
-        return _fall_back(error)
-    return "native"
-
-
 class VM:
     """A compiled function. Call it with arrays, by position or by input name.
 
@@ -89,7 +78,7 @@ class VM:
             raise GraphError(f"threads must be a positive integer or None, not {threads!r}.")
         if backend != "auto" and backend not in tuple(BACKENDS):
             raise GraphError(f"there is no backend {backend!r}. Use auto, {', '.join(BACKENDS)}.")
-        self.backend = _automatic() if backend == "auto" else backend
+        self.backend = "native" if backend == "auto" else backend
         self.requested_backend = backend  # a pickle keeps this, so that "auto" chooses again
         self.threads, self.check_finite = threads, check_finite
         self.portable_tape = tape
@@ -97,7 +86,7 @@ class VM:
             param.expect_change()
         try:
             self._runner = self._prepare()
-        except MiscompilationError as error:  # the compiler is tested along with its first kernels
+        except NoCompilerError as error:  # the compiler is tested along with its first kernels
             if backend != "auto":
                 raise
             self.backend = _fall_back(error)

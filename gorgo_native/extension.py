@@ -46,21 +46,27 @@ def _is_stale(built: Path) -> bool:
 
 
 def _import_or_build() -> ModuleType:
-    compiler = toolchain.find_compiler()
-    extra = ["-fvisibility=hidden", "-pthread"]
-    if sys.platform == "darwin":  # Python's symbols come from the running interpreter
-        extra += ["-undefined", "dynamic_lookup"]
-    flags = compiler.flags(target.supported()[-1], extra)
     versions = [sys.version, EXTENSION_SUFFIXES[0], np.__version__]
-    key = store.make_key(compiler.identity, *flags, *versions, *map(Path.read_bytes, _inputs()))
-    if module := store.find(key, _import):
-        return module
-    includes = [f"-I{folder}" for folder in (*_python_headers(), np.get_include())]
-    cache.check_compiler()
-    library = compiler.build(sorted(SOURCES.glob("*.c")), [*flags, *includes])
-    module = store.add(key, library, _import)
-    store.trim()
-    return module
+    key = store.make_key(*versions, *map(Path.read_bytes, _inputs()))
+    return cache.find_or_build({key: build}, _import)[key]
+
+
+def build(compiler: toolchain.Compiler) -> bytes:
+    """Compile the runtime for this Python, and for any CPU of this architecture."""
+    import sysconfig
+
+    extra = ["-fvisibility=hidden", *(f"-I{x}" for x in (*_python_headers(), np.get_include()))]
+    sources = sorted(SOURCES.glob("*.c"))
+    if sys.platform == "win32":  # where Python's headers do not say whether it has a GIL
+        threaded = "t" if sysconfig.get_config_var("Py_GIL_DISABLED") else ""
+        extra += ["-DPy_GIL_DISABLED=1"] if threaded else []
+        name = f"python{sysconfig.get_config_var('py_version_nodot')}{threaded}.lib"
+        sources.append(Path(sys.base_prefix, "libs", name))
+    elif sys.platform == "darwin":  # Python's symbols come from the running interpreter
+        extra += ["-undefined", "dynamic_lookup"]
+    else:
+        extra += ["-pthread"]
+    return compiler.build(sources, compiler.flags(target.supported()[-1], extra))
 
 
 def _inputs() -> list[Path]:
@@ -73,7 +79,7 @@ def _python_headers() -> list[str]:
     folders = [sysconfig.get_path("include"), sysconfig.get_path("platinclude")]
     if not Path(folders[0], "Python.h").exists():
         version = sysconfig.get_python_version()
-        raise toolchain.ToolchainError(
+        raise toolchain.NoCompiler(
             f"gorgo's runtime needs Python's C headers, and there is no Python.h in {folders[0]}. "
             f"Install them with `apt install python{version}-dev` or `dnf install python3-devel`."
         )

@@ -13,9 +13,9 @@ from collections.abc import Callable, Sequence
 from math import inf, nan
 from typing import NamedTuple
 
-from gorgo_native import library
+from gorgo_native import compilers, library
 from gorgo_native.target import Target
-from gorgo_native.toolchain import Compiler, CompilerRejected, extra_flags
+from gorgo_native.toolchain import Compiler, extra_flags
 
 _BUFFER_ELEMENTS = 128  # so that a stray vector lands where it is seen, and does no harm
 
@@ -57,7 +57,8 @@ def source(target: Target) -> str:
     """The C text of the kernels."""
     lanes = target.vector_bytes // 8
     preamble = library.preamble([("f64", lanes), ("f32", 2)], f"gg_sinh_f64x{lanes}")
-    return f'#include "kernel.h"\n{preamble}#define WIDE f64x{lanes}\n#include "selftest.h"\n'
+    kernels = f'#define WIDE f64x{lanes}\n#include "selftest.h"\n'
+    return f'{compilers.REQUIREMENTS}#include "kernel.h"\n{preamble}{kernels}'
 
 
 def run(address: Callable[[str], int]) -> str:
@@ -78,12 +79,12 @@ def run(address: Callable[[str], int]) -> str:
     return ", ".join(dict.fromkeys(wrong))
 
 
-def make_rejection(compiler: Compiler, target: Target, wrong: str) -> CompilerRejected:
-    """The error for a compiler that got these kernels wrong."""
+def explain(compiler: Compiler, target: Target, wrong: str) -> str:
+    """What to tell the user of a compiler that got these kernels wrong."""
     flags = f" with GORGO_CFLAGS={shlex.join(extra_flags())!r}" if extra_flags() else ""
     narrower = ", or try GORGO_ISA=baseline" if target.vector_bytes > 16 else ""
-    return CompilerRejected(
-        f"The C compiler `{shlex.join(compiler.command)}`{flags} gives wrong results for "
+    return (
+        f"The C compiler `{compiler}`{flags} gives wrong results for "
         f"{target.name} in these test kernels: {wrong}. Remove any option that changes arithmetic, "
         f"such as -ffast-math, from CC and GORGO_CFLAGS, or name another compiler in CC{narrower}."
     )

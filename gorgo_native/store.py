@@ -7,7 +7,6 @@ a truncated library kills the process with SIGBUS. A compiler's verdict is kept 
 
 import hashlib
 import os
-import platform
 import re
 import sys
 import time
@@ -17,15 +16,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal, TypeVar
 
+from gorgo_native.target import architecture
 from gorgo_native.toolchain import ToolchainError, scratch_folder
 
 T = TypeVar("T")
-Kind = Literal["verdict", "program"]
+Kind = Literal["verdict", "program", "cubin"]
 
 DEFAULT_SIZE = "128M"
 
 _DIGEST_BYTES = 16
-_OUR_FILES = re.compile(r"[0-9a-f]{32}\.(so|verdict|program|[0-9a-f]{16}\.tmp)")
+_OUR_FILES = re.compile(r"([0-9a-f]{32})+\.(so|verdict|program|cubin|[0-9a-f]{16}\.tmp)")
 _ABANDONED_SECONDS = 3600
 _warned: dict[Path, object] = {}
 
@@ -34,7 +34,8 @@ def folder() -> Path:
     """GORGO_CACHE_DIR, or else `gorgo` in the user's cache folder."""
     if chosen := os.environ.get("GORGO_CACHE_DIR"):
         return Path(os.path.expanduser(chosen)).absolute()
-    if os.path.isabs(caches := os.environ.get("XDG_CACHE_HOME", "")):
+    variable = "LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME"
+    if os.path.isabs(caches := os.environ.get(variable, "")):
         return Path(caches, "gorgo")
     # Anchored at the root, since "~" stays as it is for a user with no home.
     home = Path("/", os.path.expanduser("~"))
@@ -52,7 +53,7 @@ def size_limit() -> int:
 
 def make_key(*parts: str | bytes) -> str:
     """The name of the entry that is built from these parts on this kind of machine."""
-    return _digest(sys.platform, platform.machine(), *parts).hex()
+    return _digest(sys.platform, architecture(), *parts).hex()
 
 
 def find(key: str, load: Callable[[Path], T]) -> T | None:
@@ -62,6 +63,15 @@ def find(key: str, load: Callable[[Path], T]) -> T | None:
         return None if _read(path) is None else load(path)
     except (OSError, ImportError):
         return None
+
+
+def find_any(prefix: str, load: Callable[[Path], T]) -> T | None:
+    """Load an entry whose key starts with `prefix`, if there is one that loads."""
+    try:
+        names = [name for name in os.listdir(folder()) if name.startswith(prefix)]
+    except OSError:
+        return None
+    return next(filter(None, (find(Path(name).stem, load) for name in sorted(names))), None)
 
 
 def add(key: str, library: bytes, load: Callable[[Path], T], keep: bool = True) -> T:
@@ -87,7 +97,7 @@ def find_data(key: str, kind: Kind) -> bytes | None:
 
 
 def add_data(key: str, kind: Kind, data: bytes) -> None:
-    """Keep the outcome of a compiler's test, or a whole program, if the cache can."""
+    """Keep the outcome of a compiler's test, a whole program or a GPU's code, if the cache can."""
     with suppress(OSError), _temporary_entry(folder(), key, data) as temporary:
         temporary.replace(temporary.with_name(f"{key}.{kind}"))
 

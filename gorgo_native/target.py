@@ -5,6 +5,7 @@ import importlib
 import math
 import os
 import platform
+import struct
 import sys
 import warnings
 from dataclasses import dataclass
@@ -18,8 +19,15 @@ class Target:
     name: str
     vector_bytes: int
     registers: int
-    flags: tuple[str, ...]  # as gcc and clang spell them
     fma: bool
+    level: str = "baseline"  # the name of the instruction set in its ABI, which Zig takes
+    cpu: str = ""  # the oldest CPU that has it, since gcc 10 does not know the levels
+    tuning: tuple[str, ...] = ()
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        """The options for gcc and clang."""
+        return (f"-march={self.cpu}", "-mtune=generic", *self.tuning) if self.cpu else ()
 
 
 # On x86, gcc 12's vectoriser turns anything shaped like a complex product into an FMA, even under
@@ -30,11 +38,11 @@ _FULL_WIDTH = "-mprefer-vector-width=512"
 
 # Levels rather than -march=native: a compiler older than the CPU guesses badly, and code for a
 # level is valid on every machine that shares the cache.
-AVX512 = Target("avx512", 64, 32, ("-march=x86-64-v4", _FULL_WIDTH, _UNFUSED), fma=True)
-AVX2 = Target("avx2", 32, 16, ("-march=x86-64-v3", _UNFUSED), fma=True)
-BASELINE = Target("baseline", 16, 16, ("-march=x86-64",), fma=False)
-NEON = Target("neon", 16, 32, (), fma=True)
-GENERIC = Target("generic", 16, 16, (), fma=False)
+AVX512 = Target("avx512", 64, 32, True, "x86-64-v4", "skylake-avx512", (_FULL_WIDTH, _UNFUSED))
+AVX2 = Target("avx2", 32, 16, True, "x86-64-v3", "haswell", (_UNFUSED,))
+BASELINE = Target("baseline", 16, 16, False, "x86-64", "x86-64")
+NEON = Target("neon", 16, 32, True)
+GENERIC = Target("generic", 16, 16, False)
 
 _AVX2_FEATURES = {"AVX2", "FMA3", "F16C"}
 _AVX512_FEATURES = _AVX2_FEATURES | {"AVX512F", "AVX512BW", "AVX512CD", "AVX512DQ", "AVX512VL"}
@@ -59,9 +67,18 @@ def current() -> Target:
     return choices[wanted]
 
 
+def architecture() -> str:
+    """The kind of code that this process runs. Under emulation it is not the CPU's."""
+    if sys.maxsize < 2**32:
+        return f"32-bit {platform.machine()}"
+    if sys.platform == "win32":  # where `platform` asks a slow service, which names the real CPU
+        return "arm64" if "ARM64" in sys.version else "amd64"
+    return platform.machine().lower()
+
+
 def supported() -> list[Target]:
     """Every target that this CPU runs, best first."""
-    machine = platform.machine().lower() if sys.maxsize > 2**32 else "32-bit"
+    machine = architecture()
     if machine in ("aarch64", "arm64"):
         return [NEON]
     if machine not in ("x86_64", "amd64"):
@@ -83,6 +100,8 @@ def cache_bytes() -> dict[int, int]:
     """The size of the first core's data cache at each level that the system reports."""
     if sys.platform == "darwin":
         return {level: n for level, name in _SYSCTL_CACHES.items() if (n := _sysctl(name))}
+    if sys.platform == "win32":
+        return _parse_windows_caches(_processor_information())
     return _listed_caches(Path("/sys/devices/system/cpu/cpu0/cache"))
 
 
@@ -101,6 +120,27 @@ def _sysctl(name: bytes) -> int:
     value, length = ctypes.c_int64(0), ctypes.c_size_t(8)
     ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(value), ctypes.byref(length), None, 0)
     return value.value
+
+
+if sys.platform == "win32":
+
+    def _processor_information() -> bytes:
+        import ctypes
+
+        ask, length = ctypes.windll.kernel32.GetLogicalProcessorInformation, ctypes.c_uint32(0)
+        ask(None, ctypes.byref(length))
+        records = ctypes.create_string_buffer(length.value)
+        return records.raw if ask(records, ctypes.byref(length)) else b""
+
+
+def _parse_windows_caches(records: bytes) -> dict[int, int]:
+    """The data caches in an array of SYSTEM_LOGICAL_PROCESSOR_INFORMATION."""
+    is_cache, for_instructions = 2, 1
+    return {
+        level: size
+        for cores, relation, level, size, kind in struct.iter_unpack("<QI4xB3xII4x", records)
+        if cores & 1 and relation == is_cache and kind != for_instructions
+    }
 
 
 def default_threads() -> int:

@@ -1,8 +1,10 @@
-"""Find a C compiler, and run it."""
+"""Runs a C compiler."""
 
 import importlib.util
 import os
+import re
 import shlex
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -42,12 +44,17 @@ class ToolchainError(RuntimeError):
     """C code could not be compiled or loaded."""
 
 
-class CompilerNotFound(ToolchainError):
-    """There is no C compiler to run."""
+class NoCompiler(ToolchainError):
+    """There is no C compiler that works."""
 
 
-class CompilerRejected(ToolchainError):
-    """The C compiler, with its options, builds code that gives wrong results."""
+class CompilerFailed(ToolchainError):
+    """A compiler did not run, or did not build a library. `reason` says why in one line."""
+
+    def __init__(self, outcome: str, command: Sequence[str] = (), messages: str = "") -> None:
+        super().__init__(f"The C compiler {outcome}:\n{shlex.join(command)}\n{messages}")
+        errors = re.findall(r"error:(?: #error)? (.*)", messages) or messages.strip().splitlines()
+        self.reason = errors[0].strip('". \r') if errors else f"it {outcome}"
 
 
 @dataclass(frozen=True)
@@ -56,23 +63,26 @@ class Compiler:
 
     command: tuple[str, ...]  # the first word is an absolute path
 
+    def __str__(self) -> str:
+        return shlex.join(self.command)
+
     @property
     def is_zig(self) -> bool:
-        return any(Path(word).name in ("zig", "ziglang", "python-zig") for word in self.command)
+        return any(Path(word).stem in ("zig", "ziglang", "python-zig") for word in self.command)
 
     @property
     def identity(self) -> str:
         """Text that changes when the compiler does, found without running it."""
         # Every program in the command counts, since the first may be a wrapper such as ccache.
-        programs = filter(None, map(_which, self.command))
+        programs = filter(None, map(which, self.command))
         files = [(os.path.realpath(program), os.stat(program)) for program in programs]
         return ascii([self.command, [(path, s.st_size, s.st_mtime_ns) for path, s in files]])
 
     def flags(self, target: Target, extra: Sequence[str] = ()) -> tuple[str, ...]:
         """The options for a shared library. GORGO_CFLAGS comes last, so that it wins."""
         machine = target.flags
-        if self.is_zig:
-            machine = _zig_flags(machine)
+        if self.is_zig:  # given no CPU, it would build for this very one
+            machine = (f"-mcpu={target.level.replace('-', '_')}", *target.tuning, "-g0")
         return (*COMMON_FLAGS, *machine, *extra, *extra_flags())
 
     def build(self, sources: Sequence[str | Path], flags: Sequence[str]) -> bytes:
@@ -90,13 +100,13 @@ class Compiler:
 
 def extra_flags() -> list[str]:
     """The user's options, from GORGO_CFLAGS."""
-    return _split_variable("GORGO_CFLAGS")
+    return split_variable("GORGO_CFLAGS")
 
 
 def build_wasm(source: Iterable[bytes]) -> bytes:
     """Compile the pieces of one C file into a WebAssembly module, and return its contents."""
-    if not (zig := _bundled_zig() or _which("zig")):
-        raise CompilerNotFound("It needs the ziglang package: pip install 'gorgo[cc]'.")
+    if not (zig := bundled_zig() or which("zig")):
+        raise NoCompiler("It needs the ziglang package: pip install 'gorgo[cc]'.")
     with scratch_folder() as folder:
         with (file := folder / "module.c").open("wb") as stream:
             stream.writelines(source)
@@ -107,33 +117,15 @@ def _compile(command: Sequence[str], output: Path) -> bytes:
     """Run a compiler that is to write into a temporary folder."""
     command, log = [*command, "-o", str(output), "-lm"], output.with_name("log")
     # Left alone, zig keeps every object file that it has ever made.
-    status = _run(command, {**os.environ, "ZIG_LOCAL_CACHE_DIR": str(output.parent)}, log)
+    try:
+        status = _run(command, {**os.environ, "ZIG_LOCAL_CACHE_DIR": str(output.parent)}, log)
+    except OSError as error:
+        raise CompilerFailed(f"cannot be run ({error.strerror})", command) from None
     if status != 0 or not output.exists():
         outcome = f"failed with status {status}" if status else "wrote no library"
         messages = log.read_text(encoding="utf-8", errors="replace")
-        raise ToolchainError(f"The C compiler {outcome}:\n{shlex.join(command)}\n{messages}")
+        raise CompilerFailed(outcome, command, messages)
     return output.read_bytes()
-
-
-def find_compiler() -> Compiler:
-    """The compiler that $CC names, or else `cc`, or else the one in the ziglang package."""
-    if os.name != "posix":
-        raise CompilerNotFound("Native kernels need Linux or macOS. On Windows, install WSL.")
-    if words := _split_variable("CC"):
-        if program := _which(words[0]):
-            return Compiler((program, *words[1:]))
-        raise CompilerNotFound(
-            f"The environment variable CC names {words[0]!r}, and there is no such program. "
-            "Install it, set CC to another C compiler, or unset CC."
-        )
-    if program := _which("cc"):
-        return Compiler((program,))
-    if program := _bundled_zig():
-        return Compiler((program, "cc"))
-    raise CompilerNotFound(
-        "No C compiler was found. Install one with `pip install ziglang`, `apt install gcc` or "
-        "`xcode-select --install`, or name yours in the environment variable CC."
-    )
 
 
 @contextmanager
@@ -159,48 +151,53 @@ def scratch_folder() -> Iterator[Path]:
 def _run(command: list[str], environment: dict[str, str], log: Path) -> int:
     """Run a command with its output in a file, and return its exit status.
 
-    subprocess would use pipes. A process that another thread forks meanwhile would inherit
-    them, and we would wait for as long as it lived.
+    On POSIX, subprocess would use pipes. A process that another thread forks meanwhile would
+    inherit them, and we would wait for as long as it lived.
     """
+    if sys.platform == "win32":
+        import subprocess
+
+        with log.open("wb") as file:
+            return subprocess.call(
+                command,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+                creationflags=subprocess.CREATE_NO_WINDOW,
+            )
     streams = [
         (os.POSIX_SPAWN_OPEN, 1, str(log), os.O_WRONLY | os.O_CREAT, 0o600),
         (os.POSIX_SPAWN_DUP2, 1, 2),
     ]
-    try:
-        process = os.posix_spawn(command[0], command, environment, file_actions=streams)
-    except OSError as error:
-        raise ToolchainError(f"Cannot run the C compiler {command[0]}: {error.strerror}.") from None
+    process = os.posix_spawn(command[0], command, environment, file_actions=streams)
     try:
         return os.waitstatus_to_exitcode(os.waitpid(process, 0)[1])
     except ChildProcessError:  # it has ended, but a program that ignores SIGCHLD gets no status
         return 0
 
 
-def _zig_flags(flags: Sequence[str]) -> tuple[str, ...]:
-    """zig writes CPU names with underscores. Given none, it would build for this very CPU."""
-    names = [flag.removeprefix("-march=") for flag in flags if flag.startswith("-march=")]
-    cpu = names[-1].replace("-", "_") if names else "baseline"
-    return (f"-mcpu={cpu}", *(flag for flag in flags if not flag.startswith("-march=")), "-g0")
-
-
-def _bundled_zig() -> str | None:
+def bundled_zig() -> str | None:
     """The program behind `python -m ziglang`; running it directly saves starting Python."""
     spec = importlib.util.find_spec("ziglang")
-    return _which(str(Path(spec.origin).with_name("zig"))) if spec and spec.origin else None
+    return which(str(Path(spec.origin).with_name("zig"))) if spec and spec.origin else None
 
 
-def _which(name: str) -> str | None:
+def which(name: str) -> str | None:
     """Like shutil.which, whose module takes longer to import than a cached kernel to load."""
-    for folder in [""] if os.sep in name else os.get_exec_path():
+    if sys.platform == "win32" and not name.lower().endswith(".exe"):
+        name += ".exe"
+    for folder in [""] if os.path.dirname(name) else os.get_exec_path():
         path = os.path.join(folder, name)
         if os.path.isfile(path) and os.access(path, os.X_OK):
             return os.path.abspath(path)
     return None
 
 
-def _split_variable(variable: str) -> list[str]:
+def split_variable(variable: str) -> list[str]:
+    """An environment variable's words. On Windows a backslash is part of a path."""
     value = os.environ.get(variable, "")
     try:
-        return shlex.split(value)
+        return shlex.split(value.replace(os.sep, "/"))
     except ValueError as error:
         raise ToolchainError(f"Cannot split {variable}={value!r} into words: {error}.") from None

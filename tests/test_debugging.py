@@ -215,14 +215,10 @@ def test_a_profile_shows_the_lines_within_a_loop(backend):
 
 
 @pytest.mark.parametrize("make", [lambda: gg.compile([x], x), lambda: gg.VM(gg.lower([x], x))])
-def test_the_warning_of_no_compiler_points_at_the_user(make, monkeypatch):
-    from gorgo_native import toolchain
-
-    def missing():
-        raise toolchain.CompilerNotFound("install one")
-
-    monkeypatch.setattr(toolchain, "find_compiler", missing)
+def test_the_warning_of_no_compiler_points_at_the_user(make, monkeypatch, tmp_path):
+    monkeypatch.setattr("gorgo_native.compilers._commands", list)
+    monkeypatch.setenv("GORGO_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(vm_module, "_warned_of_no_compiler", False)
-    with pytest.warns(RuntimeWarning, match="install one") as caught:
+    with pytest.warns(RuntimeWarning, match="Install one") as caught:
         assert make().backend == make().backend == "numpy"
     assert [warning.filename for warning in caught] == [__file__]

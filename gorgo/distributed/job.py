@@ -87,7 +87,7 @@ class Job:
         deadline = time.perf_counter() + SPIN_SECONDS
         while not request.Test():
             if time.perf_counter() < deadline:
-                os.sched_yield()
+                time.sleep(0) if sys.platform == "win32" else os.sched_yield()
             else:
                 time.sleep(SPIN_SECONDS / 20)
 

@@ -3,7 +3,7 @@
 To acquire it, a thread appends a ticket to one list and waits until no earlier ticket conflicts
 with it; to release it, the thread removes the ticket. Appending is atomic, so the order is total.
 The native runtime shares the list: it skips all of this when the list is empty and it will keep the
-GIL.
+GIL, if Python has one.
 
 A Python op or a signal handler may acquire a lock while its thread holds one. That re-entrant
 request overtakes the tickets that are still waiting, since they may be waiting for this very

@@ -79,6 +79,16 @@ typedef SU U __attribute__((vector_size(BYTES)));
 #define AVX512(op, ...) GG_JOIN(__builtin_ia32_##op, X86_TYPE, 128, _mask)(__VA_ARGS__)
 #endif
 
+/* A NEON instruction on a whole register of reals, as in NEON("fsqrt"). It is inline assembly
+   because gcc's builtins change their names between versions, and arm_neon.h is slow to parse. */
+#if defined(__aarch64__) && defined(__ARM_NEON) && BYTES == 16 && GG_LANES > 1
+#define ON_NEON 1
+#else
+#define ON_NEON 0
+#endif
+#define NEON_REGISTER(number) "%" #number BY_WIDTH(".4s", ".2d")
+#define NEON(op) op " " NEON_REGISTER(0) ", " NEON_REGISTER(1)
+
 /* The floating-point format. */
 #define MANTISSA_BITS BY_WIDTH(23, 52)
 #define EXPONENT_BIAS BY_WIDTH(127, 1023)

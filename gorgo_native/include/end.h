@@ -30,6 +30,9 @@
 #undef X86_WIDTH
 #undef AVX512
 #undef X86
+#undef ON_NEON
+#undef NEON_REGISTER
+#undef NEON
 #undef MANTISSA_BITS
 #undef EXPONENT_BIAS
 #undef SIGN_BIT

@@ -28,6 +28,9 @@ GG_INLINE V FN(fma)(V a, V b, V c) {
     return AVX512(vfmadd, a, b, c, -1);
 #elif ON_X86
     return X86(vfmadd)(a, b, c);
+#elif ON_NEON
+    __asm__(NEON("fmla") ", " NEON_REGISTER(2) : "+w"(c) : "w"(a), "w"(b));
+    return c;
 #elif GG_LANES == 1
     return LIBM(fma)(a, b, c);
 #else
@@ -51,6 +54,9 @@ GG_INLINE V FN(sqrt)(V x) {
     return AVX512(sqrt, x, x, -1);
 #elif ON_X86
     return X86(sqrt)(x);
+#elif ON_NEON
+    __asm__(NEON("fsqrt") : "=w"(x) : "w"(x));
+    return x;
 #else
     RETURN_LANEWISE(LIBM(sqrt)(LANE(x)));
 #endif
@@ -76,17 +82,19 @@ GG_INLINE V FN(trunc)(V x) { return FN(copysign)(FN(floor)(FN(abs)(x)), x); }
 
 /* The mode is x86's: 8 (raise no flag) plus the direction. */
 #if ON_X86 && BYTES == 64
-#define RETURN_ROUNDED(name, mode)                                                                 \
+#define RETURN_ROUNDED(name, mode, neon)                                                           \
     return GG_JOIN(__builtin_ia32_rndscale, X86_TYPE, _mask, )(x, mode, x, -1, 4)
 #elif ON_X86
-#define RETURN_ROUNDED(name, mode) return X86(round)(x, mode)
+#define RETURN_ROUNDED(name, mode, neon) return X86(round)(x, mode)
+#elif ON_NEON
+#define RETURN_ROUNDED(name, mode, neon) __asm__(NEON(neon) : "=w"(x) : "w"(x)); return x
 #else
-#define RETURN_ROUNDED(name, mode) RETURN_LANEWISE(LIBM(name)(LANE(x)))
+#define RETURN_ROUNDED(name, mode, neon) RETURN_LANEWISE(LIBM(name)(LANE(x)))
 #endif
-GG_INLINE V FN(rint)(V x) { RETURN_ROUNDED(rint, 8); }
-GG_INLINE V FN(floor)(V x) { RETURN_ROUNDED(floor, 9); }
-GG_INLINE V FN(ceil)(V x) { RETURN_ROUNDED(ceil, 10); }
-GG_INLINE V FN(trunc)(V x) { RETURN_ROUNDED(trunc, 11); }
+GG_INLINE V FN(rint)(V x) { RETURN_ROUNDED(rint, 8, "frintn"); }
+GG_INLINE V FN(floor)(V x) { RETURN_ROUNDED(floor, 9, "frintm"); }
+GG_INLINE V FN(ceil)(V x) { RETURN_ROUNDED(ceil, 10, "frintp"); }
+GG_INLINE V FN(trunc)(V x) { RETURN_ROUNDED(trunc, 11, "frintz"); }
 #undef RETURN_ROUNDED
 
 #endif

@@ -8,6 +8,7 @@
 
 #include "entry.h"
 #include "sampler.h"
+#include "system.h"
 
 #define KEPT_FAULTS 1024
 #define LOCKED (-1)
@@ -47,13 +48,13 @@ static _Thread_local struct {
 
 static void free_slot(Slot *slot) {
     machine_close(&slot->machine);
-    free(slot);
+    free_aligned(slot);
 }
 
 /* Adds a slot that is busy. If this fails, `needed` says how much memory was asked for. */
 static int add_slot(Entry *self, Slot **added, i64 *needed) {
-    void *memory;
-    if (posix_memalign(&memory, CACHE_LINE, sizeof(Slot)))
+    void *memory = allocate_aligned(CACHE_LINE, sizeof(Slot));
+    if (!memory)
         return GG_NO_MEMORY;
     Slot *slot = memset(memory, 0, sizeof *slot);
     int status = machine_open(&slot->machine, &self->tape);
@@ -171,7 +172,7 @@ static int bind_sizes(Entry *self, i64 *r, const i64 *words, const i64 *end) {
 }
 
 static int set_up(Entry *self, Function *function, const Py_buffer *words) {
-    static u64 serials;
+    static _Atomic u64 serials;
     if (function->tape.layout->calls_host || function->updates)
         return PyErr_SetString(PyExc_ValueError, "this function needs the GIL"), -1;
     self->function = (Function *)Py_NewRef(function), self->serial = ++serials;

@@ -6,6 +6,16 @@
 
 #include "tape.h"
 
+#ifdef Py_GIL_DISABLED
+#define HAS_GIL 0
+#else
+#define HAS_GIL 1
+#endif
+#ifndef Py_BEGIN_CRITICAL_SECTION /* before Python 3.13, the GIL does their job */
+#define Py_BEGIN_CRITICAL_SECTION(object) {
+#define Py_END_CRITICAL_SECTION() }
+#endif
+
 /* An argument or a result is a run of words: these, and then a register for each size. An
    argument's size is bound to its register if the word is negative (~register), else compared. */
 enum { PORT_TYPE, PORT_ADDRESS, PORT_NDIM, PORT_SIZES };
@@ -38,7 +48,7 @@ typedef struct Function {
     Py_ssize_t inputs, outputs;
     Frame *idle;
     int idle_count, updates;
-    int until_warm; /* successful calls left before the host is told, or 0 */
+    atomic_int until_warm; /* successful calls left before the host is told, or 0 */
 } Function;
 
 extern PyTypeObject FunctionType, EntryType;

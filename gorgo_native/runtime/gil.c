@@ -1,10 +1,7 @@
 /* Letting go of the GIL during a call, and taking it back for signals and for the host. */
 #include "function.h"
 
-#include <pthread.h>
-#include <time.h>
-
-#include "pool.h"
+#include "system.h"
 
 #define LEAST_POLL_NS 20000000
 #define MOST_POLL_NS 250000000
@@ -18,12 +15,10 @@ static atomic_int updating;
 
 static void await_updates(void) {
     while (atomic_load(&updating))
-        nanosleep(&(struct timespec){.tv_nsec = 50000}, NULL);
+        yield_thread();
 }
 
-__attribute__((constructor)) static void watch_for_forks(void) {
-    pthread_atfork(await_updates, NULL, NULL);
-}
+__attribute__((constructor)) static void watch_for_forks(void) { at_fork(await_updates, NULL); }
 
 void release_gil(Frame *frame) {
     if (frame->function->updates)

@@ -13,7 +13,7 @@
 static PyArray_Descr *descriptors[NPY_NTYPES_LEGACY];
 static PyObject *thread_attribute;
 
-/* Frames. They are taken and given back under the GIL. */
+/* Frames. They are taken and given back under the GIL, or else under their function's lock. */
 
 static void free_frame(Frame *frame) {
     machine_close(&frame->machine);
@@ -23,11 +23,13 @@ static void free_frame(Frame *frame) {
 }
 
 static Frame *take_frame(Function *self) {
-    Frame *frame = self->idle;
-    if (frame) {
+    Frame *frame;
+    Py_BEGIN_CRITICAL_SECTION(self);
+    if ((frame = self->idle))
         self->idle = frame->next, self->idle_count--;
+    Py_END_CRITICAL_SECTION();
+    if (frame)
         return frame;
-    }
     size_t ports = (size_t)(self->inputs + self->outputs + 1);
     if (!(frame = calloc(1, sizeof *frame)))
         return (Frame *)PyErr_NoMemory();
@@ -43,9 +45,12 @@ static Frame *take_frame(Function *self) {
 static void give_back(Function *self, Frame *frame) {
     for (Py_ssize_t i = 0; i < self->inputs + self->outputs; i++)
         Py_CLEAR(frame->held[i]);
-    if (self->idle_count == MAX_IDLE_FRAMES)
-        return free_frame(frame);
-    frame->next = self->idle, self->idle = frame, self->idle_count++;
+    Py_BEGIN_CRITICAL_SECTION(self);
+    if (self->idle_count < MAX_IDLE_FRAMES)
+        frame->next = self->idle, self->idle = frame, self->idle_count++, frame = NULL;
+    Py_END_CRITICAL_SECTION();
+    if (frame)
+        free_frame(frame);
 }
 
 /* The steps of a call. Each returns 0, or -1 with an exception set. */
@@ -188,11 +193,12 @@ static int allocate_results(Function *self, Frame *frame, const i32 *port) {
     return 0;
 }
 
-/* Takes a turn with the Params (see gorgo/graph/param_lock.py). The ticket stays null if none is needed. */
+/* Takes a turn with the Params (see gorgo/graph/param_lock.py). The ticket stays null if none is
+   needed. The short cuts for an empty list rely on the GIL. */
 static int claim_params(Function *self, int keeps_gil, PyObject **ticket) {
     if (self->claim == Py_None)
         return 0;
-    if (PyList_GET_SIZE(self->claims))
+    if (!HAS_GIL || PyList_GET_SIZE(self->claims))
         return (*ticket = PyObject_CallMethod(self->claim, "acquire", NULL)) ? 0 : -1;
     if (keeps_gil)
         return 0;
@@ -206,11 +212,18 @@ static int claim_params(Function *self, int keeps_gil, PyObject **ticket) {
 }
 
 static void release_params(Function *self, PyObject *ticket) {
+#if HAS_GIL
     for (Py_ssize_t i = 0; i < PyList_GET_SIZE(self->claims); i++)
         if (PyList_GET_ITEM(self->claims, i) == ticket) {
             PyList_SetSlice(self->claims, i, i + 1, NULL);
             break;
         }
+#else
+    /* The list's own method finds and removes under one lock. It fails if a fork emptied the list. */
+    PyObject *pending = PyErr_GetRaisedException();
+    Py_XDECREF(PyObject_CallMethod(self->claims, "remove", "(O)", ticket));
+    PyErr_SetRaisedException(pending);
+#endif
     Py_DECREF(ticket);
 }
 
@@ -265,7 +278,6 @@ static PyObject *pack(Function *self, Frame *frame, const i32 *port) {
 }
 
 static int warm_host(Function *self) {
-    self->until_warm = 0;
     PyObject *done = PyObject_CallMethod(self->host, "warm", NULL);
     Py_XDECREF(done);
     return done ? 0 : -1;
@@ -282,7 +294,7 @@ static PyObject *call_timed(Function *self, PyObject *const *args, Py_ssize_t co
                  run(self, frame, nanoseconds);
     PyObject *result = failed ? NULL : pack(self, frame, ports);
     give_back(self, frame);
-    if (GG_UNLIKELY(self->until_warm) && result && !--self->until_warm && warm_host(self))
+    if (GG_UNLIKELY(self->until_warm > 0) && result && !--self->until_warm && warm_host(self))
         Py_CLEAR(result);
     return result;
 }
@@ -327,7 +339,8 @@ static PyObject *timed(PyObject *self, PyObject *const *args, Py_ssize_t count) 
 
 static PyObject *warm(PyObject *self, PyObject *unused) {
     (void)unused;
-    return ((Function *)self)->until_warm && warm_host((Function *)self) ? NULL : Py_NewRef(Py_None);
+    const int is_due = atomic_exchange(&((Function *)self)->until_warm, 0) > 0;
+    return is_due && warm_host((Function *)self) ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *calls_host(PyObject *self, void *unused) {
@@ -420,5 +433,9 @@ PyMODINIT_FUNC PyInit__runtime(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddType(module, &FunctionType) || PyModule_AddType(module, &EntryType)))
         Py_CLEAR(module);
+#if !HAS_GIL
+    if (module && PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED))
+        Py_CLEAR(module);
+#endif
     return module;
 }

@@ -2,14 +2,11 @@
    and then takes from the others'. The caller never waits for a worker that has not joined the job:
    a sleeping or descheduled worker costs only its help, and a slow core simply takes fewer tasks.
    Each worker has its own bell, so those that a job does not need stay asleep. */
-#define _GNU_SOURCE
 #include "pool.h"
 
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
 #include <string.h>
-#include <time.h>
+
+#include "system.h"
 
 #define SPIN_NS 200000  /* how long an idle worker stays awake */
 #define SPINS_PER_YIELD 128
@@ -29,8 +26,7 @@ typedef struct {
 typedef struct {
     _Alignas(128) _Atomic u64 bell; /* the number of the last job that it was asked to join */
     atomic_int asleep;
-    pthread_mutex_t mutex;
-    pthread_cond_t wake;
+    Sleeper sleeper;
 } Worker;
 
 static struct {
@@ -45,12 +41,6 @@ static struct {
     Worker workers[POOL_MAX_THREADS]; /* by thread; the caller is thread 0 */
 } pool = {.taken = ATOMIC_FLAG_INIT};
 
-i64 now_ns(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * (i64)1000000000 + time.tv_nsec;
-}
-
 /* Waits a moment. Now and then it gives the core away, in case whoever we wait for needs it. */
 static int relax(unsigned *spins) {
 #if defined(__x86_64__)
@@ -60,7 +50,7 @@ static int relax(unsigned *spins) {
 #endif
     if (++*spins % SPINS_PER_YIELD)
         return 0;
-    sched_yield();
+    yield_thread();
     return 1;
 }
 
@@ -112,12 +102,9 @@ static u64 await_bell(Worker *self, u64 seen) {
             deadline = now_ns() + SPIN_NS;
         if (now_ns() < deadline)
             continue;
-        pthread_mutex_lock(&self->mutex);
         atomic_store(&self->asleep, 1);
-        while (atomic_load(&self->bell) == seen)
-            pthread_cond_wait(&self->wake, &self->mutex);
+        sleeper_wait(&self->sleeper, &self->bell, seen);
         atomic_store(&self->asleep, 0);
-        pthread_mutex_unlock(&self->mutex);
     }
     return job;
 }
@@ -126,11 +113,8 @@ static u64 await_bell(Worker *self, u64 seen) {
 static void wake_children(int thread, u64 job) {
     for (int child = 2 * thread + 1; child <= 2 * thread + 2 && child < POOL_MAX_THREADS; child++) {
         Worker *other = &pool.workers[child];
-        if (atomic_load(&other->asleep) && atomic_load(&other->bell) >= job) {
-            pthread_mutex_lock(&other->mutex);
-            pthread_cond_signal(&other->wake);
-            pthread_mutex_unlock(&other->mutex);
-        }
+        if (atomic_load(&other->asleep) && atomic_load(&other->bell) >= job)
+            sleeper_wake(&other->sleeper);
     }
 }
 
@@ -161,26 +145,14 @@ static void forget_workers(void) {
     atomic_flag_clear(&pool.taken);
 }
 
-__attribute__((constructor)) static void watch_for_forks(void) {
-    pthread_atfork(NULL, NULL, forget_workers);
-}
+__attribute__((constructor)) static void watch_for_forks(void) { at_fork(NULL, forget_workers); }
 
 static void start_workers(int count) {
-    sigset_t all, old; /* signals are for Python's threads */
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &old);
-    pthread_attr_t attributes;
-    pthread_attr_init(&attributes);
-    pthread_attr_setstacksize(&attributes, 8 << 20);
-    pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
-    for (pthread_t thread; pool.started < count; pool.started++) {
-        pthread_mutex_init(&pool.workers[pool.started + 1].mutex, NULL);
-        pthread_cond_init(&pool.workers[pool.started + 1].wake, NULL);
-        if (pthread_create(&thread, &attributes, worker, (void *)(intptr_t)(pool.started + 1)))
+    for (; pool.started < count; pool.started++) {
+        sleeper_open(&pool.workers[pool.started + 1].sleeper);
+        if (!start_thread(worker, (void *)(intptr_t)(pool.started + 1)))
             break;
     }
-    pthread_attr_destroy(&attributes);
-    pthread_sigmask(SIG_SETMASK, &old, NULL);
 }
 
 int pool_run(const Job *job, int threads) {

@@ -25,4 +25,3 @@ typedef struct {
 int pool_run(const Job *job, int threads);
 
 int pool_is_worker(void);
-i64 now_ns(void);

@@ -2,10 +2,13 @@
 
 #include <stdlib.h>
 #include <string.h>
+#ifdef __linux__
 #include <sys/mman.h>
+#endif
 
 #include "pool.h"
 #include "sizes.h"
+#include "system.h"
 
 #define CYCLES_PER_THREAD 6000 /* less work than this does not pay for handing it over */
 #define CYCLES_PER_POLL 1000000
@@ -34,21 +37,21 @@ int machine_open(Machine *machine, const Tape *tape) {
 }
 
 void machine_close(Machine *machine) {
-    free(machine->scratch);
+    free_aligned(machine->scratch);
     free(machine->registers);
 }
 
 /* Huge pages save TLB misses, and they spread an array evenly over the sets of the L2 cache. */
 static char *allocate(size_t bytes) {
-    void *memory;
-    const int is_huge = bytes >= 2 * HUGE_PAGE_BYTES;
-    if (posix_memalign(&memory, is_huge ? HUGE_PAGE_BYTES : 64, bytes))
-        return NULL;
 #ifdef MADV_HUGEPAGE
-    if (is_huge)
-        madvise(memory, bytes, MADV_HUGEPAGE);
+    if (bytes >= 2 * HUGE_PAGE_BYTES) {
+        char *memory = allocate_aligned(HUGE_PAGE_BYTES, bytes);
+        if (memory)
+            madvise(memory, bytes, MADV_HUGEPAGE);
+        return memory;
+    }
 #endif
-    return memory;
+    return allocate_aligned(64, bytes);
 }
 
 int machine_resize(Machine *machine) {
@@ -60,7 +63,7 @@ int machine_resize(Machine *machine) {
         return GG_BAD_SIZES;
     const i64 needed = machine->needed, capacity = machine->capacity;
     if (needed > capacity || (capacity > MOST_IDLE_BYTES && needed < capacity / 4)) {
-        free(machine->scratch);
+        free_aligned(machine->scratch);
         machine->capacity = 0;
         if (!(machine->scratch = allocate((size_t)needed)))
             return GG_NO_MEMORY;

@@ -162,7 +162,7 @@ try:
 except gg.BackendError:
     print("refused")
 """
-    done = run(tmp_path, script, PATH=str(tmp_path), CC="")
+    done = run(tmp_path, script, PATH=str(tmp_path), CC="", GORGO_CACHE_DIR=str(tmp_path))
     assert done.stdout.split() == ["numpy", "[3.]", "refused"]
     assert "slower NumPy backend" in done.stderr
 

@@ -207,7 +207,7 @@ def test_builds_that_would_be_wrong_are_stopped(compiler, doubling, tmp_path):
         assert "wrong numbers" in complaint(flag)
     assert "This file is C" in complaint("-xc++")
     gg.export(doubling, tmp_path, isa="avx512")
-    assert "-march=x86-64-v4" in complaint()
+    assert "-march=skylake-avx512" in complaint()
 
 
 def test_clang_assumes_nothing_from_types(tmp_path):

@@ -157,7 +157,7 @@ def test_the_command_takes_onnx_to_node(tmp_path, folder):
 
 
 def test_without_zig(tmp_path, monkeypatch):
-    monkeypatch.setattr("gorgo_native.toolchain._which", lambda name: None)
+    monkeypatch.setattr("gorgo_native.toolchain.which", lambda name: None)
     with pytest.raises(gg.BackendError, match="ziglang"):
         gg.export(gg.compile([], gg.Param(1.0), backend="numpy"), tmp_path / "out", "wasm")
     assert not list(tmp_path.iterdir())

@@ -37,10 +37,15 @@ def folder(monkeypatch, tmp_path):
     return path
 
 
+def check_compiler():
+    answers(0)
+    libraries(store.folder())[0].unlink()
+
+
 @pytest.fixture
 def compiles(monkeypatch):
     """The commands that have been run since the compiler passed its test."""
-    cache.check_compiler()
+    check_compiler()
     commands, run = [], toolchain._run
 
     def record(command, *rest):
@@ -90,7 +95,7 @@ def test_order_is_kept_and_each_source_compiles_once(compiles):
 
 
 def test_missing_sources_compile_at_the_same_time(monkeypatch):
-    cache.check_compiler()
+    check_compiler()
     both, run = threading.Barrier(2, timeout=30), toolchain._run
     monkeypatch.setattr(target, "usable_cores", lambda: 2)
     monkeypatch.setattr(toolchain, "_run", lambda *args: (both.wait(), run(*args))[1])

@@ -1,4 +1,4 @@
-"""Each installed compiler passes its test, and its elementwise kernels agree with NumPy."""
+"""The usual compilers pass their test and agree with NumPy. tests/platforms has many more."""
 
 import importlib.util
 import re
@@ -7,25 +7,16 @@ import shutil
 import sys
 from pathlib import Path
 
-import numpy as np
+import exercise
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
-from op_table import ELEMENTWISE
 
 import gorgo as gg
-from gorgo_native import cache, extension, selftest, target, toolchain
+from gorgo_native import cache, compilers, extension, selftest, target, toolchain
 
-NUMBERED = [*(f"gcc-{n}" for n in range(11, 17)), *(f"clang-{n}" for n in range(14, 24))]
-# One name for each installed program, and the usual ones even if they are missing.
-INSTALLED = {Path(path).resolve(): name for name in NUMBERED if (path := shutil.which(name))}
-USUAL = ["gcc", "clang", "clang-19"]
-for usual in filter(None, map(shutil.which, USUAL)):
-    INSTALLED.pop(Path(usual).resolve(), None)
-LENGTH = 75  # whole vectors and a tail, at every width
-EDGES = [0.0, -0.0, 1, -1, np.inf, -np.inf, np.nan]
+pytestmark = pytest.mark.filterwarnings("error:.*gorgo uses")  # no other compiler may stand in
 
 
-@pytest.fixture(params=[*USUAL, *INSTALLED.values(), "zig"])
+@pytest.fixture(params=["gcc", "clang", "clang-19", "zig"])
 def compiler(request, monkeypatch):
     name = request.param
     if not (importlib.util.find_spec("ziglang") if name == "zig" else shutil.which(name)):
@@ -33,7 +24,7 @@ def compiler(request, monkeypatch):
     extension.runtime()  # before the compiler changes
     zig = shlex.join([sys.executable, "-m", "ziglang", "cc"])
     monkeypatch.setenv("CC", zig if name == "zig" else name)
-    return toolchain.find_compiler()
+    return next(compilers.find_compilers([]))
 
 
 @pytest.mark.parametrize("isa", [known.name for known in target.supported()])
@@ -42,25 +33,10 @@ def test_the_compiler_is_trusted(compiler, isa, monkeypatch):
     assert cache.load(["int answer(void) { return 7; }"])[0].address("answer")
 
 
+@pytest.mark.parametrize("compiler", ["gcc", "clang"], indirect=True)
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int32"])
-def test_elementwise_ops_agree_with_numpy(compiler, dtype, rng):
-    kind = np.dtype(dtype).kind
-    inputs = [gg.Input(name, "n", dtype) for name in "abc"]
-    rows = {name: row for name, row in ELEMENTWISE.items() if kind in row.kinds}
-    outputs = {name: row.build(*inputs[: len(row.intervals)]) for name, row in rows.items()}
-    if kind == "f":
-        arrays = [rng.permutation([*rng.uniform(-3, 3, LENGTH - 7), *EDGES]) for _ in inputs]
-    else:
-        arrays = [rng.integers(-9, 9, LENGTH) for _ in inputs]
-        outputs = {name: y for name, y in outputs.items() if y.dtype.kind in "bi"}
-    found, expected = (gg.compile(inputs, outputs, backend=b)(*arrays) for b in ("native", "numpy"))
-    for name, value in expected.items():
-        if value.dtype.kind in "fc":
-            # A miscompiled op is far off. The absolute part is for the roots of digamma and so on.
-            tolerance = 64 * np.finfo(value.dtype).eps
-            assert_allclose(found[name], value, tolerance, tolerance, err_msg=name)
-        else:
-            assert_array_equal(found[name], value, name)
+def test_elementwise_ops_agree_with_numpy(compiler, dtype):
+    exercise.elementwise([dtype])
 
 
 @pytest.mark.skipif(target.BASELINE not in target.supported(), reason="reads x86 assembly")

@@ -15,8 +15,8 @@ from numpy.testing import assert_allclose
 
 import gorgo as gg
 from gorgo import vm
-from gorgo_native import cache, extension, selftest, store, target, toolchain
-from gorgo_native.toolchain import CompilerRejected
+from gorgo_native import cache, compilers, extension, selftest, store, target, toolchain
+from gorgo_native.toolchain import NoCompiler
 
 # A compiler that builds from a copy of the headers in which some text has been replaced.
 WRAPPER = """#!{python}
@@ -51,6 +51,9 @@ FUSED_DIFFERENCE = (
     "__builtin_fma(x[0], x[2], -x[1] * x[3])",
 )
 ANSWER = "int answer(void) { return 7; }"
+OTHER = "int other;"
+# So that no other compiler stands in for the one under test.
+ONLY_CC = "compilers._commands = lambda: [compilers.split_variable('CC')]"
 X = gg.Input("x", "n")
 POINTS = np.linspace(-3, 3, 64)
 
@@ -62,6 +65,7 @@ def folder(monkeypatch, tmp_path):
     extension.runtime()  # before the compiler changes
     monkeypatch.setenv("GORGO_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("CC", "gcc")
+    monkeypatch.setattr(compilers, "_commands", lambda: [toolchain.split_variable("CC")])
     monkeypatch.delenv("GORGO_CFLAGS", raising=False)
     monkeypatch.setattr(vm, "_warned_of_no_compiler", False)
     return tmp_path / "cache"
@@ -84,13 +88,17 @@ def plant(monkeypatch, tmp_path):
 
 
 def wrong_kernels():
-    with pytest.raises(CompilerRejected) as caught:
+    with pytest.raises(NoCompiler) as caught:
         cache.load([ANSWER])
     return re.search(r"test kernels: (.*?)\.", str(caught.value))[1].split(", ")
 
 
 def start(script):
-    command = [sys.executable, "-c", f"from gorgo_native import cache\n{script}"]
+    command = [
+        sys.executable,
+        "-c",
+        f"from gorgo_native import cache, compilers\n{ONLY_CC}\n{script}",
+    ]
     return subprocess.Popen(
         command, cwd=Path(cache.__file__).parents[1], stderr=subprocess.PIPE, text=True
     )
@@ -171,8 +179,8 @@ def test_a_compiler_that_links_in_flush_to_zero_is_found_and_leaves_no_trace(mon
 @ON_X86
 def test_a_process_that_already_flushes_does_not_condemn_the_compiler(tmp_path):
     library = tmp_path / "flush.so"
-    library.write_bytes(toolchain.find_compiler().build([FLUSHING], ["-shared", "-fPIC"]))
-    process = start(f"import ctypes; ctypes.CDLL({str(library)!r}); cache.check_compiler()")
+    library.write_bytes(next(compilers.find_compilers([])).build([FLUSHING], ["-shared", "-fPIC"]))
+    process = start(f"import ctypes; ctypes.CDLL({str(library)!r}); cache.load([{OTHER!r}])")
     assert process.communicate()[1] == ""
 
 
@@ -181,7 +189,7 @@ def test_no_kernel_is_loaded_before_the_verdict(plant, tmp_path):
     mark = tmp_path / "loaded"
     text = f"""#include <stdio.h>
         __attribute__((constructor)) void mark(void) {{ fclose(fopen("{mark}", "w")); }}"""
-    with pytest.raises(CompilerRejected):
+    with pytest.raises(NoCompiler):
         cache.load([text])
     assert not mark.exists()
 
@@ -210,15 +218,15 @@ def test_auto_warns_once_and_uses_numpy(plant, check_finite):
         assert_allclose(f(POINTS), np.sinh(POINTS), 1e-15)
 
 
-def test_a_rejected_compiler_does_not_build_the_runtime(plant):
-    runs = plant(SWAPPED_SELECT)
-    with pytest.raises(CompilerRejected):
+def test_a_rejected_compilers_runtime_is_not_kept(plant, folder):
+    plant(SWAPPED_SELECT)
+    with pytest.raises(NoCompiler):
         extension._import_or_build()
-    assert runs() == 1
+    assert [path.suffix for path in folder.iterdir()] == [".verdict"]
 
 
 def test_a_verdict_holds_only_for_its_own_flags(monkeypatch):
-    cache.check_compiler()
+    cache.load([OTHER])
     monkeypatch.setenv("GORGO_CFLAGS", "-ffast-math")
     with pytest.raises(gg.BackendError, match="GORGO_CFLAGS='-ffast-math'"):
         gg.compile([X], gg.sinh(X), backend="native")
@@ -226,15 +234,17 @@ def test_a_verdict_holds_only_for_its_own_flags(monkeypatch):
     assert gg.compile([X], gg.sinh(X)).backend == "native"
 
 
-def test_a_later_process_reads_the_verdict(plant):
+def test_a_later_process_reads_the_verdict(plant, folder):
     runs = plant()
-    cache.check_compiler()
+    cache.load([OTHER])
     assert start(f"cache.load([{ANSWER!r}])").communicate()[1] == ""
-    assert runs() == 2
+    assert runs() == 3  # the test once, and two kernels
     runs = plant(SWAPPED_SELECT)  # a new file, so a new compiler
+    for library in folder.glob("*.so"):  # which would otherwise stand in for its code
+        library.unlink()
     assert wrong_kernels()
     before = runs()
-    assert "CompilerRejected" in start(f"cache.load([{ANSWER!r}])").communicate()[1]
+    assert "NoCompiler" in start(f"cache.load([{ANSWER!r}])").communicate()[1]
     assert runs() == before
 
 
@@ -248,15 +258,15 @@ def test_a_warm_start_needs_no_verdict(monkeypatch):
 @pytest.mark.parametrize("kept", [slice(0), slice(-16, None), slice(-1)], ids=str)
 def test_a_damaged_verdict_is_no_pass(monkeypatch, plant, folder, kept):
     runs = plant(SWAPPED_SELECT)
-    with pytest.raises(CompilerRejected):
-        cache.check_compiler()
+    with pytest.raises(NoCompiler):
+        cache.load([OTHER])
     (verdict,) = folder.iterdir()
     whole = verdict.read_bytes()
     verdict.write_bytes(whole[kept])
     monkeypatch.setattr(cache, "_verdicts", {})
-    with pytest.raises(CompilerRejected):
-        cache.check_compiler()
-    assert (runs(), verdict.read_bytes()) == (2, whole)
+    with pytest.raises(NoCompiler):
+        cache.load([OTHER])
+    assert (runs(), verdict.read_bytes()) == (4, whole)
 
 
 def test_without_a_cache_a_process_tests_once(plant, folder):
@@ -270,7 +280,7 @@ def test_without_a_cache_a_process_tests_once(plant, folder):
 def test_a_build_that_fails_leaves_no_verdict(plant, folder):
     plant(("base.h", "#pragma once", "#error the disk is full"))
     with pytest.raises(toolchain.ToolchainError, match="the disk is full"):
-        cache.check_compiler()
+        cache.load([OTHER])
     assert not list(folder.glob("*"))
 
 
@@ -280,5 +290,5 @@ def test_every_thread_and_process_gets_the_verdict(plant, folder):
     with ThreadPoolExecutor(3) as pool:
         found = [pool.submit(wrong_kernels) for _ in range(3)]
     assert [future.result() for future in found] == [["sinh", "floor_divide"]] * 3
-    assert all("CompilerRejected" in process.communicate()[1] for process in processes)
+    assert all("NoCompiler" in process.communicate()[1] for process in processes)
     assert [path.suffix for path in folder.iterdir()] == [".verdict"]

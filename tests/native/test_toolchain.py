@@ -1,4 +1,4 @@
-"""Choosing a target, counting cores, finding and running a compiler, and building the runtime."""
+"""Choosing a target, counting cores, running a compiler, and building the runtime."""
 
 import importlib.util
 import math
@@ -14,8 +14,8 @@ from pathlib import Path
 
 import pytest
 
-from gorgo_native import extension, target, toolchain
-from gorgo_native.toolchain import CompilerNotFound, ToolchainError, find_compiler
+from gorgo_native import compilers, extension, target, toolchain
+from gorgo_native.toolchain import ToolchainError
 
 AVX2 = {"AVX2", "FMA3", "F16C"}
 AVX512 = AVX2 | {"AVX512F", "AVX512BW", "AVX512CD", "AVX512DQ", "AVX512VL"}
@@ -34,9 +34,8 @@ def write(path, text):
     return path
 
 
-def program(path, script="#!/bin/sh\n"):
-    write(path, script).chmod(0o755)
-    return str(path)
+def find_compiler():
+    return next(compilers.find_compilers([]))
 
 
 def build(source, isa=None):
@@ -125,50 +124,6 @@ def test_usable_cores(monkeypatch, quota, expected):
     assert target.usable_cores() == expected
 
 
-@pytest.fixture
-def bare_path(monkeypatch, tmp_path):
-    """A folder that is the whole of PATH, with CC unset."""
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.delenv("CC", raising=False)
-    return tmp_path
-
-
-def test_cc_variable_comes_first_and_keeps_its_arguments(monkeypatch, bare_path):
-    cc, mine = program(bare_path / "cc"), program(bare_path / "my tools" / "gcc")
-    assert find_compiler().command == (cc,)
-    monkeypatch.setenv("CC", shlex.join([mine, "-m64"]))
-    assert find_compiler().command == (mine, "-m64")
-
-
-def test_missing_cc_does_not_fall_through(monkeypatch, bare_path):
-    program(bare_path / "cc")
-    monkeypatch.setenv("CC", "gcc-99 -m64")
-    with pytest.raises(CompilerNotFound, match="CC names 'gcc-99'"):
-        find_compiler()
-
-
-@pytest.mark.skipif(not HAS_ZIG, reason="needs ziglang")
-def test_ziglang_is_the_last_resort(bare_path):
-    assert find_compiler().is_zig
-    assert build("int f(void) { return 1; }")
-
-
-def test_no_compiler_says_what_to_install(monkeypatch, bare_path):
-    monkeypatch.setitem(sys.modules, "ziglang", None)
-    with pytest.raises(CompilerNotFound, match=r"pip install ziglang.*apt install gcc"):
-        find_compiler()
-
-
-def test_identity_sees_through_a_wrapper(monkeypatch, bare_path):
-    program(bare_path / "ccache")
-    program(bare_path / "gcc")
-    monkeypatch.setenv("CC", "ccache gcc")
-    before = find_compiler().identity
-    assert find_compiler().identity == before
-    program(bare_path / "gcc", "#!/bin/sh\n# upgraded\n")
-    assert find_compiler().identity != before
-
-
 @pytest.mark.parametrize("isa", target.supported(), ids=lambda isa: isa.name)
 @pytest.mark.parametrize("name", ["gcc", "clang", "zig"])
 def test_each_compiler_builds_for_exactly_the_target(monkeypatch, name, isa):
@@ -196,15 +151,6 @@ def test_each_compiler_builds_for_exactly_the_target(monkeypatch, name, isa):
 def test_failure_carries_the_compilers_output(source, output):
     with pytest.raises(ToolchainError, match=f"(?s)failed with status.*{output}"):
         build(source)
-
-
-@pytest.mark.parametrize(
-    ("script", "message"), [("#!/bin/sh\n", "wrote no library"), ("#!/no/shell\n", "Cannot run")]
-)
-def test_program_that_is_no_compiler(bare_path, script, message):
-    program(bare_path / "cc", script)
-    with pytest.raises(ToolchainError, match=message):
-        build("int x;")
 
 
 @pytest.mark.parametrize("variable", ["CC", "GORGO_CFLAGS"])

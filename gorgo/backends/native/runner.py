@@ -14,7 +14,7 @@ from gorgo.backends.native.processor import Processor
 from gorgo.backends.native.program_cache import ProgramCache
 from gorgo.backends.registry import Timing
 from gorgo.codegen.cpu.kernels import is_one_kernel
-from gorgo.errors import BackendError, MiscompilationError
+from gorgo.errors import BackendError, NoCompilerError
 from gorgo.graph.dims import Size, substitute
 from gorgo.graph.estimates import estimate_scope
 from gorgo.graph.gc_pause import pause_gc
@@ -38,7 +38,6 @@ class NativeRunner:
         self._portable = tape
         self._lock = ParamLock(tape.params.values(), tape.updated, writes_last=True)
         try:
-            toolchain.find_compiler()
             self._machine = Machine.here(isa := target.current())
             with pause_gc():
                 cache = ProgramCache(tape, isa, self._machine)
@@ -46,8 +45,7 @@ class NativeRunner:
             with pipeline.stage("link"):
                 self.call = executable.link(tape, self._lock, threads or target.default_threads())
         except toolchain.ToolchainError as error:
-            rejected = isinstance(error, toolchain.CompilerRejected)
-            kind = MiscompilationError if rejected else BackendError
+            kind = NoCompilerError if isinstance(error, toolchain.NoCompiler) else BackendError
             raise kind(f"the native backend cannot be used: {error}") from None
         if not found:
             cache.add(executable)
