@@ -12,8 +12,8 @@ GPU_TESTS := tests/gpu $(patsubst %,tests/test_%.py,ops edge_cases masks stabili
 # PoCL 3.1 crashes on some kernels when it compiles for AVX-512.
 POCL := $(shell grep -qs avx512 /proc/cpuinfo && echo POCL_KERNELLIB_NAME=avx2)
 
-.PHONY: demo test test-slow test-opencl test-simulated-cuda test-sampling fuzz cuda benchmarks \
-	sampling-benchmarks lint clean
+.PHONY: demo test test-slow test-opencl test-simulated-cuda test-sampling test-platforms fuzz cuda \
+	benchmarks sampling-benchmarks lint clean
 # Two pips must not write to one environment at once.
 .NOTPARALLEL:
 
@@ -39,6 +39,11 @@ test-simulated-cuda: $(VENV)/installed-test
 # PyTensor is only the reference here, and is quicker without its C++ compiler.
 test-sampling: $(VENV)/installed-sampling-test
 	PYTENSOR_FLAGS=cxx= $(PYTEST) tests/sampling 'tests/test_docs.py::test_page_runs[sampling.md]'
+
+# Other compilers, aarch64, Windows, macOS and free-threaded Python. .ci/run lists what it needs.
+test-platforms: $(VENV)/installed-test $(VENV)/installed-tools
+	.ci/platforms
+	$(PYTEST) -m platforms tests/platforms
 
 fuzz: $(VENV)/installed-test
 	$(BIN)/python tests/fuzz.py --count 20000 --quick
