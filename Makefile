@@ -5,10 +5,12 @@ WORKERS ?= logical
 BIN := $(VENV)/bin
 BUILD_INPUTS := setup.cfg setup.py $(wildcard gorgo_native/runtime/*.[ch] gorgo_native/include/*.h)
 PYTEST := $(BIN)/python -m pytest --numprocesses=$(WORKERS) --maxprocesses=8
+# For the stages that have a few very long tests, which would leave a worker idle at the end.
+BALANCED := $(PYTEST) --dist=worksteal
 # What runs on a GPU: its own tests, the op table, the edge cases, loops and random graphs.
-GPU_TESTS := tests/gpu $(patsubst %,tests/test_%.py,ops edge_cases masks stability \
+GPU_TESTS := tests/gpu $(patsubst %,tests/test_%.py,random_graphs ops edge_cases masks stability \
 	matrix_derivatives no_silent_results pickling param_value random_streams running_statistics \
-	size_conditions control indexing random_graphs)
+	size_conditions control indexing)
 # PoCL 3.1 crashes on some kernels when it compiles for AVX-512.
 POCL := $(shell grep -qs avx512 /proc/cpuinfo && echo POCL_KERNELLIB_NAME=avx2)
 
@@ -24,11 +26,11 @@ test: $(VENV)/installed-test
 	$(PYTEST)
 
 test-slow: $(VENV)/installed-test $(VENV)/installed-tools
-	$(PYTEST) -m slow
+	$(BALANCED) -m slow
 
 # PoCL compiles slowly, so the longest tables of derivatives are left to `make cuda`.
 test-opencl: $(VENV)/installed-test $(VENV)/installed-tools
-	$(POCL) GORGO_TEST_BACKENDS=opencl $(PYTEST) $(GPU_TESTS) \
+	$(POCL) GORGO_TEST_BACKENDS=opencl $(BALANCED) $(GPU_TESTS) \
 		-k 'not (formulas_and_two_derivatives or drawn_seeds or (test_derivatives and shaped))'
 
 # The number is the most threads that a block of the simulated GPU can have.
@@ -43,7 +45,7 @@ test-sampling: $(VENV)/installed-sampling-test
 # Other compilers, aarch64, Windows, macOS and free-threaded Python. .ci/run lists what it needs.
 test-platforms: $(VENV)/installed-test $(VENV)/installed-tools
 	.ci/platforms
-	$(PYTEST) -m platforms tests/platforms
+	$(BALANCED) -m platforms tests/platforms
 
 fuzz: $(VENV)/installed-test
 	$(BIN)/python tests/fuzz.py --count 20000 --quick

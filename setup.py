@@ -8,7 +8,7 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
 sys.path.insert(0, str(Path(__file__).absolute().parent))
-from gorgo_native import compilers, extension, toolchain
+from gorgo_native import compilers, extension, target, toolchain
 
 
 class BuildRuntime(build_ext):
@@ -18,7 +18,7 @@ class BuildRuntime(build_ext):
         problems: list[str] = []
         for compiler in compilers.find_compilers(problems):
             try:
-                library = extension.build(compiler)
+                library = extension.build(compiler, target.supported()[-1])  # for any CPU
             except toolchain.ToolchainError as error:
                 problems.append(str(error))
                 continue

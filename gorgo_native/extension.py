@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 from contextlib import suppress
+from functools import partial
 from importlib.machinery import EXTENSION_SUFFIXES, ExtensionFileLoader, ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -48,11 +49,11 @@ def _is_stale(built: Path) -> bool:
 def _import_or_build() -> ModuleType:
     versions = [sys.version, EXTENSION_SUFFIXES[0], np.__version__]
     key = store.make_key(*versions, *map(Path.read_bytes, _inputs()))
-    return cache.find_or_build({key: build}, _import)[key]
+    return cache.find_or_build({key: partial(build, isa=target.current())}, _import)[key]
 
 
-def build(compiler: toolchain.Compiler) -> bytes:
-    """Compile the runtime for this Python, and for any CPU of this architecture."""
+def build(compiler: toolchain.Compiler, isa: target.Target) -> bytes:
+    """Compile the runtime for this Python."""
     import sysconfig
 
     extra = ["-fvisibility=hidden", *(f"-I{x}" for x in (*_python_headers(), np.get_include()))]
@@ -66,7 +67,7 @@ def build(compiler: toolchain.Compiler) -> bytes:
         extra += ["-undefined", "dynamic_lookup"]
     else:
         extra += ["-pthread"]
-    return compiler.build(sources, compiler.flags(target.supported()[-1], extra))
+    return compiler.build(sources, compiler.flags(isa, extra))
 
 
 def _inputs() -> list[Path]:

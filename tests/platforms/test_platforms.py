@@ -59,7 +59,9 @@ def test_aarch64(tmp_path):
 def test_windows(tmp_path):
     home, wine = TOOLS / "windows", {"WINEPREFIX": tmp_path / "wine", "WINEDEBUG": "-all"}
     wine["WINEDLLOVERRIDES"] = "mscoree,mshtml=;ucrtbase=n,b"
-    flags = "--target=x86_64-windows-gnu", "-O2", "-g0"  # as for the runtime, to share a C library
+    # With the kernels' own options, Zig builds its slow C library once for both.
+    flags = "--target=x86_64-windows-gnu", *toolchain.Compiler((ZIG,)).flags(target.current())
+    flags = [flag for flag in flags if flag != "-shared"]
     run(ZIG, "cc", *flags, HERE / "wine_zig.c", "-o", tmp_path / "zig.exe")
     # Wine has no WMI, and its own TEMP is on a drive that the host's Zig cannot see.
     start = f"""import runpy, sys, tempfile
@@ -117,10 +119,9 @@ def test_macos_links(monkeypatch):
     kernels = [selftest.source(target.NEON), neon_product(monkeypatch)]
     built = [compiler.build([text], compiler.flags(target.NEON)) for text in kernels]
     monkeypatch.setattr(sys, "platform", "darwin")
-    monkeypatch.setattr(target, "supported", lambda: [target.NEON])
     monkeypatch.setattr(extension, "_python_headers", lambda: [home / "include/python3.12"])
     monkeypatch.setattr("numpy.get_include", lambda: home / "wheels/numpy/_core/include")
-    built.append(extension.build(compiler))
+    built.append(extension.build(compiler, target.NEON))
     arm64_mach_o = bytes.fromhex("cffaedfe0c000001")
     assert all(contents.startswith(arm64_mach_o) for contents in built)
     assert b"_PyInit__runtime" in built[-1]
