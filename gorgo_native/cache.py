@@ -9,7 +9,6 @@ import ctypes
 import os
 import sys
 import threading
-import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -26,7 +25,6 @@ Build = Callable[[Compiler], bytes]
 
 # By cache folder and key: why a compiler cannot be used, so "" is a pass.
 _verdicts: dict[tuple[Path, str], str] = {}
-_warned: set[str] = set()
 
 
 class Library:
@@ -83,14 +81,14 @@ def find_or_build(builds: Mapping[str, Build], load: Callable[[Path], T]) -> dic
                 continue
             found |= {name: store.add(keys[name] + maker, built[name], load) for name in missing}
             store.trim()
-        _warn_once(problems, f"the C compiler `{compiler}`")
+        _report(problems, f"the C compiler `{compiler}`")
         return found
     found = {name: own for name in keys if (own := store.find_any(keys[name], load))}
     if len(found) < len(keys):
         raise NoCompiler(
             " ".join([*problems, "No working C compiler was found.", compilers.ADVICE])
         )
-    _warn_once(problems, "code from its cache")
+    _report(problems, "code from its cache")
     return found
 
 
@@ -139,10 +137,10 @@ def _test_and_build(
     return problem, built
 
 
-def _warn_once(problems: Sequence[str], instead: str) -> None:
-    if problems and (message := " ".join([*problems, f"gorgo uses {instead}."])) not in _warned:
-        _warned.add(message)
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
+def _report(problems: Sequence[str], instead: str) -> None:
+    if problems:
+        message = " ".join([*problems, f"gorgo uses {instead}."])
+        store.warn_once(message, message)
 
 
 def _run_in_parallel(jobs: Iterable[Callable[[], None]], threads: int) -> None:

@@ -27,7 +27,7 @@ DEFAULT_SIZE = "128M"
 _DIGEST_BYTES = 16
 _OUR_FILES = re.compile(r"([0-9a-f]{32})+\.(so|verdict|program|cubin|[0-9a-f]{16}\.tmp)")
 _ABANDONED_SECONDS = 3600
-_warned: dict[Path, object] = {}
+_warned: dict[object, object] = {}
 
 
 def folder() -> Path:
@@ -87,7 +87,11 @@ def add(key: str, library: bytes, load: Callable[[Path], T], keep: bool = True) 
             return loaded
     except (OSError, ImportError) as error:
         loaded = _load_from_scratch(library, load)
-        _warn_once(cache, error)
+        warn_once(
+            cache,
+            f"gorgo cannot use its cache in {cache} ({error}), so it is using a temporary folder "
+            "and will compile again on each run. Set GORGO_CACHE_DIR to a writable folder.",
+        )
         return loaded
 
 
@@ -172,15 +176,11 @@ def _load_from_scratch(library: bytes, load: Callable[[Path], T]) -> T:
             ) from None
 
 
-def _warn_once(cache: Path, error: Exception) -> None:
+def warn_once(topic: object, message: str) -> None:
+    """Give a warning, unless this process has given one on the same topic."""
     token = object()
-    if _warned.setdefault(cache, token) is token:  # atomic, so one thread wins
-        warnings.warn(
-            f"gorgo cannot use its cache in {cache} ({error}), so it is using a temporary folder "
-            "and will compile again on each run. Set GORGO_CACHE_DIR to a writable folder.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+    if _warned.setdefault(topic, token) is token:  # atomic, so one thread wins
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def _digest(*parts: str | bytes) -> bytes:

@@ -15,7 +15,7 @@ from gorgo.errors import ArgumentError, GraphError, NonFiniteError, UnsupportedE
 from gorgo.extend.c_entry import c_function
 from gorgo.extras import require
 from gorgo.graph.dtypes import Array
-from gorgo.graph.function import nodes_within
+from gorgo.graph.function import all_nodes
 from gorgo.graph.leaves import Input
 from gorgo.graph.node import Node
 from gorgo.graph.origins import warn_user
@@ -165,8 +165,7 @@ def _launch(
 
 def _has_warned(target: Target) -> bool:
     """Whether the graph has an op that told the user of its calls to Python when it was made."""
-    nodes = (x for node in toposort([target.logp]) for x in (node, *nodes_within(node)))
-    return any(getattr(x, "has_warned", False) for x in nodes)
+    return any(getattr(x, "has_warned", False) for x in all_nodes([target.logp]))
 
 
 @contextlib.contextmanager

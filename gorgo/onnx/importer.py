@@ -223,7 +223,8 @@ class Scope:
             context = {"opset": opset, "outputs": count}
             convert = partial(_call_converter, entry, attributes, context)
             if self.may_select:
-                settings = {key: _attribute_value(*pair) for key, pair in attributes.items()}
+                wanted = selections.ATTRIBUTES & attributes.keys()
+                settings = {key: _attribute_value(*attributes[key]) for key in wanted}
                 results = selections.convert(node.op_type, inputs, settings, convert)
             else:
                 results = convert(inputs)

@@ -33,16 +33,12 @@ def read_model(source: Any) -> tuple[onnx.ModelProto, Path | None]:
         if not source.HasField("graph"):
             raise FormatError("the ONNX model has no graph.")
         return _check_utf8(source), None
-    is_path = isinstance(source, str | os.PathLike)
-    name = source if is_path else getattr(source, "name", None)
-    path = Path(name) if isinstance(name, str | os.PathLike) else None
-    data = (
-        Path(source).read_bytes()
-        if is_path
-        else source.read()
-        if hasattr(source, "read")
-        else source
-    )
+    if isinstance(source, str | os.PathLike):
+        name, data = source, Path(source).read_bytes()
+    else:
+        name = getattr(source, "name", "")
+        data = source.read() if hasattr(source, "read") else source
+    path = Path(name) if name and isinstance(name, str | os.PathLike) else None
     if not isinstance(data, bytes | bytearray | memoryview):
         raise ArgumentError(
             f"onnx.load takes a path, bytes, a binary file or a ModelProto, not {source!r:.60}."

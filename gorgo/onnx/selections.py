@@ -33,6 +33,7 @@ ELEMENTWISE = {
 BY_ROW = {"Gather", "GatherND", "Identity", "MatMul", "Slice", "Split", "Squeeze", "Unsqueeze"}
 BY_ROW |= {"Concat", "LayerNormalization", "LogSoftmax", "Softmax"}
 BY_ROW |= {op for op in CONVERTERS if op.startswith("Reduce")}
+ATTRIBUTES = {"axis", "batch_dims", "end", "perm", "reduction", "start"}  # that `convert` reads
 ROWS = Dim("selected_rows")
 
 

@@ -18,7 +18,7 @@ import gorgo as gg
 from gorgo.bayes.sufficient_statistics import compress_sums
 from gorgo.errors import GraphError, UnsupportedError
 from gorgo.graph.dtypes import Array
-from gorgo.graph.function import nodes_within
+from gorgo.graph.function import all_nodes
 from gorgo.graph.node import Node
 from gorgo.graph.origins import warn_user
 from gorgo.graph.traversal import toposort
@@ -110,8 +110,7 @@ class Translation:
 
 
 def warn_of_foreign_ops(outputs: Sequence[Node]) -> None:
-    nodes = (x for node in toposort(outputs) for x in (node, *nodes_within(node)))
-    if names := sorted({foreign_name(x) for x in nodes if isinstance(x, Foreign)}):
+    if names := sorted({foreign_name(x) for x in all_nodes(outputs) if isinstance(x, Foreign)}):
         warn_user(
             f"gorgo has no op for {', '.join(names)}, so it calls PyTensor's own Python code "
             "there, which is slower."

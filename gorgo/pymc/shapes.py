@@ -12,6 +12,7 @@ from pytensor.tensor.subtensor import indices_from_subtensor
 import gorgo as gg
 from gorgo.errors import ShapeError
 from gorgo.graph.node import Node
+from gorgo.graph.traversal import toposort
 from gorgo.ops.elementwise import Cast
 from gorgo.ops.views import reshaped, stretched, transposed
 from gorgo.pymc.translator import Site, class_names, converts, fixed_value, is_variable
@@ -149,7 +150,7 @@ def _offset(x: Node) -> tuple[Node, int]:
 
 
 def _uses_data(x: Node) -> bool:
-    return isinstance(x, gg.Param) or any(map(_uses_data, x.inputs))
+    return any(isinstance(node, gg.Param) for node in toposort([x]))
 
 
 def _key(site: Site, operands: tuple[Any, ...]) -> tuple[Any, ...]:

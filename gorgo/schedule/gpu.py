@@ -26,6 +26,7 @@ from gorgo.schedule.tiling import (
     merge_copies,
     reduction_nest,
     row_size,
+    shifted,
 )
 
 GROUP_POINTS = 1024  # iterations of the largest loop nest in a work-group's block
@@ -220,7 +221,7 @@ class GpuScheduler:
         if parts == 1:
             return [], launch, []
         copies = Buffer(total.dtype, parts * total.size)
-        at = Affine(store.at.offset + grid.number(1) * total.size, store.at.strides)
+        at = shifted(store.at, grid.number(1) * total.size)
         launch.nests = [replace(nest, stores=[store._replace(buffer=copies, at=at)])]
         fill = fill_nest(copies, additive_identity(total), copies.size)
         merge = merge_copies(store, copies, (parts,), (total.size,), nest.nodes)

@@ -162,7 +162,7 @@ class Tiling:
             part, pitch = self._partials(total, slots)
             merge = reduction_nest((total.size, slots), part, (1, pitch), total, 0, combine)
             merges.append(replace(merge, nodes=nest.nodes).without_unit_axes())
-            store = store._replace(buffer=part, at=_shifted(store.at, slot * pitch))
+            store = store._replace(buffer=part, at=shifted(store.at, slot * pitch))
         return self._accumulate(nest, store, self._lanes_kept(nest, store), grouped)
 
     def _partials(self, total: Buffer, slots: Size, copies: int = 1) -> tuple[Buffer, Size]:
@@ -182,7 +182,7 @@ class Tiling:
         zero = additive_identity(total)
         self.launch.setup.append(fill_nest(part, zero, total.size * copies, slot * pitch))
         merges.append(merge_copies(store, part, (slots, copies), (pitch, total.size), nest.nodes))
-        at = _shifted(store.at, slot * pitch)
+        at = shifted(store.at, slot * pitch)
         return store._replace(buffer=part, at=at, lanes=total.size if copies > 1 else 0)
 
     def _lanes_kept(self, nest: LoopNest, store: Store) -> int:
@@ -215,7 +215,8 @@ class Tiling:
         return store._replace(buffer=accs, at=at, lanes=int(lanes > 0))
 
 
-def _shifted(at: Affine, offset: Size) -> Affine:
+def shifted(at: Affine, offset: Size) -> Affine:
+    """The same access, so many elements further on."""
     return Affine(at.offset + offset, at.strides)
 
 
